@@ -1,0 +1,219 @@
+//! The messages between the daemon and its engine. Each is one frame on a socket pair.
+//!
+//! The engine opens with [`FromEngine::Hello`], the daemon answers [`ToEngine::Load`], and progress follows until
+//! `Ready` or `Failed`. The engine exits when the socket closes.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub const VERSION: u32 = 1;
+pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
+
+pub type Token = u32;
+pub type JobId = u64;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum ToEngine {
+    Load(EngineConfig),
+    Generate(JobId, Box<Job>),
+    /// Frees the job's slot or its place in the queue. Events that were already on their way still arrive.
+    Cancel(JobId),
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum FromEngine {
+    Hello { version: u32 },
+    Progress(Progress),
+    Ready(EngineInfo),
+    /// The reason why the engine is about to exit, during the load or after it.
+    Failed(String),
+    Heartbeat(Heartbeat),
+    Job(JobId, JobEvent),
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct EngineConfig {
+    /// A GGUF file or a Hugging Face folder.
+    pub model: PathBuf,
+    pub quantize: Option<Quantize>,
+    pub device: Device,
+    /// `None` means the physical cores that the process may use.
+    pub threads: Option<usize>,
+    pub parallel: usize,
+    pub max_context: usize,
+    pub kv: KvFormat,
+    /// Memory for prefixes that no running job uses.
+    pub cache_ram_bytes: u64,
+    pub expert_cache: ExpertCache,
+    /// VRAM that `ExpertCache::Auto` leaves to the desktop and other programs.
+    pub vram_reserve_bytes: u64,
+    /// Treats the card as if it had no more memory than this.
+    pub vram_limit_bytes: Option<u64>,
+}
+
+/// Run from this GGUF, converting the model into it first if it does not exist.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Quantize {
+    /// A weight type's GGUF name, such as `Q8_0`.
+    pub format: String,
+    pub file: PathBuf,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Device {
+    Auto,
+    Cpu,
+    Cuda(usize),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum KvFormat {
+    F32,
+    F16,
+    Int8,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ExpertCache {
+    Auto,
+    Off,
+    Bytes(u64),
+    Experts(usize),
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    /// What is being done, such as "reading weights".
+    pub stage: String,
+    pub done_bytes: u64,
+    pub total_bytes: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct EngineInfo {
+    /// The device in use and, under `Device::Auto`, why it was chosen.
+    pub device: String,
+    /// Things that the user should know, such as experts that are read from disk.
+    pub warnings: Vec<String>,
+}
+
+/// Sent by a thread of its own from `Hello` on, so it arrives during a long step too.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Heartbeat {
+    /// Grows with every layer computed and every piece loaded. With work to do, a count that stands still is a hang.
+    pub work_done: u64,
+    pub stats: EngineStats,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct EngineStats {
+    pub running: usize,
+    pub queued: usize,
+    pub kv_bytes: u64,
+    pub prefix_cache_bytes: u64,
+    pub gpu: Option<GpuStats>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct GpuStats {
+    pub vram_used_bytes: u64,
+    pub vram_total_bytes: u64,
+    pub cached_experts: usize,
+    pub total_experts: usize,
+    /// Expert uses in decode that found the expert in VRAM, and those that did not.
+    pub hits: u64,
+    pub misses: u64,
+    pub uploads: u64,
+    /// Kernel or graph launches, and waits for the GPU, in the latest forward pass.
+    pub launches_per_step: u64,
+    pub syncs_per_step: u64,
+}
+
+/// One generation. The daemon has checked that the prompt is not empty, that every token is in the vocabulary, and
+/// that prompt and `max_tokens` (at least 1) fit the context together.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Job {
+    pub prompt: Vec<Token>,
+    /// Prompt lengths at which a turn ends, ascending. Recurrent state is saved there for later prompts.
+    pub turn_ends: Vec<usize>,
+    pub max_tokens: usize,
+    /// Tokens that end the job. Empty under `ignore_eos`.
+    pub stop_tokens: Vec<Token>,
+    pub sampling: Sampling,
+    /// Report each token's raw log-probability, with this many of the likeliest alternatives.
+    pub logprobs: Option<usize>,
+    /// A Lark grammar in llguidance's dialect, which the output must follow.
+    pub grammar: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Sampling {
+    /// 0 is greedy.
+    pub temperature: f32,
+    pub top_k: Option<usize>,
+    pub top_p: f32,
+    pub min_p: f32,
+    /// Applies to tokens of the prompt and the answer, as in transformers.
+    pub repetition_penalty: f32,
+    /// These two apply to tokens of the answer, as in OpenAI's API.
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+    /// Penalties look at this many of the latest tokens only.
+    pub penalty_last_n: Option<usize>,
+    pub logit_bias: Vec<(Token, f32)>,
+    pub seed: u64,
+}
+
+impl Default for Sampling {
+    /// The model's own distribution, unchanged.
+    fn default() -> Self {
+        Self {
+            temperature: 1.0,
+            top_k: None,
+            top_p: 1.0,
+            min_p: 0.0,
+            repetition_penalty: 1.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            penalty_last_n: None,
+            logit_bias: Vec::new(),
+            seed: 0,
+        }
+    }
+}
+
+/// A job yields `Started`, its tokens and `Finished`, or ends with `Failed` at any point.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum JobEvent {
+    /// The job left the queue; this much of its prompt came from the prefix cache.
+    Started { cached_tokens: usize },
+    /// A stop token is reported like any other, before `Finished`.
+    Token { token: Token, logprobs: Option<Logprobs> },
+    Finished(Finish),
+    Failed(JobError),
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Logprobs {
+    pub chosen: f32,
+    pub top: Vec<(Token, f32)>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Finish {
+    StopToken,
+    MaxTokens,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, thiserror::Error)]
+pub enum JobError {
+    #[error("the output grammar cannot be followed: {0}")]
+    Grammar(String),
+    #[error("{0}")]
+    OutOfMemory(String),
+    #[error("the model produced values that are not numbers; its file is probably corrupt")]
+    NotFinite,
+}

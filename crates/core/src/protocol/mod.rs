@@ -1,0 +1,3 @@
+//! What Strata's processes say to each other.
+
+pub mod engine;
