@@ -1,3 +1,4 @@
 //! What Strata's processes say to each other.
 
 pub mod engine;
+pub mod frame;

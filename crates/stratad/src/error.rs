@@ -1,0 +1,129 @@
+//! Every way in which a request can fail, and the status and code of each.
+
+use std::time::Duration;
+
+use axum::Json;
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value, json};
+use strata_core::protocol::engine::JobError;
+
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub enum ApiError {
+    #[error("{message}")]
+    Invalid { message: String, param: Option<String> },
+    #[error("This model's maximum context length is {limit} tokens. However, your messages resulted in {tokens} tokens.")]
+    ContextLength { tokens: usize, limit: usize },
+    #[error("this server needs its API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`")]
+    Unauthorized,
+    #[error("{0}")]
+    Forbidden(String),
+    #[error("{0}")]
+    NotFound(String),
+    #[error("this route does not take that HTTP method")]
+    MethodNotAllowed,
+    #[error("the request's body stopped arriving")]
+    BodyTimeout,
+    #[error("the request's body is over the limit of {limit_bytes} bytes")]
+    TooLarge { limit_bytes: usize },
+    /// An admin action that was not carried out.
+    #[error("{0}")]
+    Refused(String),
+    #[error("{limit} requests are already running or waiting; try again later, or raise --max-queue")]
+    QueueFull { limit: usize },
+    #[error("the server is stopping")]
+    Stopping,
+    #[error("the model was unloaded before this request could run")]
+    Unloaded,
+    #[error("{0}")]
+    EngineDied(String),
+    #[error("the engine could not start: {cause}")]
+    EngineStartFailed { cause: String, retry_after: Option<Duration> },
+    #[error("the client read the answer too slowly, so generation was cancelled")]
+    SlowReader,
+    #[error(transparent)]
+    Job(#[from] JobError),
+    #[error("{0}")]
+    Internal(String),
+}
+
+impl ApiError {
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::Invalid { message: message.into(), param: None }
+    }
+
+    fn class(&self) -> (StatusCode, &'static str) {
+        match self {
+            Self::Invalid { .. } => (StatusCode::BAD_REQUEST, "invalid_request"),
+            Self::ContextLength { .. } => (StatusCode::BAD_REQUEST, "context_length_exceeded"),
+            Self::Job(JobError::Grammar(_)) => (StatusCode::BAD_REQUEST, "invalid_grammar"),
+            Self::Unauthorized => (StatusCode::UNAUTHORIZED, "invalid_api_key"),
+            Self::Forbidden(_) => (StatusCode::FORBIDDEN, "forbidden"),
+            Self::NotFound(_) => (StatusCode::NOT_FOUND, "not_found"),
+            Self::MethodNotAllowed => (StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed"),
+            Self::BodyTimeout => (StatusCode::REQUEST_TIMEOUT, "request_timeout"),
+            Self::SlowReader => (StatusCode::REQUEST_TIMEOUT, "slow_reader"),
+            Self::Refused(_) => (StatusCode::CONFLICT, "refused"),
+            Self::TooLarge { .. } => (StatusCode::PAYLOAD_TOO_LARGE, "request_too_large"),
+            Self::QueueFull { .. } => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
+            Self::Job(JobError::NotFinite) => (StatusCode::INTERNAL_SERVER_ERROR, "not_finite"),
+            Self::Internal(_) => (StatusCode::INTERNAL_SERVER_ERROR, "internal_error"),
+            Self::Job(JobError::OutOfMemory(_)) => (StatusCode::SERVICE_UNAVAILABLE, "out_of_memory"),
+            Self::Stopping => (StatusCode::SERVICE_UNAVAILABLE, "stopping"),
+            Self::Unloaded => (StatusCode::SERVICE_UNAVAILABLE, "unloaded"),
+            Self::EngineDied(_) => (StatusCode::SERVICE_UNAVAILABLE, "engine_died"),
+            Self::EngineStartFailed { .. } => (StatusCode::SERVICE_UNAVAILABLE, "engine_start_failed"),
+        }
+    }
+
+    pub fn status(&self) -> StatusCode {
+        self.class().0
+    }
+
+    pub fn code(&self) -> &'static str {
+        self.class().1
+    }
+
+    /// The `error.type` of Anthropic's API. OpenAI's clients go by status and code.
+    fn kind(&self) -> &'static str {
+        match self.status().as_u16() {
+            401 => "authentication_error",
+            403 => "permission_error",
+            404 => "not_found_error",
+            413 => "request_too_large",
+            429 => "rate_limit_error",
+            500.. => "api_error",
+            _ => "invalid_request_error",
+        }
+    }
+
+    /// An envelope that the clients of both OpenAI and Anthropic read.
+    pub fn body(&self) -> Value {
+        let param = if let Self::Invalid { param, .. } = self { param.as_deref() } else { None };
+        let error = json!({"type": self.kind(), "code": self.code(), "message": self.to_string(), "param": param});
+        json!({"type": "error", "error": error})
+    }
+
+    /// This error's status and headers around a dialect's own body. The request log finds the error in the response.
+    pub fn respond(self, body: Value) -> Response {
+        let mut response = (self.status(), Json(body)).into_response();
+        let headers = response.headers_mut();
+        match &self {
+            Self::EngineStartFailed { retry_after: Some(wait), .. } => {
+                headers.insert(header::RETRY_AFTER, (wait.as_secs() + 1).into())
+            }
+            Self::QueueFull { .. } => headers.insert(header::RETRY_AFTER, 1.into()),
+            Self::Unauthorized => headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer")),
+            _ => None,
+        };
+        response.extensions_mut().insert(self);
+        response
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let body = self.body();
+        self.respond(body)
+    }
+}
