@@ -1,4 +1,15 @@
 //! Arithmetic on slices and device buffers. Nothing here knows a model.
+#![allow(unsafe_code)]
 
 #[cfg(not(target_os = "linux"))]
 compile_error!("Strata runs on Linux only. On Windows, build and run it inside WSL2.");
+
+mod matrix;
+mod memory;
+mod quant;
+mod simd;
+
+pub use matrix::Matrix;
+pub use memory::{Arena, Bytes};
+pub use quant::Format;
+pub use simd::Isa;

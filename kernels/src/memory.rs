@@ -1,0 +1,87 @@
+//! Host memory for weights: huge-page arenas and mapped files.
+
+use std::fs::File;
+use std::io;
+use std::ops::{Deref, DerefMut, Range};
+use std::sync::Arc;
+
+use memmap2::{Advice, Mmap, MmapMut};
+
+/// Zeroed, page-aligned memory that is taken from the system when first touched, and given back when dropped.
+pub struct Arena(MmapMut);
+
+impl Arena {
+    pub fn new(bytes: usize) -> io::Result<Self> {
+        let memory = MmapMut::map_anon(bytes)?;
+        // Only a hint: a kernel without huge pages refuses it.
+        let _ = memory.advise(Advice::HugePage);
+        Ok(Self(memory))
+    }
+
+    pub fn freeze(self) -> io::Result<Bytes> {
+        Ok(Bytes::whole(self.0.make_read_only()?, false))
+    }
+}
+
+impl Deref for Arena {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl DerefMut for Arena {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.0
+    }
+}
+
+/// A shared, read-only part of an arena or a file.
+#[derive(Clone)]
+pub struct Bytes {
+    memory: Arc<Mmap>,
+    range: Range<usize>,
+    on_disk: bool,
+}
+
+impl Bytes {
+    /// Reading past the end of a file that was truncated meanwhile ends the process with SIGBUS.
+    pub fn map(file: &File) -> io::Result<Self> {
+        // SAFETY: the bytes are only read as numbers, for which any value is valid, so a file that changes gives wrong
+        // results but no wrong addresses.
+        Ok(Self::whole(unsafe { Mmap::map(file)? }, true))
+    }
+
+    fn whole(memory: Mmap, on_disk: bool) -> Self {
+        Self { range: 0..memory.len(), memory: Arc::new(memory), on_disk }
+    }
+
+    pub fn slice(&self, range: Range<usize>) -> Self {
+        let (start, len) = (self.range.start + range.start, self[range].len());
+        Self { range: start..start + len, ..self.clone() }
+    }
+
+    pub fn on_disk(&self) -> bool {
+        self.on_disk
+    }
+
+    /// Starts reading this part of a file, without waiting for it.
+    pub fn read_ahead(&self, range: Range<usize>) {
+        // The kernel cuts each request down to the device's read-ahead window, which is at least this.
+        const WINDOW: usize = 128 << 10;
+        if self.on_disk {
+            for start in range.clone().step_by(WINDOW) {
+                let _ = self.memory.advise_range(Advice::WillNeed, self.range.start + start, WINDOW.min(range.end - start));
+            }
+        }
+    }
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.memory[self.range.clone()]
+    }
+}

@@ -1,0 +1,156 @@
+//! The skeleton that all block formats share.
+//!
+//! Each vector lane holds one matrix row, so a format describes its block as if for a single row, in shifts and
+//! masks on 32-bit words. That one description is the decoder and, on 8 or 16 lanes, the heart of the fast kernels.
+
+use std::marker::PhantomData;
+
+use crate::simd::{Simd, Words};
+
+/// Weights per [`Group`], and activations per scale.
+pub(crate) const GROUP: usize = 32;
+pub(crate) const NIBBLES: u32 = 0x0f0f_0f0f;
+pub(crate) const ONES: u32 = 0x0101_0101;
+
+/// 32 consecutive weights of each row: `scale * (code - ZERO) - min`, with a scale and a min for each 16.
+#[derive(Clone, Copy)]
+pub(crate) struct Group<S: Simd> {
+    pub codes: [S::U; 8],
+    pub scales: [S::F; 2],
+    pub mins: Option<[S::F; 2]>,
+}
+
+pub(crate) trait Sink<S: Simd> {
+    fn take(&mut self, group: Group<S>);
+
+    #[inline(always)]
+    fn scaled(&mut self, codes: [S::U; 8], scale: S::F) {
+        self.take(Group { codes, scales: [scale; 2], mins: None });
+    }
+
+    #[inline(always)]
+    fn scaled_by_16(&mut self, codes: [S::U; 8], scales: [S::F; 2]) {
+        self.take(Group { codes, scales, mins: None });
+    }
+
+    #[inline(always)]
+    fn offset(&mut self, codes: [S::U; 8], scale: S::F, min: S::F) {
+        self.take(Group { codes, scales: [scale; 2], mins: Some([min; 2]) });
+    }
+}
+
+/// What the integer kernels need to know of a format. Formats with the same codes share them.
+pub(crate) trait CodeKind {
+    /// Every code is below `2^BITS`.
+    const BITS: usize;
+    /// 2 if the halves of a group have different scales, else 1.
+    const SCALES: usize;
+}
+
+pub(crate) struct Codes<const BITS: usize, const SCALES: usize>;
+
+impl<const BITS: usize, const SCALES: usize> CodeKind for Codes<BITS, SCALES> {
+    const BITS: usize = BITS;
+    const SCALES: usize = SCALES;
+}
+
+pub(crate) trait Block: Sized {
+    const WEIGHTS: usize;
+    const BYTES: usize;
+    /// The code that stands for 0.
+    const ZERO: u8;
+    type Codes: CodeKind;
+
+    /// Gives `sink` the block's groups, in order.
+    fn unpack<S: Simd>(block: Panel<S, Self>, sink: &mut impl Sink<S>);
+}
+
+/// One block in each of `S::LANES` rows. Offsets count bytes from the block's start.
+pub(crate) struct Panel<S, B> {
+    pub simd: S,
+    start: *const u8,
+    stride: usize,
+    block: PhantomData<B>,
+}
+
+impl<S: Simd, B: Block> Panel<S, B> {
+    /// Unpacks `S::LANES` whole rows.
+    #[inline(always)]
+    pub fn unpack(simd: S, rows: &[u8], sink: &mut impl Sink<S>) {
+        let stride = rows.len() / S::LANES;
+        assert!(S::LANES == 1 || i32::try_from(rows.len()).is_ok());
+        for block in 0..stride / B::BYTES {
+            B::unpack(Self { simd, start: rows[block * B::BYTES..].as_ptr(), stride, block: PhantomData }, sink);
+        }
+    }
+
+    #[inline(always)]
+    pub fn word(&self, offset: usize) -> S::U {
+        assert!(offset + 4 <= B::BYTES);
+        // SAFETY: the bytes are inside the block, and `unpack` made sure that each row has it.
+        unsafe { self.simd.word(self.start.add(offset), self.stride) }
+    }
+
+    #[inline(always)]
+    pub fn quad(&self, offset: usize) -> [S::U; 4] {
+        assert!(offset + 16 <= B::BYTES);
+        // SAFETY: as in `word`.
+        unsafe { self.simd.quad(self.start.add(offset), self.stride) }
+    }
+
+    #[inline(always)]
+    pub fn octet(&self, offset: usize) -> [S::U; 8] {
+        let ([a, b, c, d], [e, f, g, h]) = (self.quad(offset), self.quad(offset + 16));
+        [a, b, c, d, e, f, g, h]
+    }
+
+    /// 16 bytes that hold weights 0 to 15 in their low nibbles, and 16 to 31 in their high ones.
+    #[inline(always)]
+    pub fn nibbles(&self, offset: usize) -> [S::U; 8] {
+        let bytes = self.quad(offset);
+        eight!(|j| (bytes[j % 4] >> (j / 4 * 4)) & NIBBLES)
+    }
+
+    /// The f16 that most blocks begin with.
+    #[inline(always)]
+    pub fn scale(&self) -> S::F {
+        self.word(0).half()
+    }
+}
+
+/// The masks with which [`Words::select`] reads a spread byte's bits, for the first and the last four of 8 weights.
+pub(crate) const BIT_OF_WEIGHT: [u32; 2] = [0x0804_0201, 0x8040_2010];
+
+/// `std::array::from_fn` without a closure, which might not be inlined.
+macro_rules! eight {
+    (|$j:ident| $value:expr) => {
+        eight!($j, $value, 0 1 2 3 4 5 6 7)
+    };
+    ($j:ident, $value:expr, $($index:literal)*) => {
+        [$({
+            let $j: usize = $index;
+            $value
+        }),*]
+    };
+}
+pub(crate) use eight;
+
+/// Implements [`Block`]: `Name: weights in bytes, zero code, codes => |block, sink| body`.
+macro_rules! block {
+    ($(#[$doc:meta])* $name:ident: $weights:literal in $bytes:literal, zero $zero:literal, $codes:ty =>
+        |$block:ident, $sink:ident| $body:block) => {
+        $(#[$doc])*
+        pub(crate) struct $name;
+
+        impl Block for $name {
+            const WEIGHTS: usize = $weights;
+            const BYTES: usize = $bytes;
+            const ZERO: u8 = $zero;
+            type Codes = $codes;
+
+            #[inline(always)]
+            fn unpack<S: Simd>($block: Panel<S, Self>, $sink: &mut impl Sink<S>) $body
+        }
+    };
+}
+pub(crate) use block;

@@ -1,0 +1,311 @@
+//! AVX2 and AVX-512.
+
+use std::arch::x86_64::*;
+use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Shl, Shr, Sub};
+
+use super::{Element, Floats, Kind, Simd, Words};
+
+/// Methods whose bodies are intrinsics.
+macro_rules! intrinsics {
+    ($($(#[$unsafe:ident])? fn $name:ident $([$($generic:tt)*])? ($($argument:tt)*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        $($unsafe)? fn $name $(<$($generic)*>)? ($($argument)*) -> $result {
+            // SAFETY: `self` proves that the CPU has the instructions. Pointers are checked in the body, or are the
+            // caller's promise.
+            unsafe { $body }
+        }
+    )*};
+}
+
+macro_rules! operators {
+    ($([$($generic:tt)*] $type:ty: $trait:ident::$method:ident($a:ident, $b:ident: $right:ty) $result:expr;)*) => {$(
+        impl<$($generic)*> $trait<$right> for $type {
+            type Output = Self;
+            intrinsics! {
+                fn $method(self, $b: $right) -> Self {
+                    let $a = self.0;
+                    Self($result)
+                }
+            }
+        }
+    )*};
+}
+
+/// The byte shuffle that repeats each word's first byte.
+const SPREAD: [i32; 4] = [0, 0x0404_0404, 0x0808_0808, 0x0c0c_0c0c];
+
+#[derive(Clone, Copy)]
+pub(crate) struct Avx2(());
+#[derive(Clone, Copy)]
+pub(crate) struct U256(__m256i);
+#[derive(Clone, Copy)]
+pub(crate) struct F256(__m256);
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c"))
+            .then_some(Self(()))
+    }
+
+    intrinsics! {
+        #[unsafe] fn two_rows(self, base: *const u8, stride: usize) -> __m256i {
+            _mm256_loadu2_m128i(base.add(4 * stride).cast(), base.cast())
+        }
+    }
+}
+
+#[inline(never)]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn with_avx2<R>(work: impl FnOnce() -> R) -> R {
+    work()
+}
+
+impl Simd for Avx2 {
+    const LANES: usize = 8;
+    const TILE: usize = 4;
+    const DOT: bool = false;
+    type U = U256;
+    type F = F256;
+
+    intrinsics! {
+        fn run[R](self, work: impl FnOnce() -> R) -> R { with_avx2(work) }
+        fn words(self, value: u32) -> U256 { U256(_mm256_set1_epi32(value.cast_signed())) }
+        fn floats(self, value: f32) -> F256 { F256(_mm256_set1_ps(value)) }
+
+        #[unsafe] fn quad(self, base: *const u8, stride: usize) -> [U256; 4] {
+            let (a, b) = (self.two_rows(base, stride), self.two_rows(base.add(stride), stride));
+            let (c, d) = (self.two_rows(base.add(2 * stride), stride), self.two_rows(base.add(3 * stride), stride));
+            let (ab, cd) = (_mm256_unpacklo_epi32(a, b), _mm256_unpacklo_epi32(c, d));
+            let (ba, dc) = (_mm256_unpackhi_epi32(a, b), _mm256_unpackhi_epi32(c, d));
+            [
+                U256(_mm256_unpacklo_epi64(ab, cd)),
+                U256(_mm256_unpackhi_epi64(ab, cd)),
+                U256(_mm256_unpacklo_epi64(ba, dc)),
+                U256(_mm256_unpackhi_epi64(ba, dc)),
+            ]
+        }
+
+        #[unsafe] fn word(self, base: *const u8, stride: usize) -> U256 {
+            let rows = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+            U256(_mm256_i32gather_epi32::<1>(base.cast(), _mm256_mullo_epi32(rows, self.words(stride as u32).0)))
+        }
+
+        #[unsafe] fn load[E: Element](self, from: *const E) -> F256 {
+            match E::KIND {
+                Kind::F32 => F256(_mm256_loadu_ps(from.cast())),
+                Kind::F16 => F256(_mm256_cvtph_ps(_mm_loadu_si128(from.cast()))),
+                Kind::Bf16 => (U256(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))) << 16).as_floats(),
+                Kind::I8 => U256(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast()))).to_floats(),
+            }
+        }
+    }
+}
+
+operators! {
+    [] U256: Add::add(a, b: Self) _mm256_add_epi32(a, b.0);
+    [] U256: Sub::sub(a, b: Self) _mm256_sub_epi32(a, b.0);
+    [] U256: BitOr::bitor(a, b: Self) _mm256_or_si256(a, b.0);
+    [] U256: BitXor::bitxor(a, b: Self) _mm256_xor_si256(a, b.0);
+    [] U256: BitAnd::bitand(a, b: u32) _mm256_and_si256(a, _mm256_set1_epi32(b.cast_signed()));
+    [] U256: Shl::shl(a, b: usize) _mm256_sllv_epi32(a, _mm256_set1_epi32(b as i32));
+    [] U256: Shr::shr(a, b: usize) _mm256_srlv_epi32(a, _mm256_set1_epi32(b as i32));
+    [] F256: Add::add(a, b: Self) _mm256_add_ps(a, b.0);
+    [] F256: Sub::sub(a, b: Self) _mm256_sub_ps(a, b.0);
+    [] F256: Mul::mul(a, b: Self) _mm256_mul_ps(a, b.0);
+}
+
+impl Words for U256 {
+    type F = F256;
+
+    intrinsics! {
+        fn to_floats(self) -> F256 { F256(_mm256_cvtepi32_ps(self.0)) }
+        fn as_floats(self) -> F256 { F256(_mm256_castsi256_ps(self.0)) }
+
+        fn half(self) -> F256 {
+            let low = (self & 0xffff).0;
+            F256(_mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256::<1>(low))))
+        }
+
+        fn gather[const N: usize](self, table: &[u32; N]) -> Self {
+            Self(_mm256_i32gather_epi32::<4>(table.as_ptr().cast(), (self & (N as u32 - 1)).0))
+        }
+
+        fn lookup(self, table: &[u8; 16]) -> Self {
+            Self(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), self.0))
+        }
+
+        fn spread(self, index: usize) -> Self {
+            let first = _mm256_broadcastsi128_si256(_mm_loadu_si128(SPREAD.as_ptr().cast()));
+            Self(_mm256_shuffle_epi8(self.0, _mm256_add_epi8(first, _mm256_set1_epi8(index as i8))))
+        }
+
+        fn select(self, bits: u32, clear: Self, set: Self) -> Self {
+            Self(_mm256_blendv_epi8(set.0, clear.0, _mm256_cmpeq_epi8((self & bits).0, _mm256_setzero_si256())))
+        }
+
+        fn dot(self, unsigned: Self, signed: Self) -> Self {
+            self + Self(_mm256_setzero_si256()).dot_halves(unsigned, signed).sum_halves(1)
+        }
+
+        fn dot_halves(self, unsigned: Self, signed: Self) -> Self {
+            Self(_mm256_add_epi16(self.0, _mm256_maddubs_epi16(unsigned.0, signed.0)))
+        }
+
+        fn sum_halves(self, factor: i16) -> Self { Self(_mm256_madd_epi16(self.0, _mm256_set1_epi16(factor))) }
+    }
+}
+
+impl Floats for F256 {
+    intrinsics! {
+        fn mul_add(self, factor: Self, addend: Self) -> Self { Self(_mm256_fmadd_ps(self.0, factor.0, addend.0)) }
+        fn store(self, out: &mut [f32]) -> () { _mm256_storeu_ps(out[..8].as_mut_ptr(), self.0) }
+
+        fn sum(self) -> f32 {
+            let four = _mm_add_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Avx512<const VNNI: bool>(());
+#[derive(Clone, Copy)]
+pub(crate) struct U512<const VNNI: bool>(__m512i);
+#[derive(Clone, Copy)]
+pub(crate) struct F512(__m512);
+
+impl<const VNNI: bool> Avx512<VNNI> {
+    pub fn detect() -> Option<Self> {
+        let found = is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+            && (!VNNI || is_x86_feature_detected!("avx512vnni"));
+        found.then_some(Self(()))
+    }
+
+    intrinsics! {
+        #[unsafe] fn four_rows(self, base: *const u8, stride: usize) -> __m512i {
+            let mut rows = _mm512_broadcast_i32x4(_mm_loadu_si128(base.cast()));
+            rows = _mm512_mask_broadcast_i32x4(rows, 0x00f0, _mm_loadu_si128(base.add(4 * stride).cast()));
+            rows = _mm512_mask_broadcast_i32x4(rows, 0x0f00, _mm_loadu_si128(base.add(8 * stride).cast()));
+            _mm512_mask_broadcast_i32x4(rows, 0xf000, _mm_loadu_si128(base.add(12 * stride).cast()))
+        }
+    }
+}
+
+#[inline(never)]
+#[target_feature(enable = "avx512bw,avx512dq,avx512vl")]
+fn with_avx512<R>(work: impl FnOnce() -> R) -> R {
+    work()
+}
+
+#[inline(never)]
+#[target_feature(enable = "avx512bw,avx512dq,avx512vl,avx512vnni")]
+fn with_avx512_vnni<R>(work: impl FnOnce() -> R) -> R {
+    work()
+}
+
+impl<const VNNI: bool> Simd for Avx512<VNNI> {
+    const LANES: usize = 16;
+    const TILE: usize = 8;
+    const DOT: bool = VNNI;
+    type U = U512<VNNI>;
+    type F = F512;
+
+    intrinsics! {
+        fn run[R](self, work: impl FnOnce() -> R) -> R { if VNNI { with_avx512_vnni(work) } else { with_avx512(work) } }
+        fn words(self, value: u32) -> Self::U { U512(_mm512_set1_epi32(value.cast_signed())) }
+        fn floats(self, value: f32) -> F512 { F512(_mm512_set1_ps(value)) }
+
+        #[unsafe] fn quad(self, base: *const u8, stride: usize) -> [Self::U; 4] {
+            let (a, b) = (self.four_rows(base, stride), self.four_rows(base.add(stride), stride));
+            let (c, d) = (self.four_rows(base.add(2 * stride), stride), self.four_rows(base.add(3 * stride), stride));
+            let (ab, cd) = (_mm512_unpacklo_epi32(a, b), _mm512_unpacklo_epi32(c, d));
+            let (ba, dc) = (_mm512_unpackhi_epi32(a, b), _mm512_unpackhi_epi32(c, d));
+            [
+                U512(_mm512_unpacklo_epi64(ab, cd)),
+                U512(_mm512_unpackhi_epi64(ab, cd)),
+                U512(_mm512_unpacklo_epi64(ba, dc)),
+                U512(_mm512_unpackhi_epi64(ba, dc)),
+            ]
+        }
+
+        #[unsafe] fn word(self, base: *const u8, stride: usize) -> Self::U {
+            let rows = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+            U512(_mm512_i32gather_epi32::<1>(_mm512_mullo_epi32(rows, self.words(stride as u32).0), base.cast()))
+        }
+
+        #[unsafe] fn load[E: Element](self, from: *const E) -> F512 {
+            match E::KIND {
+                Kind::F32 => F512(_mm512_loadu_ps(from.cast())),
+                Kind::F16 => F512(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast()))),
+                Kind::Bf16 => (U512::<VNNI>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))) << 16).as_floats(),
+                Kind::I8 => U512::<VNNI>(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast()))).to_floats(),
+            }
+        }
+    }
+}
+
+operators! {
+    [const V: bool] U512<V>: Add::add(a, b: Self) _mm512_add_epi32(a, b.0);
+    [const V: bool] U512<V>: Sub::sub(a, b: Self) _mm512_sub_epi32(a, b.0);
+    [const V: bool] U512<V>: BitOr::bitor(a, b: Self) _mm512_or_si512(a, b.0);
+    [const V: bool] U512<V>: BitXor::bitxor(a, b: Self) _mm512_xor_si512(a, b.0);
+    [const V: bool] U512<V>: BitAnd::bitand(a, b: u32) _mm512_and_si512(a, _mm512_set1_epi32(b.cast_signed()));
+    [const V: bool] U512<V>: Shl::shl(a, b: usize) _mm512_sllv_epi32(a, _mm512_set1_epi32(b as i32));
+    [const V: bool] U512<V>: Shr::shr(a, b: usize) _mm512_srlv_epi32(a, _mm512_set1_epi32(b as i32));
+    [] F512: Add::add(a, b: Self) _mm512_add_ps(a, b.0);
+    [] F512: Sub::sub(a, b: Self) _mm512_sub_ps(a, b.0);
+    [] F512: Mul::mul(a, b: Self) _mm512_mul_ps(a, b.0);
+}
+
+impl<const VNNI: bool> Words for U512<VNNI> {
+    type F = F512;
+
+    intrinsics! {
+        fn to_floats(self) -> F512 { F512(_mm512_cvtepi32_ps(self.0)) }
+        fn as_floats(self) -> F512 { F512(_mm512_castsi512_ps(self.0)) }
+        fn half(self) -> F512 { F512(_mm512_cvtph_ps(_mm512_cvtepi32_epi16(self.0))) }
+
+        fn gather[const N: usize](self, table: &[u32; N]) -> Self {
+            Self(_mm512_i32gather_epi32::<4>((self & (N as u32 - 1)).0, table.as_ptr().cast()))
+        }
+
+        fn lookup(self, table: &[u8; 16]) -> Self {
+            Self(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), self.0))
+        }
+
+        fn spread(self, index: usize) -> Self {
+            let first = _mm512_broadcast_i32x4(_mm_loadu_si128(SPREAD.as_ptr().cast()));
+            Self(_mm512_shuffle_epi8(self.0, _mm512_add_epi8(first, _mm512_set1_epi8(index as i8))))
+        }
+
+        fn select(self, bits: u32, clear: Self, set: Self) -> Self {
+            let has_bit = _mm512_test_epi8_mask(self.0, _mm512_set1_epi32(bits.cast_signed()));
+            Self(_mm512_mask_blend_epi8(has_bit, clear.0, set.0))
+        }
+
+        fn dot(self, unsigned: Self, signed: Self) -> Self {
+            if VNNI {
+                Self(_mm512_dpbusd_epi32(self.0, unsigned.0, signed.0))
+            } else {
+                self + Self(_mm512_setzero_si512()).dot_halves(unsigned, signed).sum_halves(1)
+            }
+        }
+
+        fn dot_halves(self, unsigned: Self, signed: Self) -> Self {
+            Self(_mm512_add_epi16(self.0, _mm512_maddubs_epi16(unsigned.0, signed.0)))
+        }
+
+        fn sum_halves(self, factor: i16) -> Self { Self(_mm512_madd_epi16(self.0, _mm512_set1_epi16(factor))) }
+    }
+}
+
+impl Floats for F512 {
+    intrinsics! {
+        fn mul_add(self, factor: Self, addend: Self) -> Self { Self(_mm512_fmadd_ps(self.0, factor.0, addend.0)) }
+        fn store(self, out: &mut [f32]) -> () { _mm512_storeu_ps(out[..16].as_mut_ptr(), self.0) }
+        fn sum(self) -> f32 { (F256(_mm512_castps512_ps256(self.0)) + F256(_mm512_extractf32x8_ps::<1>(self.0))).sum() }
+    }
+}
