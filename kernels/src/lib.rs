@@ -4,12 +4,16 @@
 #[cfg(not(target_os = "linux"))]
 compile_error!("Strata runs on Linux only. On Windows, build and run it inside WSL2.");
 
+mod batch;
+mod device;
 mod matrix;
 mod memory;
 mod quant;
 mod simd;
 
-pub use matrix::Matrix;
+pub use batch::{Batch, BlockId, BlockKind, INDEX_BLOCK, KvType, Layout, PAGE_TOKENS};
+pub use device::{Activation, Convolution, DeltaRule, Device, DeviceError, Fill, Rotation, Routing};
+pub use matrix::{Expert, Matrix};
 pub use memory::{Arena, Bytes};
 pub use quant::Format;
 pub use simd::Isa;

@@ -56,3 +56,17 @@ impl Matrix {
         self.format.decode(&self.bytes[self.span(row..row + 1)], weights);
     }
 }
+
+/// `down · (silu(gate · x) * (up · x))`
+#[derive(Clone)]
+pub struct Expert {
+    pub gate: Matrix,
+    pub up: Matrix,
+    pub down: Matrix,
+}
+
+impl Expert {
+    pub fn matrices(&self) -> [&Matrix; 3] {
+        [&self.gate, &self.up, &self.down]
+    }
+}

@@ -72,7 +72,8 @@ impl Bytes {
         const WINDOW: usize = 128 << 10;
         if self.on_disk {
             for start in range.clone().step_by(WINDOW) {
-                let _ = self.memory.advise_range(Advice::WillNeed, self.range.start + start, WINDOW.min(range.end - start));
+                let _ =
+                    self.memory.advise_range(Advice::WillNeed, self.range.start + start, WINDOW.min(range.end - start));
             }
         }
     }

@@ -2,5 +2,11 @@
 //!
 //! This library serves `stratad` and `strata`. Their flags, routes and JSON are the stable interface.
 
+#[allow(dead_code)]
+mod backend;
+#[allow(dead_code)]
+mod layers;
+#[allow(dead_code)]
+pub mod model;
 pub mod protocol;
 pub mod store;

@@ -62,7 +62,8 @@ impl Format {
             Self::MXFP4 => return block[0] = (scale.abs().log2().round() + 128.0) as u8,
             Self::IQ1_M => {
                 let bits = f16::from_f32(scale).to_bits();
-                return (0..4).for_each(|i| block[49 + 2 * i] = block[49 + 2 * i] & 15 | ((bits >> (4 * i)) as u8) << 4);
+                return (0..4)
+                    .for_each(|i| block[49 + 2 * i] = block[49 + 2 * i] & 15 | ((bits >> (4 * i)) as u8) << 4);
             }
             Self::Q6_K => (208, None),
             Self::Q3_K => (108, None),

@@ -24,7 +24,9 @@ pub enum ToEngine {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum FromEngine {
-    Hello { version: u32 },
+    Hello {
+        version: u32,
+    },
     Progress(Progress),
     Ready(EngineInfo),
     /// The reason why the engine is about to exit, during the load or after it.
@@ -189,9 +191,14 @@ impl Default for Sampling {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum JobEvent {
     /// The job left the queue; this much of its prompt came from the prefix cache.
-    Started { cached_tokens: usize },
+    Started {
+        cached_tokens: usize,
+    },
     /// A stop token is reported like any other, before `Finished`.
-    Token { token: Token, logprobs: Option<Logprobs> },
+    Token {
+        token: Token,
+        logprobs: Option<Logprobs>,
+    },
     Finished(Finish),
     Failed(JobError),
 }

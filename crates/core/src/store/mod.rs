@@ -1,18 +1,47 @@
 //! Models on disk: finding, reading and converting them.
 
+mod checkpoint;
+mod gguf;
+mod header;
 mod metadata;
+mod tensor;
 
+use std::path::{Path, PathBuf};
+
+pub use header::Header;
+pub(crate) use metadata::Setting;
 pub use metadata::{Metadata, Value};
+use strata_kernels::Format;
+pub use tensor::Tensor;
 
 /// Why a model cannot be used, in words for the user.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{}: {source}", path.display())]
-    Io { path: std::path::PathBuf, source: std::io::Error },
+    Io { path: PathBuf, source: std::io::Error },
     #[error("{}: {problem}; download the model again", path.display())]
-    Corrupt { path: std::path::PathBuf, problem: String },
+    Corrupt { path: PathBuf, problem: String },
     #[error("the model's setting {key} is {found}, but must be {expected}")]
     Setting { key: String, found: String, expected: String },
+    #[error("the model has no tensor {0}; its files are incomplete")]
+    MissingTensor(String),
+    #[error("tensor {name} has the shape {found:?}, but the model's settings ask for {expected:?}")]
+    Shape { name: String, found: Vec<usize>, expected: Vec<usize> },
     #[error("{0}")]
     Unsupported(String),
+}
+
+impl Error {
+    pub(crate) fn io(path: &Path) -> impl Fn(std::io::Error) -> Self {
+        move |source| Self::Io { path: path.into(), source }
+    }
+
+    fn weight_type(tensor: &str, found: String) -> Self {
+        let known = Format::ALL.iter().map(|format| format.name()).collect::<Vec<_>>().join(", ");
+        Self::Unsupported(format!("tensor {tensor} has the unsupported weight type {found}; Strata reads {known}"))
+    }
+
+    pub(crate) fn unknown_tensor(name: &str) -> Self {
+        Self::Unsupported(format!("the model has a tensor {name}, so it is a variant that Strata does not support"))
+    }
 }

@@ -1,0 +1,33 @@
+//! Where a model's weights live and who computes with them.
+
+use strata_kernels::{Device, Routing};
+
+use crate::protocol::engine::GpuStats;
+
+pub(crate) type Buffer<B> = <<B as Backend>::Device as Device>::Buffer;
+
+/// A device, and the experts, which may live beyond it.
+pub(crate) trait Backend {
+    type Device: Device;
+    /// Experts at work.
+    type Pending;
+
+    fn device(&self) -> &Self::Device;
+
+    /// Called before each pass, while the device is idle.
+    fn prepare(&self, _rows: usize) {}
+
+    /// Routes the rows of `x` by `logits`. What is queued before `finish_experts` runs beside the experts.
+    fn begin_experts(&self, layer: usize, x: &Buffer<Self>, logits: &Buffer<Self>, routing: Routing) -> Self::Pending;
+    /// The weighted sum of each row's experts.
+    fn finish_experts(&self, pending: Self::Pending) -> Buffer<Self>;
+
+    /// Gives up some cached experts to make room for pages. False if there are none.
+    fn make_room(&self) -> bool {
+        false
+    }
+
+    fn gpu_stats(&self) -> Option<GpuStats> {
+        None
+    }
+}

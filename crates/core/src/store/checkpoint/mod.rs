@@ -1,0 +1,25 @@
+//! A Hugging Face folder, seen as the GGUF that it would convert to.
+
+mod config;
+mod safetensors;
+mod tensors;
+
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+
+use super::{Error, Header};
+
+pub fn read(folder: &Path) -> Result<Header, Error> {
+    let config = config::Config::read(&folder.join("config.json"))?;
+    let stored = safetensors::Checkpoint::read(folder)?;
+    let mut header = Header { metadata: config.metadata(&stored)?, folder: Some(folder.into()), ..Header::default() };
+    header.tensors = tensors::rename(&config, stored.tensors, folder)?;
+    Ok(header)
+}
+
+fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
+    let text = std::fs::read_to_string(path).map_err(Error::io(path))?;
+    serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .map_err(|error| Error::Corrupt { path: path.into(), problem: error.to_string() })
+}

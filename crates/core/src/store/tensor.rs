@@ -1,0 +1,201 @@
+//! Where a tensor's bytes are, and how to read them.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use strata_kernels::{Bytes, Format, Matrix};
+
+use super::Error;
+
+/// An open model file.
+pub(super) struct Source {
+    pub path: PathBuf,
+    pub file: File,
+    pub len: u64,
+    mapping: OnceLock<Bytes>,
+}
+
+impl Source {
+    pub fn open(path: &Path) -> Result<Arc<Self>, Error> {
+        let file = File::open(path).map_err(Error::io(path))?;
+        let len = file.metadata().map_err(Error::io(path))?.len();
+        Ok(Arc::new(Self { path: path.into(), file, len, mapping: OnceLock::new() }))
+    }
+
+    pub fn corrupt(&self, problem: impl Into<String>) -> Error {
+        Error::Corrupt { path: self.path.clone(), problem: problem.into() }
+    }
+
+    fn mapped(&self) -> Result<&Bytes, Error> {
+        if let Some(mapping) = self.mapping.get() {
+            return Ok(mapping);
+        }
+        let mapping = Bytes::map(&self.file).map_err(Error::io(&self.path))?;
+        if (mapping.len() as u64) < self.len {
+            return Err(self.corrupt("the file shrank while it was being read"));
+        }
+        Ok(self.mapping.get_or_init(|| mapping))
+    }
+}
+
+#[derive(Clone)]
+enum Origin {
+    File(Arc<Source>),
+    Computed(Arc<[u8]>),
+}
+
+/// A run of whole rows.
+#[derive(Clone)]
+struct Extent {
+    origin: Origin,
+    range: Range<usize>,
+}
+
+/// How a checkpoint's values differ from their GGUF form.
+#[derive(Clone)]
+pub(super) enum Edit {
+    /// Each row is equal pieces, to be taken in this order.
+    Columns(Vec<usize>),
+    /// Only for the small tensors that are read with [`Tensor::floats`].
+    Values(fn(f32) -> f32),
+}
+
+#[derive(Clone)]
+pub struct Tensor {
+    pub format: Format,
+    /// Outermost first, so the last is the length of a row.
+    pub shape: Vec<usize>,
+    extents: Vec<Extent>,
+    edit: Option<Edit>,
+}
+
+impl Tensor {
+    /// Checks that the tensor lies inside its file.
+    pub(super) fn stored(
+        source: &Arc<Source>,
+        name: &str,
+        format: Format,
+        shape: Vec<usize>,
+        offset: u64,
+    ) -> Result<Self, Error> {
+        let (block_weights, block_bytes) = format.block();
+        let weights = shape.iter().try_fold(1usize, |weights, &size| weights.checked_mul(size));
+        let Some(weights) = weights.filter(|&n| n > 0 && shape.last().unwrap_or(&1) % block_weights == 0) else {
+            return Err(source.corrupt(format!("tensor {name} has the shape {shape:?}, which {format} cannot have")));
+        };
+        let end = offset.saturating_add((weights / block_weights).saturating_mul(block_bytes) as u64);
+        if end > source.len {
+            let problem = format!("truncated: tensor {name} ends at byte {end}, but the file has {}", source.len);
+            return Err(source.corrupt(problem));
+        }
+        let extent = Extent { origin: Origin::File(source.clone()), range: offset as usize..end as usize };
+        Ok(Self { format, shape, extents: vec![extent], edit: None })
+    }
+
+    /// Stands in for a tensor that the model lacks. It cannot be read.
+    pub(crate) fn absent(shape: &[usize]) -> Self {
+        Self { format: Format::F32, shape: shape.into(), extents: Vec::new(), edit: None }
+    }
+
+    pub(crate) fn computed(values: &[f32]) -> Self {
+        let extent =
+            Extent { origin: Origin::Computed(bytemuck::cast_slice(values).into()), range: 0..4 * values.len() };
+        Self { format: Format::F32, shape: vec![values.len()], extents: vec![extent], edit: None }
+    }
+
+    /// The parts' rows, one part after the other. `None` unless there are some, all of one format and row length.
+    pub(super) fn join(parts: &[Self]) -> Option<Self> {
+        let first = parts.first()?;
+        parts.iter().all(|part| (part.format, part.cols()) == (first.format, first.cols())).then(|| Self {
+            shape: vec![parts.iter().map(Self::rows).sum(), first.cols()],
+            extents: parts.iter().flat_map(|part| part.extents.iter().cloned()).collect(),
+            ..first.clone()
+        })
+    }
+
+    pub(super) fn edited(self, edit: Edit) -> Self {
+        Self { edit: Some(edit), ..self }
+    }
+
+    pub fn cols(&self) -> usize {
+        self.shape.last().copied().unwrap_or(1)
+    }
+
+    pub fn rows(&self) -> usize {
+        self.shape.iter().product::<usize>() / self.cols()
+    }
+
+    pub fn row_bytes(&self) -> usize {
+        self.format.bytes(self.cols())
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.rows() * self.row_bytes()
+    }
+
+    /// A matrix of these rows, which must exist.
+    pub(crate) fn select(&self, rows: impl IntoIterator<Item = Range<usize>>) -> Self {
+        let extents: Vec<_> = rows.into_iter().flat_map(|rows| self.extents_of(rows)).collect();
+        let bytes: usize = extents.iter().map(|extent| extent.range.len()).sum();
+        let shape = vec![bytes / self.row_bytes(), self.cols()];
+        Self { format: self.format, shape, extents, edit: self.edit.clone() }
+    }
+
+    fn extents_of(&self, rows: Range<usize>) -> impl Iterator<Item = Extent> {
+        let (wanted, mut passed) = (rows.start * self.row_bytes()..rows.end * self.row_bytes(), 0);
+        self.extents.iter().filter_map(move |Extent { origin, range }| {
+            let within = |at: usize| range.start + at.saturating_sub(passed).min(range.len());
+            let part = within(wanted.start)..within(wanted.end);
+            passed += range.len();
+            (!part.is_empty()).then(|| Extent { origin: origin.clone(), range: part })
+        })
+    }
+
+    /// Fills `bytes` with whole rows.
+    pub(crate) fn read(&self, first_row: usize, bytes: &mut [u8]) -> Result<(), Error> {
+        let mut rest = &mut *bytes;
+        for Extent { origin, range } in self.extents_of(first_row..first_row + rest.len() / self.row_bytes()) {
+            let part = rest.split_off_mut(..range.len()).expect("the extents are those of these rows");
+            match origin {
+                Origin::File(from) => {
+                    from.file.read_exact_at(part, range.start as u64).map_err(Error::io(&from.path))?
+                }
+                Origin::Computed(from) => part.copy_from_slice(&from[range]),
+            }
+        }
+        if let Some(Edit::Columns(order)) = &self.edit {
+            for row in bytes.chunks_exact_mut(self.row_bytes()) {
+                let (stored, piece) = (row.to_vec(), row.len() / order.len());
+                for (to, from) in row.chunks_exact_mut(piece).zip(order) {
+                    to.copy_from_slice(&stored[from * piece..][..piece]);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn floats(&self, rows: Range<usize>) -> Result<Vec<f32>, Error> {
+        let (mut bytes, mut values) = (vec![0; rows.len() * self.row_bytes()], vec![0.0; rows.len() * self.cols()]);
+        self.read(rows.start, &mut bytes)?;
+        self.format.decode(&bytes, &mut values);
+        if let Some(Edit::Values(edit)) = self.edit {
+            values.iter_mut().for_each(|value| *value = edit(*value));
+        }
+        Ok(values)
+    }
+
+    /// The rows where they lie on disk, as one matrix for each unbroken run.
+    pub(crate) fn map(&self) -> Result<Vec<Matrix>, Error> {
+        let map = |Extent { origin, range }: &Extent| match origin {
+            Origin::File(source) if self.edit.is_none() => {
+                let bytes = source.mapped()?.slice(range.clone());
+                Ok(Matrix::new(self.format, range.len() / self.row_bytes(), self.cols(), bytes))
+            }
+            _ => unreachable!("experts and tables are used as they are stored"),
+        };
+        self.extents.iter().map(map).collect()
+    }
+}

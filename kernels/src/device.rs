@@ -1,0 +1,136 @@
+//! The operations that layers are written in, once for every device.
+
+use crate::{Batch, BlockId, BlockKind, Matrix};
+
+/// A fault of the device or its driver. Nothing that was computed on it can be trusted afterwards.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{0}")]
+pub struct DeviceError(pub String);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Activation {
+    Silu,
+    Sigmoid,
+}
+
+/// Rotates the start of each head, by a row of cosines followed by as many sines.
+#[derive(Debug, Clone, Copy)]
+pub struct Rotation {
+    pub head_dim: usize,
+    /// Pairs element `2i` with `2i + 1`, and not `i` with `i + pairs`.
+    pub adjacent: bool,
+}
+
+/// A causal convolution of each channel by itself. Its weights are `[kernel][channels]`.
+#[derive(Debug, Clone, Copy)]
+pub struct Convolution {
+    pub kernel: usize,
+    pub dilation: usize,
+    pub silu: bool,
+    /// Where a state keeps the last [`Convolution::history`] inputs.
+    pub state_offset: usize,
+}
+
+impl Convolution {
+    pub fn history(&self) -> usize {
+        (self.kernel - 1) * self.dilation
+    }
+}
+
+/// The gated delta rule (Yang, Kautz and Hatamizadeh, 2024). Value head `h` uses key head `h % key_heads`.
+#[derive(Debug, Clone, Copy)]
+pub struct DeltaRule {
+    pub key_heads: usize,
+    pub value_heads: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+    /// Where a state keeps a `key_dim` by `value_dim` matrix for each value head.
+    pub state_offset: usize,
+}
+
+/// Each token goes to the `used` experts with the highest logits, weighted by a softmax.
+#[derive(Debug, Clone, Copy)]
+pub struct Routing {
+    pub used: usize,
+    /// The softmax is over the chosen experts, and not over all.
+    pub normalize: bool,
+}
+
+/// Fills one row of a buffer, given its number.
+pub type Fill<'a> = &'a (dyn Fn(usize, &mut [f32]) + Sync);
+
+/// Operations may be queued; faults surface in [`Device::read`]. Shapes that do not fit together panic.
+pub trait Device {
+    /// Rows of f32, whose memory is reused once it is dropped.
+    type Buffer;
+    type Matrix;
+    type Vector;
+    /// The blocks of keys that each row may attend to.
+    type Selection;
+
+    fn matrix(&self, matrix: Matrix) -> Result<Self::Matrix, DeviceError>;
+    fn vector(&self, values: Vec<f32>) -> Result<Self::Vector, DeviceError>;
+
+    /// Zeroed memory, or `None` if there is no room for it.
+    fn allocate(&self, kind: BlockKind) -> Option<BlockId>;
+    fn free(&self, block: BlockId);
+    fn copy(&self, from: BlockId, to: BlockId);
+
+    /// Starts a forward pass.
+    fn begin(&self, batch: &Batch);
+    /// A row for each token of the batch.
+    fn input(&self, width: usize, fill: Fill) -> Self::Buffer;
+    /// The rows whose logits are wanted.
+    fn outputs(&self, x: &Self::Buffer) -> Self::Buffer;
+    /// Ends the pass: waits for all its work, and replaces `values` with those of `x`.
+    fn read(&self, x: Option<&Self::Buffer>, values: &mut Vec<f32>) -> Result<(), DeviceError>;
+
+    fn linear(&self, weights: &Self::Matrix, x: &Self::Buffer) -> Self::Buffer;
+    /// RMS norm of each `size` values. The weights repeat along the row.
+    fn norm(&self, x: &Self::Buffer, weights: &Self::Vector, size: usize, epsilon: f32) -> Self::Buffer;
+    /// `x += factor * y`
+    fn add(&self, x: &mut Self::Buffer, y: &Self::Buffer, factor: f32);
+    /// `x *= activation(gates)`, with a gate for each value or one for the row.
+    fn gate(&self, x: &mut Self::Buffer, gates: &Self::Buffer, activation: Activation);
+    /// `x = silu(factor * x)`
+    fn silu(&self, x: &mut Self::Buffer, factor: f32);
+    fn rotate(&self, x: &mut Self::Buffer, angles: &Self::Buffer, rotation: Rotation);
+
+    /// Stores the keys and values in `layer` of the pages, and attends causally.
+    fn attend(
+        &self,
+        layer: usize,
+        qkv: [&Self::Buffer; 3],
+        scale: f32,
+        selection: Option<&Self::Selection>,
+    ) -> Self::Buffer;
+    /// Stores the index key of each row that completes a block. Then selects for each row the `budget` complete blocks
+    /// with the highest `Σ relu(query head · key)`, and the incomplete one. `None` selects everything.
+    fn select(
+        &self,
+        layer: usize,
+        queries: &Self::Buffer,
+        keys: &Self::Buffer,
+        budget: usize,
+    ) -> Option<Self::Selection>;
+
+    fn convolve(&self, x: &Self::Buffer, weights: &Self::Vector, convolution: Convolution) -> Self::Buffer;
+    /// `qkv` holds queries and keys that are not yet normalized. A head decays by
+    /// `exp(rate * softplus(alpha + bias))`, and writes with the strength `sigmoid(beta)`.
+    fn delta_rule(
+        &self,
+        qkv: &Self::Buffer,
+        alpha_beta: [&Self::Buffer; 2],
+        rate_bias: [&Self::Vector; 2],
+        rule: DeltaRule,
+    ) -> Self::Buffer;
+
+    /// Each row, `streams` times over.
+    fn repeat(&self, x: &Self::Buffer, streams: usize) -> Self::Buffer;
+    /// The mean over the streams of `sigmoid(gates) * x`.
+    fn mix_streams(&self, x: &Self::Buffer, gates: &Self::Buffer, streams: usize) -> Self::Buffer;
+    /// Adds `2 * sigmoid(gate / streams) * y` to each stream, given a gate for each.
+    fn inject(&self, x: &mut Self::Buffer, y: &Self::Buffer, gates: &Self::Buffer);
+    /// For each stream: `sigmoid(signed square root of (key · query / √width)) * value`.
+    fn match_streams(&self, keys: &Self::Buffer, queries: &Self::Buffer, value: &Self::Buffer) -> Self::Buffer;
+}
