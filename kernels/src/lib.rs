@@ -5,6 +5,7 @@
 compile_error!("Strata runs on Linux only. On Windows, build and run it inside WSL2.");
 
 mod batch;
+pub mod cpu;
 mod device;
 mod matrix;
 mod memory;

@@ -4,6 +4,7 @@
 //! masks on 32-bit words. That one description is the decoder and, on 8 or 16 lanes, the heart of the fast kernels.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use crate::simd::{Simd, Words};
 
@@ -57,7 +58,7 @@ impl<const BITS: usize, const SCALES: usize> CodeKind for Codes<BITS, SCALES> {
 pub(crate) trait Block: Sized {
     const WEIGHTS: usize;
     const BYTES: usize;
-    /// The code that stands for 0.
+    /// The code that stands for 0. A format with mins has none, and says 0.
     const ZERO: u8;
     type Codes: CodeKind;
 
@@ -74,12 +75,13 @@ pub(crate) struct Panel<S, B> {
 }
 
 impl<S: Simd, B: Block> Panel<S, B> {
-    /// Unpacks `S::LANES` whole rows.
+    /// Unpacks some groups, which must be whole blocks, of `S::LANES` rows.
     #[inline(always)]
-    pub fn unpack(simd: S, rows: &[u8], sink: &mut impl Sink<S>) {
+    pub fn unpack(simd: S, rows: &[u8], groups: Range<usize>, sink: &mut impl Sink<S>) {
         let stride = rows.len() / S::LANES;
-        assert!(S::LANES == 1 || i32::try_from(rows.len()).is_ok());
-        for block in 0..stride / B::BYTES {
+        let blocks = groups.start * GROUP / B::WEIGHTS..groups.end * GROUP / B::WEIGHTS;
+        assert!(blocks.end <= stride / B::BYTES && (S::LANES == 1 || i32::try_from(rows.len()).is_ok()));
+        for block in blocks {
             B::unpack(Self { simd, start: rows[block * B::BYTES..].as_ptr(), stride, block: PhantomData }, sink);
         }
     }

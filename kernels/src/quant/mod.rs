@@ -137,7 +137,7 @@ impl Visitor for Decode<'_> {
 
     fn block<B: Block>(mut self) {
         self.zero = B::ZERO.into();
-        Panel::<_, B>::unpack(Scalar, self.bytes, &mut self);
+        Panel::<_, B>::unpack(Scalar, self.bytes, 0..self.weights.len() / block::GROUP, &mut self);
     }
 }
 

@@ -42,6 +42,32 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// # Safety
     /// `LANES` elements must be readable. They need no alignment.
     unsafe fn load<E: Element>(self, from: *const E) -> Self::F;
+
+    /// Lanes past the end of `values` are 0.
+    #[inline(always)]
+    fn load_some(self, values: &[f32]) -> Self::F {
+        let mut padded;
+        let from = if values.len() >= Self::LANES {
+            values
+        } else {
+            padded = [0.0; MAX_LANES];
+            padded[..values.len()].copy_from_slice(values);
+            &padded
+        };
+        // SAFETY: either way there are enough.
+        unsafe { self.load(from.as_ptr()) }
+    }
+
+    /// Lanes past the end of `out` are dropped.
+    #[inline(always)]
+    fn store_some(self, values: Self::F, out: &mut [f32]) {
+        if out.len() >= Self::LANES {
+            return values.store(out);
+        }
+        let mut padded = [0.0; MAX_LANES];
+        values.store(&mut padded);
+        out.copy_from_slice(&padded[..out.len()]);
+    }
 }
 
 /// Lanes of 32 bits. The byte operations see four bytes in each lane.
@@ -161,25 +187,26 @@ impl Isa {
     }
 }
 
-/// Compiles `$work` for every instruction set, and runs the chosen one with `$simd` as its proof.
-macro_rules! vectorized {
-    ($isa:expr, |$simd:pat_param| $work:expr) => {{
-        use $crate::simd::Chosen;
+/// Evaluates `$work` with `$simd` as the proof of the chosen instruction set.
+macro_rules! with_simd {
+    ($isa:expr, |$simd:ident| $work:expr) => {
         match $isa.0 {
             #[cfg(target_arch = "x86_64")]
-            Chosen::Avx512Vnni(proof) => vectorized!(@with proof, $simd, $work),
+            $crate::simd::Chosen::Avx512Vnni($simd) => $work,
             #[cfg(target_arch = "x86_64")]
-            Chosen::Avx512(proof) => vectorized!(@with proof, $simd, $work),
+            $crate::simd::Chosen::Avx512($simd) => $work,
             #[cfg(target_arch = "x86_64")]
-            Chosen::Avx2(proof) => vectorized!(@with proof, $simd, $work),
-            Chosen::Portable(proof) => vectorized!(@with proof, $simd, $work),
+            $crate::simd::Chosen::Avx2($simd) => $work,
+            $crate::simd::Chosen::Portable($simd) => $work,
         }
-    }};
-    (@with $proof:ident, $simd:pat_param, $work:expr) => {
-        $crate::simd::Simd::run($proof, #[inline(always)] || {
-            let $simd = $proof;
-            $work
-        })
+    };
+}
+pub(crate) use with_simd;
+
+/// Lets the compiler vectorize plain loops for the chosen instruction set.
+macro_rules! vectorized {
+    ($isa:expr, $work:expr) => {
+        $crate::simd::with_simd!($isa, |simd| $crate::simd::Simd::run(simd, #[inline(always)] || $work))
     };
 }
 pub(crate) use vectorized;

@@ -1,0 +1,244 @@
+//! Attention over paged keys and values, in memory that does not grow with the square of the context.
+//!
+//! The context is cut into spans at fixed positions. Each span gives a partial softmax, and the partials are merged in
+//! order, so the result is the same whether one thread or many compute them.
+
+use std::ops::Range;
+
+use half::f16;
+
+use super::blocks::Blocks;
+use super::kv::{Head, KvElement};
+use super::math::{exp, prefetch, tiles, total};
+use super::rows::View;
+use super::select::Selection;
+use super::{Cpu, Rows};
+use crate::batch::Run;
+use crate::simd::{Floats, Isa, Simd, with_simd};
+use crate::{Batch, KvType, Layout, PAGE_TOKENS};
+
+const SPAN_PAGES: usize = 8;
+const SPAN_TOKENS: usize = SPAN_PAGES * PAGE_TOKENS;
+/// About as many queries as share one reading of a span.
+const UNIT_QUERIES: usize = 32;
+
+/// The queries of a few tokens that read one KV head. A partial result has a row for each of them: the weighted sum of
+/// the values, then the highest score, then the sum of the weights.
+struct Unit<'a> {
+    run: &'a Run,
+    rows: Range<usize>,
+    head: usize,
+}
+
+impl Unit<'_> {
+    fn spans(&self) -> usize {
+        self.run.position_of(self.rows.end - 1) / SPAN_TOKENS + 1
+    }
+}
+
+struct Attention<'a> {
+    isa: Isa,
+    layout: Layout,
+    layer: usize,
+    batch: &'a Batch,
+    blocks: &'a Blocks,
+    queries: View<'a>,
+    /// Query heads for each KV head.
+    group: usize,
+    scale: f32,
+    selection: Option<&'a Selection>,
+}
+
+impl Cpu {
+    pub(super) fn attention(&self, layer: usize, queries: &Rows, scale: f32, selection: Option<&Selection>) -> Rows {
+        let (batch, blocks, layout) = (&*self.batch.borrow(), &*self.blocks.borrow(), self.layout);
+        let (dim, group) = (layout.head_dim, queries.width() / (layout.kv_heads * layout.head_dim));
+        let work = Attention { isa: self.isa, layout, layer, batch, blocks, queries: queries.view(), group, scale, selection };
+        let (mut units, step) = (Vec::new(), UNIT_QUERIES.div_ceil(group));
+        for (run, head) in batch.runs.iter().flat_map(|run| (0..layout.kv_heads).map(move |head| (run, head))) {
+            // The latest tokens have the most to do, so they go first.
+            let starts = run.rows.clone().step_by(step).rev();
+            units.extend(starts.map(|start| Unit { run, rows: start..run.rows.end.min(start + step), head }));
+        }
+        let size = units.iter().map(|unit| unit.rows.len()).max().unwrap_or(0) * group * (dim + 2);
+
+        // Too few units to keep every thread busy: compute their spans side by side first.
+        let spans = batch.longest().div_ceil(SPAN_TOKENS);
+        let partials = (spans > 1 && units.len() < 8 * self.pool.threads()).then(|| {
+            let mut partials = Rows::new(units.len() * spans, size);
+            self.pool.pieces(partials.values_mut(), size, |task, partial| {
+                let (unit, span) = (&units[task / spans], task % spans);
+                if span < unit.spans() {
+                    work.span(unit, span, partial);
+                }
+            });
+            partials
+        });
+        let (partials, mut out) = (partials.as_ref().map(Rows::view), Rows::new(queries.rows(), queries.width()));
+        let heads = super::pool::Disjoint::new(out.values_mut());
+        self.pool.run(units.len(), &|task| {
+            let (unit, mut merged, mut own) = (&units[task], Rows::new(1, size), Rows::new(1, size));
+            let merged = &mut merged.values_mut()[..unit.rows.len() * group * (dim + 2)];
+            for span in 0..unit.spans() {
+                let partial = partials.map_or_else(|| work.span(unit, span, own.values_mut()), |all| all.row(task * spans + span));
+                if span == 0 { merged.copy_from_slice(&partial[..merged.len()]) } else { merge(merged, partial, dim) }
+            }
+            for (query, merged) in merged.chunks_exact(dim + 2).enumerate() {
+                let (row, column) = work.place(unit, query);
+                // SAFETY: each query belongs to one unit.
+                let out = unsafe { heads.part(row * work.queries.width + column, dim) };
+                let factor = merged[dim + 1].recip();
+                out.iter_mut().zip(merged).for_each(|(out, sum)| *out = sum * factor);
+            }
+        });
+        out
+    }
+}
+
+fn merge(merged: &mut [f32], partial: &[f32], dim: usize) {
+    for (merged, partial) in merged.chunks_exact_mut(dim + 2).zip(partial.chunks_exact(dim + 2)) {
+        let highest = merged[dim].max(partial[dim]);
+        let (old, new) = (exp(merged[dim] - highest), exp(partial[dim] - highest));
+        merged.iter_mut().zip(partial).for_each(|(merged, partial)| *merged = *merged * old + partial * new);
+        merged[dim] = highest;
+    }
+}
+
+impl Attention<'_> {
+    /// The row and first column of a unit's query.
+    fn place(&self, unit: &Unit, query: usize) -> (usize, usize) {
+        (unit.rows.start + query / self.group, (unit.head * self.group + query % self.group) * self.layout.head_dim)
+    }
+
+    /// A bit for each token of the page that the row may see.
+    fn visible(&self, run: &Run, row: usize, page: usize) -> u32 {
+        let earlier = (run.position_of(row) + 1).saturating_sub(page * PAGE_TOKENS).min(PAGE_TOKENS);
+        let causal = ((1u64 << earlier) - 1) as u32;
+        self.selection.filter(|_| causal != 0).map_or(causal, |selection| causal & selection.tokens(row, page))
+    }
+
+    fn span<'p>(&self, unit: &Unit, span: usize, partial: &'p mut [f32]) -> &'p [f32] {
+        with_simd!(self.isa, |simd| match self.layout.kv {
+            KvType::F32 => self.span_as::<_, f32>(simd, unit, span, partial),
+            KvType::F16 => self.span_as::<_, f16>(simd, unit, span, partial),
+            KvType::Int8 => self.span_as::<_, i8>(simd, unit, span, partial),
+        });
+        partial
+    }
+
+    fn span_as<S: Simd, E: KvElement>(&self, simd: S, unit: &Unit, span: usize, partial: &mut [f32]) {
+        let (dim, table) = (self.layout.head_dim, self.batch.table(unit.run));
+        let offset = self.layout.head_offset(self.layer, unit.head);
+        tiles!(unit.rows.len() * self.group, S::TILE, |first, R| {
+            let places: [_; R] = std::array::from_fn(|query| self.place(unit, first + query));
+            let mut pages = [None; SPAN_PAGES];
+            let seen = (span * SPAN_PAGES..table.len().min((span + 1) * SPAN_PAGES))
+                .map(|page| (page, places.map(|(row, _)| self.visible(unit.run, row, page))))
+                .filter(|(_, visible)| *visible != [0; R]);
+            for (slot, (page, visible)) in pages.iter_mut().zip(seen) {
+                *slot = Some((Head::<E>::new(&self.blocks.get(table[page])[offset..][..self.layout.head_bytes()], dim), visible));
+            }
+            let queries = places.map(|(row, column)| &self.queries.row(row)[column..][..dim]);
+            let partial = &mut partial[first * (dim + 2)..][..R * (dim + 2)];
+            simd.run(#[inline(always)] || attend_span(simd, queries, &pages, self.scale, first == 0, partial));
+        });
+    }
+}
+
+type SpanPages<'a, E, const R: usize> = [Option<(Head<'a, E>, [u32; R])>; SPAN_PAGES];
+
+/// `cold` says that the pages are probably not in the cache yet.
+#[inline(always)]
+fn attend_span<S: Simd, E: KvElement, const R: usize>(
+    simd: S,
+    queries: [&[f32]; R],
+    pages: &SpanPages<E, R>,
+    scale: f32,
+    cold: bool,
+    partial: &mut [f32],
+) {
+    let (dim, zero) = (queries[0].len(), [[simd.floats(0.0); 2]; R]);
+    let mut weights = [[[0.0; PAGE_TOKENS]; R]; SPAN_PAGES];
+    for (page, ((head, _), scores)) in pages.iter().flatten().zip(&mut weights).enumerate() {
+        let next = pages.get(page + 1).and_then(Option::as_ref).map_or(head.values, |(next, _)| next.keys);
+        for token in (0..PAGE_TOKENS).step_by(2 * S::LANES) {
+            let ahead = (cold && token == 0).then_some([head.values.as_ptr(), next.as_ptr()]);
+            let sums = accumulate(simd, zero, queries, &head.keys[token..], PAGE_TOKENS, ahead);
+            for (scores, sums) in scores.iter_mut().zip(sums) {
+                sums[0].store(&mut scores[token..]);
+                sums[1].store(&mut scores[token + S::LANES..]);
+            }
+        }
+    }
+    for query in 0..R {
+        partial[query * (dim + 2) + dim..][..2].copy_from_slice(&softmax(pages, &mut weights, query, scale));
+    }
+    for column in (0..dim).step_by(2 * S::LANES) {
+        let mut sums = zero;
+        for ((head, _), weights) in pages.iter().flatten().zip(&weights) {
+            let mut rows = [&[][..]; R];
+            for (row, weights) in rows.iter_mut().zip(weights) {
+                *row = weights;
+            }
+            sums = accumulate(simd, sums, rows, &head.values[column..], dim, None);
+        }
+        for (query, sums) in sums.into_iter().enumerate() {
+            sums[0].store(&mut partial[query * (dim + 2) + column..]);
+            sums[1].store(&mut partial[query * (dim + 2) + column + S::LANES..]);
+        }
+    }
+}
+
+/// Turns one query's scores into weights for the stored values. Returns the highest score and the sum of the weights.
+#[inline(always)]
+fn softmax<E: KvElement, const R: usize>(
+    pages: &SpanPages<E, R>,
+    scores: &mut [[[f32; PAGE_TOKENS]; R]; SPAN_PAGES],
+    query: usize,
+    scale: f32,
+) -> [f32; 2] {
+    let mut lanes = [f32::MIN; PAGE_TOKENS];
+    for ((head, visible), scores) in pages.iter().flatten().zip(&mut *scores) {
+        let key_scales = if E::SCALED { head.scales[0] } else { [1.0; PAGE_TOKENS] };
+        for (token, score) in scores[query].iter_mut().enumerate() {
+            *score = if visible[query] & (1 << token) != 0 { *score * scale * key_scales[token] } else { f32::NEG_INFINITY };
+            lanes[token] = if *score > lanes[token] { *score } else { lanes[token] };
+        }
+    }
+    let (highest, mut sums) = (super::math::highest(lanes), [0.0; PAGE_TOKENS]);
+    for ((head, _), scores) in pages.iter().flatten().zip(scores) {
+        let value_scales = if E::SCALED { head.scales[1] } else { [1.0; PAGE_TOKENS] };
+        for (token, score) in scores[query].iter_mut().enumerate() {
+            let weight = exp(*score - highest);
+            sums[token] += weight;
+            *score = weight * value_scales[token];
+        }
+    }
+    [highest, total(sums)]
+}
+
+/// `sums[r] += Σ factors[r][i] * rows[i * stride..]`, two vectors wide. Prefetches as far into each of `ahead`.
+#[inline(always)]
+fn accumulate<S: Simd, E: KvElement, const R: usize>(
+    simd: S,
+    mut sums: [[S::F; 2]; R],
+    factors: [&[f32]; R],
+    rows: &[E],
+    stride: usize,
+    ahead: Option<[*const E; 2]>,
+) -> [[S::F; 2]; R] {
+    let count = factors[0].len();
+    assert!(factors.iter().all(|row| row.len() == count) && (count - 1) * stride + 2 * S::LANES <= rows.len());
+    for i in 0..count {
+        for start in ahead.into_iter().flatten() {
+            prefetch(start.wrapping_add(i * stride).cast(), PAGE_TOKENS * size_of::<E>());
+        }
+        // SAFETY: the last row was checked above.
+        let row = unsafe { [simd.load(rows.as_ptr().add(i * stride)), simd.load(rows.as_ptr().add(i * stride + S::LANES))] };
+        for r in 0..R {
+            let factor = simd.floats(factors[r][i]);
+            sums[r] = [row[0].mul_add(factor, sums[r][0]), row[1].mul_add(factor, sums[r][1])];
+        }
+    }
+    sums
+}

@@ -1,0 +1,63 @@
+//! F32, F16 and BF16 weights times f32 activations.
+
+use super::math::{prefetch, tiles};
+use super::matmul::Task;
+use crate::simd::{Element, Floats, Simd};
+
+/// Rows that are read together: enough sums to hide the latency of a multiply-add, even for one token.
+const ROWS: usize = 4;
+
+pub(super) fn multiply<S: Simd, E: Element>(simd: S, task: &mut Task) {
+    let matrix = task.matrix;
+    simd.run(#[inline(always)] || {
+        for top in task.rows.clone().step_by(ROWS) {
+            let rows = top..task.rows.end.min(top + ROWS);
+            let mut weights = [&[][..]; ROWS];
+            for (r, weights) in weights.iter_mut().enumerate() {
+                // Past the end, the last row is computed again and dropped.
+                let row = (top + r).min(rows.end - 1);
+                *weights = &matrix.bytes()[matrix.span(row..row + 1)];
+            }
+            tiles!(task.tokens.len(), S::TILE / 2, |first, T| {
+                let mut x = [&[][..]; T];
+                for (x, &token) in x.iter_mut().zip(&task.tokens[first..]) {
+                    *x = task.floats.row(token as usize);
+                }
+                for (t, sums) in tile::<S, E, T>(simd, weights, x).iter().enumerate() {
+                    task.out(first + t, rows.clone()).copy_from_slice(&sums[..rows.len()]);
+                }
+            });
+        }
+    });
+}
+
+#[inline(always)]
+fn tile<S: Simd, E: Element, const T: usize>(simd: S, weights: [&[u8]; ROWS], x: [&[f32]; T]) -> [[f32; ROWS]; T] {
+    let (cols, size) = (x[0].len(), size_of::<E>());
+    assert!(x.iter().all(|x| x.len() == cols) && weights.iter().all(|row| row.len() == cols * size));
+    let mut lanes = [[simd.floats(0.0); ROWS]; T];
+    for step in 0..cols / S::LANES {
+        let col = step * S::LANES;
+        if T == 1 {
+            prefetch(weights[ROWS - 1].as_ptr_range().end.wrapping_add(ROWS * col * size), ROWS * S::LANES * size);
+        }
+        for (r, row) in weights.iter().enumerate() {
+            // SAFETY: the rows have `cols` elements.
+            let weights = unsafe { simd.load(row.as_ptr().cast::<E>().add(col)) };
+            for t in 0..T {
+                // SAFETY: so do the inputs.
+                lanes[t][r] = weights.mul_add(unsafe { simd.load(x[t].as_ptr().add(col)) }, lanes[t][r]);
+            }
+        }
+    }
+    let mut sums = [[0.0; ROWS]; T];
+    for t in 0..T {
+        for r in 0..ROWS {
+            sums[t][r] = lanes[t][r].sum();
+            for col in cols / S::LANES * S::LANES..cols {
+                sums[t][r] += bytemuck::pod_read_unaligned::<E>(&weights[r][col * size..][..size]).to_f32() * x[t][col];
+            }
+        }
+    }
+    sums
+}

@@ -1,0 +1,137 @@
+//! Activations in host memory, and their int8 form.
+
+use std::cell::{OnceCell, RefCell};
+use std::thread::LocalKey;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::Cpu;
+use crate::quant::block::GROUP;
+use crate::simd::vectorized;
+
+type Spare<T> = LocalKey<RefCell<Vec<Vec<T>>>>;
+
+thread_local! {
+    static SPARE_FLOATS: RefCell<Vec<Vec<f32>>> = const { RefCell::new(Vec::new()) };
+    static SPARE_GROUPS: RefCell<Vec<Vec<Int8Group>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// The smallest spare that is long enough, so that a warm pass allocates no buffer. It holds stale values.
+fn reuse<T: Pod>(spare: &'static Spare<T>, len: usize) -> Vec<T> {
+    spare.with_borrow_mut(|spare| {
+        let best = (0..spare.len()).min_by_key(|&at| (spare[at].len() < len, spare[at].len().abs_diff(len)));
+        let taken = best.map(|at| spare.swap_remove(at)).filter(|values| values.len() >= len);
+        taken.unwrap_or_else(|| vec![T::zeroed(); len])
+    })
+}
+
+pub struct Rows {
+    rows: usize,
+    width: usize,
+    values: Vec<f32>,
+    /// Made for the first quantized matrix that reads these rows, and kept for the others.
+    groups: OnceCell<Vec<Int8Group>>,
+}
+
+impl Rows {
+    /// The values are stale until written.
+    pub fn new(rows: usize, width: usize) -> Self {
+        Self { rows, width, values: reuse(&SPARE_FLOATS, rows * width), groups: OnceCell::new() }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
+    pub fn values(&self) -> &[f32] {
+        &self.values[..self.rows * self.width]
+    }
+
+    pub fn values_mut(&mut self) -> &mut [f32] {
+        self.forget_groups();
+        &mut self.values[..self.rows * self.width]
+    }
+
+    pub(super) fn view(&self) -> View<'_> {
+        View { values: self.values(), width: self.width }
+    }
+
+    pub(super) fn groups(&self, cpu: &Cpu) -> &[Int8Group] {
+        let (values, isa) = (self.values().as_chunks::<GROUP>().0, cpu.isa);
+        let groups = self.groups.get_or_init(|| {
+            let mut groups = reuse(&SPARE_GROUPS, values.len());
+            cpu.pool.pieces(&mut groups[..values.len()], 256, |piece, groups| {
+                vectorized!(isa, for (group, values) in groups.iter_mut().zip(&values[piece * 256..]) {
+                    *group = Int8Group::new(values);
+                });
+            });
+            groups
+        });
+        &groups[..values.len()]
+    }
+
+    fn forget_groups(&mut self) {
+        if let Some(groups) = self.groups.take() {
+            SPARE_GROUPS.with_borrow_mut(|spare| spare.push(groups));
+        }
+    }
+}
+
+impl Drop for Rows {
+    fn drop(&mut self) {
+        self.forget_groups();
+        SPARE_FLOATS.with_borrow_mut(|spare| spare.push(std::mem::take(&mut self.values)));
+    }
+}
+
+/// Rows that tasks can share.
+#[derive(Clone, Copy)]
+pub(super) struct View<'a> {
+    values: &'a [f32],
+    pub width: usize,
+}
+
+impl<'a> View<'a> {
+    #[inline(always)]
+    pub fn row(self, row: usize) -> &'a [f32] {
+        &self.values[row * self.width..][..self.width]
+    }
+}
+
+/// 32 activations as `scale * code`, with the sums that a weight's offset is multiplied by.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Int8Group {
+    pub codes: [u32; 8],
+    pub scale: f32,
+    pub sum: f32,
+    pub half_sums: [f32; 2],
+}
+
+impl Int8Group {
+    #[inline(always)]
+    fn new(values: &[f32; GROUP]) -> Self {
+        // Comparing bits vectorizes, and lets a NaN through.
+        let mut largest = 0;
+        for value in values {
+            largest = value.abs().to_bits().max(largest);
+        }
+        let scale = f32::from_bits(largest) / 127.0;
+        let inverse = if scale > f32::MIN_POSITIVE { scale.recip() } else { 0.0 };
+        let (mut codes, mut sums) = ([0i8; GROUP], [0i32; 2]);
+        for (code, value) in codes.iter_mut().zip(values) {
+            *code = (value * inverse + super::math::ROUNDER).to_bits() as i8;
+        }
+        for (sum, codes) in sums.iter_mut().zip(codes.as_chunks::<16>().0) {
+            for &code in codes {
+                *sum += i32::from(code);
+            }
+        }
+        let half_sums = [scale * sums[0] as f32, scale * sums[1] as f32];
+        Self { codes: bytemuck::cast(codes), scale, sum: scale * (sums[0] + sums[1]) as f32, half_sums }
+    }
+}
