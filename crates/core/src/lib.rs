@@ -4,6 +4,10 @@
 
 #[allow(dead_code)]
 mod backend;
+pub mod chat;
+pub mod engine {
+    pub mod grammar;
+}
 #[allow(dead_code)]
 mod layers;
 #[allow(dead_code)]

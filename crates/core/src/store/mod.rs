@@ -5,6 +5,7 @@ mod gguf;
 mod header;
 mod metadata;
 mod tensor;
+pub(crate) mod vocab;
 
 use std::path::{Path, PathBuf};
 

@@ -1,0 +1,161 @@
+//! What every chat API's request is translated into.
+
+use serde_json::{Map, Value};
+
+#[derive(Debug, Clone, Default)]
+pub struct Conversation {
+    pub messages: Vec<Message>,
+    /// The start of the answer, which the model continues.
+    pub prefill: String,
+    pub tools: Vec<Tool>,
+    pub tool_choice: ToolChoice,
+    pub single_call: bool,
+    /// A JSON schema that the answer's text must follow.
+    pub format: Option<Value>,
+    pub thinking: Thinking,
+    /// Further variables for the chat template.
+    pub template_kwargs: Map<String, Value>,
+}
+
+#[derive(Debug, Clone)]
+pub enum Message {
+    System(String),
+    User(String),
+    Assistant(Turn),
+    ToolResult { call_id: String, text: String },
+}
+
+/// What the model said in one turn.
+#[derive(Debug, Clone, Default)]
+pub struct Turn {
+    pub reasoning: String,
+    pub text: String,
+    pub calls: Vec<Call>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Call {
+    pub id: String,
+    pub name: String,
+    pub arguments: Map<String, Value>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Tool {
+    pub name: String,
+    pub description: Option<String>,
+    pub input: ToolInput,
+    /// Calls must follow the schema even when the model is free not to call.
+    pub strict: bool,
+}
+
+#[derive(Debug, Clone)]
+pub enum ToolInput {
+    /// Arguments under this JSON schema.
+    Json(Value),
+    /// Bare text, perhaps under a Lark grammar. The model sees a function with one parameter, [`Tool::TEXT_PARAMETER`].
+    Text { grammar: Option<String> },
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub enum ToolChoice {
+    #[default]
+    Auto,
+    None,
+    Required,
+    /// One call, of the tool with this name.
+    Named(String),
+}
+
+/// Hints. What is `None` is left to the template.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Thinking {
+    pub enabled: Option<bool>,
+    pub effort: Option<Effort>,
+    pub budget_tokens: Option<usize>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Effort {
+    None,
+    Low,
+    Medium,
+    High,
+    Max,
+}
+
+impl Call {
+    /// Arguments that are no JSON object stay in the history as they were written, since it cannot be refused.
+    pub fn parse_arguments(text: &str) -> Map<String, Value> {
+        match serde_json::from_str(text) {
+            Ok(arguments) => arguments,
+            Err(_) if text.trim().is_empty() => Map::new(),
+            Err(_) => Map::from_iter([("arguments".into(), text.into())]),
+        }
+    }
+}
+
+impl Tool {
+    pub const TEXT_PARAMETER: &str = "input";
+
+    /// The schema of the arguments, as the model is shown it.
+    pub(super) fn parameters(&self) -> Value {
+        let grammar = match &self.input {
+            ToolInput::Json(schema) => return schema.clone(),
+            ToolInput::Text { grammar } => grammar,
+        };
+        let mut description = String::from("The tool's whole input, as plain text.");
+        description.extend(grammar.iter().map(|grammar| format!(" It must follow this Lark grammar:\n{grammar}")));
+        serde_json::json!({
+            "type": "object",
+            "properties": { Self::TEXT_PARAMETER: { "type": "string", "description": description } },
+            "required": [Self::TEXT_PARAMETER],
+            "additionalProperties": false,
+        })
+    }
+}
+
+impl ToolChoice {
+    pub(super) fn is_forced(&self) -> bool {
+        matches!(self, Self::Required | Self::Named(_))
+    }
+}
+
+impl Thinking {
+    /// Fills in what the other hints imply.
+    pub(super) fn resolved(self) -> Self {
+        let by_budget = self.budget_tokens.map(|tokens| match tokens {
+            0 => Effort::None,
+            1..2048 => Effort::Low,
+            2048..8192 => Effort::Medium,
+            _ => Effort::High,
+        });
+        let effort = self.effort.or(by_budget);
+        let enabled = if effort == Some(Effort::None) { Some(false) } else { self.enabled.or(effort.map(|_| true)) };
+        Self { enabled, effort: effort.filter(|_| enabled == Some(true)), ..self }
+    }
+}
+
+impl Effort {
+    pub fn parse(word: &str) -> Option<Self> {
+        match word {
+            "none" | "minimal" => Some(Self::None),
+            "low" => Some(Self::Low),
+            "medium" => Some(Self::Medium),
+            "high" => Some(Self::High),
+            "xhigh" | "max" => Some(Self::Max),
+            _ => None,
+        }
+    }
+
+    /// What templates call this level, the usual word first.
+    pub(super) fn words(self) -> &'static [&'static str] {
+        match self {
+            Self::None => &["none"],
+            Self::Low => &["low"],
+            Self::Medium => &["medium"],
+            Self::High => &["high", "xhigh"],
+            Self::Max => &["xhigh", "max", "high"],
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! Jinja as transformers sets it up for chat templates.
+
+use std::fmt::Write;
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::{Kwargs, Serde, ValueKind, from_args};
+use minijinja::{Environment, Error, ErrorKind, State, Value};
+use regex::Regex;
+use serde_json::Value as Json;
+
+use super::guard;
+
+const NAME: &str = "chat template";
+/// Instructions per rendering: a few seconds' worth, and hundreds of times what the longest history needs.
+const FUEL: u64 = 100_000_000;
+
+pub(super) struct Jinja(Environment<'static>);
+
+impl Jinja {
+    pub fn compile(source: &str) -> Result<Self, Error> {
+        let mut environment = Environment::new();
+        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+        environment.set_fuel(Some(FUEL));
+        environment.set_debug(false);
+        environment.set_unknown_method_callback(python_method);
+        environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
+        environment.add_function("strftime_now", strftime_now);
+        environment.add_filter("tojson", tojson);
+        environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+        environment.add_test("sequence", |value: &Value| {
+            matches!(value.kind(), ValueKind::Seq | ValueKind::Map | ValueKind::String | ValueKind::Undefined)
+        });
+        // `generation` blocks only mark the assistant's text for training.
+        let generation = Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})").expect("a pattern of ours");
+        let source = source.trim_start_matches('\u{FEFF}').replace("\r\n", "\n");
+        environment.add_template_owned(NAME, generation.replace_all(&source, "${1}with${2}").into_owned())?;
+        Ok(Self(environment))
+    }
+
+    pub fn render(&self, variables: &serde_json::Map<String, Json>) -> Result<String, Error> {
+        self.0.get_template(NAME)?.render(Value::from(Serde(variables)))
+    }
+}
+
+fn invalid(message: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, message.to_string())
+}
+
+fn strftime_now(format: &str) -> Result<String, Error> {
+    jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(invalid)
+}
+
+fn python_method(state: &mut State, value: &Value, method: &str, args: &[Value]) -> Result<Value, Error> {
+    match (value.as_str(), method) {
+        (Some(text), "rsplit") => {
+            let (separator, splits): (&str, Option<usize>) = from_args(args)?;
+            let pieces: Vec<_> = text.rsplitn(splits.map_or(usize::MAX, |n| n.saturating_add(1)), separator).collect();
+            Ok(pieces.into_iter().rev().collect())
+        }
+        _ => minijinja_contrib::pycompat::unknown_method_callback(state, value, method, args),
+    }
+}
+
+fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
+    let indent = options.get::<Option<usize>>("indent")?.map(|width| " ".repeat(width.min(64)));
+    let separators = options.get::<Option<Vec<String>>>("separators")?;
+    let (item, key) = match separators.as_deref() {
+        Some([item, key]) => (item.as_str(), key.as_str()),
+        _ => (if indent.is_some() { "," } else { ", " }, ": "),
+    };
+    let ascii = options.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false);
+    let mut value = serde_json::to_value(value).map_err(invalid)?;
+    if options.get::<Option<bool>>("sort_keys")? == Some(true) {
+        value.sort_all_objects();
+    }
+    let mut text = String::new();
+    Dumps { indent: indent.as_deref(), item, key, ascii }.write(&value, 0, &mut text);
+    Ok(text)
+}
+
+/// Python's `json.dumps`, with `ensure_ascii=False`.
+pub(super) fn dumps(value: &Json) -> String {
+    let mut text = String::new();
+    Dumps { indent: None, item: ", ", key: ": ", ascii: false }.write(value, 0, &mut text);
+    text
+}
+
+struct Dumps<'a> {
+    indent: Option<&'a str>,
+    item: &'a str,
+    key: &'a str,
+    ascii: bool,
+}
+
+impl Dumps<'_> {
+    fn write(&self, value: &Json, depth: usize, out: &mut String) {
+        match value {
+            Json::Array(items) if !items.is_empty() => {
+                self.nest("[]", items.iter().map(|item| (None, item)), depth, out)
+            }
+            Json::Object(members) if !members.is_empty() => {
+                self.nest("{}", members.iter().map(|(key, item)| (Some(key), item)), depth, out);
+            }
+            Json::String(text) => self.string(text, out),
+            Json::Number(number) if number.is_f64() => out.push_str(&python_float(number.as_f64().unwrap_or_default())),
+            plain => out.push_str(&plain.to_string()),
+        }
+    }
+
+    fn nest<'v>(
+        &self,
+        brackets: &str,
+        members: impl Iterator<Item = (Option<&'v String>, &'v Json)>,
+        depth: usize,
+        out: &mut String,
+    ) {
+        let line = |depth| self.indent.map(|indent| format!("\n{}", indent.repeat(depth)));
+        for (index, (key, item)) in members.enumerate() {
+            out.push_str(if index == 0 { &brackets[..1] } else { self.item });
+            out.extend(line(depth + 1));
+            if let Some(key) = key {
+                self.string(key, out);
+                out.push_str(self.key);
+            }
+            self.write(item, depth + 1, out);
+        }
+        out.extend(line(depth));
+        out.push_str(&brackets[1..]);
+    }
+
+    fn string(&self, text: &str, out: &mut String) {
+        for character in Json::from(text).to_string().chars() {
+            if character.is_ascii() || !self.ascii || guard::is_mark(character) {
+                out.push(character);
+                continue;
+            }
+            for unit in character.encode_utf16(&mut [0; 2]) {
+                let _ = write!(out, "\\u{unit:04x}");
+            }
+        }
+    }
+}
+
+/// Rust and Python switch to an exponent at the same sizes, but Python gives it a sign and two digits.
+fn python_float(number: f64) -> String {
+    let text = format!("{number:?}");
+    match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
+        Some((digits, Ok(exponent))) => format!("{digits}e{exponent:+03}"),
+        _ => text,
+    }
+}

@@ -1,0 +1,193 @@
+//! Between a conversation and tokens: the chat template and tokenizer on the way in, the parser on the way out.
+
+mod conversation;
+mod grammar;
+mod guard;
+mod jinja;
+mod output;
+mod schema;
+mod syntax;
+mod template;
+mod tokenizer;
+
+use serde_json::Map;
+
+pub use conversation::{Call, Conversation, Effort, Message, Thinking, Tool, ToolChoice, ToolInput, Turn};
+pub use grammar::regex_grammar;
+pub use output::{Decoder, Event, Halt};
+pub use tokenizer::Tokenizer;
+
+use self::output::{Calls, Opening, Rules};
+use self::syntax::{CALL, END_THINK, Syntax, THINK};
+use self::template::Template;
+use crate::protocol::engine::{Sampling, Token};
+use crate::store::vocab::{self, Vocab};
+use crate::store::{self, Header, Metadata};
+
+/// Closes reasoning as the models that reason do.
+const AFTER_REASONING: &str = "\n</think>\n\n";
+
+/// Everything about a model that requests need and that takes no weights.
+pub struct ChatModel {
+    pub tokenizer: Tokenizer,
+    pub stop_tokens: Vec<Token>,
+    /// The model's own defaults.
+    pub sampling: Sampling,
+    /// A model without a usable template still completes raw prompts.
+    template: Result<Template, Error>,
+}
+
+/// Why a conversation cannot become a prompt.
+#[derive(Debug, Clone, thiserror::Error)]
+pub enum Error {
+    #[error("this model has no chat template; use /v1/completions, or start stratad with --chat-template FILE")]
+    NoTemplate,
+    #[error("the model's chat template is not valid ({0}); start stratad with --chat-template FILE")]
+    BrokenTemplate(String),
+    #[error("the chat template refused this conversation: {0}")]
+    Refused(String),
+    #[error("an answer that the last message has begun cannot also be held to a schema or a forced tool call")]
+    ConstrainedPrefill,
+}
+
+/// A conversation, ready for the engine.
+pub struct Prompt {
+    pub tokens: Vec<Token>,
+    pub grammar: Option<String>,
+    /// A token that the model must not choose.
+    pub banned: Option<Token>,
+    pub decoder: Decoder,
+    pub budget: Option<Budget>,
+}
+
+/// How to go on when the model has used up its tokens for reasoning.
+pub struct Budget {
+    pub reasoning_tokens: usize,
+    /// These end the reasoning in the model's place.
+    pub closing: Vec<Token>,
+    /// The grammar for what follows them.
+    pub grammar: Option<String>,
+}
+
+impl ChatModel {
+    /// `template_override` is the text of a chat template to use in place of the model's own.
+    pub fn load(header: &Header, template_override: Option<&str>) -> Result<Self, store::Error> {
+        Self::from_keys(&*vocab::keys(header)?, template_override)
+    }
+
+    fn from_keys(keys: &Metadata, template_override: Option<&str>) -> Result<Self, store::Error> {
+        let vocab = Vocab::read(keys)?;
+        let tokenizer = Tokenizer::new(keys, &vocab)?;
+        let mut special_tokens = Map::new();
+        for (name, role) in [("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")] {
+            let token: Option<i64> = keys.get(&format!("tokenizer.ggml.{role}_token_id"))?;
+            let spelling = token.and_then(|token| vocab.spellings.get(usize::try_from(token).ok()?));
+            special_tokens.extend(spelling.map(|&spelling| (format!("{name}_token"), spelling.into())));
+        }
+        let source = template_override.or(keys.get("tokenizer.chat_template")?);
+        let template = match source.map(|source| Template::new(source, special_tokens, &tokenizer.guard)) {
+            Some(Err(error)) if template_override.is_some() => {
+                return Err(store::Error::Unsupported(format!(
+                    "the file of --chat-template is not valid Jinja: {error}"
+                )));
+            }
+            Some(template) => template.map_err(|error| Error::BrokenTemplate(error.to_string())),
+            None => Err(Error::NoTemplate),
+        };
+        Ok(Self { tokenizer, stop_tokens: vocab.stop_tokens, sampling: sampling(keys)?, template })
+    }
+
+    /// The chat template's source, and whether it has the model reason.
+    pub fn template(&self) -> Option<(&str, bool)> {
+        self.template.as_ref().ok().map(|template| (template.source.as_str(), template.caps.reasoning))
+    }
+
+    /// The prompt's tokens alone.
+    pub fn encode(&self, conversation: &Conversation) -> Result<Vec<Token>, Error> {
+        let template = self.template.as_ref().map_err(Error::clone)?;
+        Ok(self.tokenizer.encode_guarded(&self.render(template, conversation)?.0))
+    }
+
+    pub fn prompt(&self, conversation: &Conversation) -> Result<Prompt, Error> {
+        let template = self.template.as_ref().map_err(Error::clone)?;
+        let (text, opening) = self.render(template, conversation)?;
+        let is_continued = !conversation.prefill.is_empty();
+        if is_continued && (conversation.format.is_some() || conversation.tool_choice.is_forced()) {
+            return Err(Error::ConstrainedPrefill);
+        }
+        let grammar = |opening| grammar::write(conversation, template.syntax, opening);
+        let budget = conversation.thinking.budget_tokens.filter(|_| opening != Opening::Answer);
+        let budget = budget.map(|reasoning_tokens| Budget {
+            reasoning_tokens,
+            closing: self.tokenizer.encode(AFTER_REASONING),
+            grammar: grammar(Opening::Answer),
+        });
+        let grammar = grammar(opening);
+        let rules = Rules {
+            opening,
+            syntax: (!conversation.tools.is_empty()).then_some(template.syntax),
+            tools: conversation.tools.as_slice().into(),
+            constrained: grammar.is_some(),
+            json_text: conversation.format.is_some(),
+            trim_start: self.tokenizer.prefixes_space() && !is_continued,
+        };
+        let calls = match conversation.tool_choice {
+            ToolChoice::None => Calls::None,
+            _ if conversation.single_call => Calls::One,
+            _ => Calls::Many,
+        };
+        let tokens = self.tokenizer.encode_guarded(&text);
+        let banned = self.call_token(template).filter(|_| calls == Calls::None && rules.syntax.is_some());
+        Ok(Prompt { tokens, grammar, banned, decoder: Decoder::new(rules, calls), budget })
+    }
+
+    /// The prompt lengths at which a turn ends.
+    pub fn turn_ends(&self, prompt: &[Token]) -> Vec<usize> {
+        (1..).zip(prompt).filter(|(_, token)| self.stop_tokens.contains(token)).map(|(length, _)| length).collect()
+    }
+
+    fn render(&self, template: &Template, conversation: &Conversation) -> Result<(String, Opening), Error> {
+        // Tools that must not be called stay in the prompt, and so in the prefix cache, if one token starts every call.
+        let hides_tools = conversation.tool_choice == ToolChoice::None && self.call_token(template).is_none();
+        let tools = if hides_tools { &[] } else { conversation.tools.as_slice() };
+        let guard = &self.tokenizer.guard;
+        let mut text =
+            template.render(conversation, tools, guard).map_err(|error| Error::Refused(error.to_string()))?;
+        let opening = match text.trim_end() {
+            end if end.ends_with(THINK) => Opening::Reasoning,
+            end if template.caps.reasoning && !end.ends_with(END_THINK) => Opening::Either,
+            _ => Opening::Answer,
+        };
+        if conversation.prefill.is_empty() {
+            return Ok((text, opening));
+        }
+        text.push_str(if opening == Opening::Reasoning { AFTER_REASONING } else { "" });
+        Ok((text + &guard.model(&conversation.prefill), Opening::Answer))
+    }
+
+    fn call_token(&self, template: &Template) -> Option<Token> {
+        self.tokenizer.token(CALL).filter(|_| matches!(template.syntax, Syntax::Xml | Syntax::Hermes))
+    }
+}
+
+fn sampling(keys: &Metadata) -> Result<Sampling, store::Error> {
+    let plain = Sampling::default();
+    let number = |name: &str, range: std::ops::RangeInclusive<f32>, default: f32| {
+        let value = keys.get::<f32>(&format!("general.sampling.{name}"))?;
+        Ok::<_, store::Error>(value.filter(|value| range.contains(value)).unwrap_or(default))
+    };
+    // Zero and negative counts mean no limit.
+    let count = |name: &str| {
+        let value = keys.get::<i64>(&format!("general.sampling.{name}"))?;
+        Ok::<_, store::Error>(value.filter(|&value| value > 0).map(|value| value as usize))
+    };
+    Ok(Sampling {
+        temperature: number("temp", 0.0..=f32::MAX, plain.temperature)?,
+        top_k: count("top_k")?,
+        top_p: number("top_p", 0.0..=1.0, plain.top_p)?,
+        min_p: number("min_p", 0.0..=1.0, plain.min_p)?,
+        repetition_penalty: number("penalty_repeat", f32::MIN_POSITIVE..=f32::MAX, plain.repetition_penalty)?,
+        penalty_last_n: count("penalty_last_n")?,
+        ..plain
+    })
+}

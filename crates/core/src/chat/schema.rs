@@ -1,0 +1,125 @@
+//! What a JSON schema says about the types of its values.
+
+use serde_json::Value;
+
+/// Bounds the walk through references, which may form cycles.
+const MAX_BRANCHES: usize = 256;
+
+/// A place in a schema. A place that the schema does not describe allows everything.
+#[derive(Clone)]
+pub(super) struct Schema<'a> {
+    root: &'a Value,
+    /// The subschemas that apply here, with references and `anyOf`, `oneOf` and `allOf` followed.
+    pub branches: Vec<&'a Value>,
+}
+
+impl<'a> Schema<'a> {
+    pub fn new(root: &'a Value) -> Self {
+        Self::at(root, vec![root])
+    }
+
+    fn at(root: &'a Value, mut branches: Vec<&'a Value>) -> Self {
+        let mut next = 0;
+        while next < branches.len().min(MAX_BRANCHES) {
+            let branch = branches[next];
+            branches.extend(branch["$ref"].as_str().and_then(|target| root.pointer(target.strip_prefix('#')?)));
+            let listed = ["anyOf", "oneOf", "allOf"].into_iter().filter_map(|key| branch[key].as_array()).flatten();
+            branches.extend(listed.take(MAX_BRANCHES));
+            next += 1;
+        }
+        branches.truncate(MAX_BRANCHES);
+        Self { root, branches }
+    }
+
+    pub fn member(&self, key: &str) -> Self {
+        self.below(|branch| branch["properties"].get(key).or(branch.get("additionalProperties")))
+    }
+
+    fn item(&self, index: usize) -> Self {
+        self.below(|branch| branch["prefixItems"].get(index).or(branch.get("items")))
+    }
+
+    fn below(&self, step: impl Fn(&'a Value) -> Option<&'a Value>) -> Self {
+        Self::at(self.root, self.branches.iter().copied().filter_map(step).collect())
+    }
+
+    /// The JSON types named here; none if any will do.
+    pub fn types(&self) -> Vec<&'a str> {
+        self.branches.iter().flat_map(|branch| types_of(branch)).collect()
+    }
+
+    /// The value that `text` stands for, in a syntax that writes strings without quotes.
+    pub fn read_bare(&self, text: &str) -> Value {
+        let types = self.types();
+        let fits = |value: &Value| !value.is_string() && (types.is_empty() || allows(&types, value));
+        match parse(text).map(|value| self.coerce(value)) {
+            Some(value) if fits(&value) => value,
+            _ => text.into(),
+        }
+    }
+
+    /// Gives a value the type that the schema asks for, where that is the same value written another way.
+    pub fn coerce(&self, value: Value) -> Value {
+        let types = self.types();
+        if types.is_empty() {
+            return value;
+        }
+        if allows(&types, &value) {
+            return match value {
+                Value::Array(items) => {
+                    items.into_iter().enumerate().map(|(at, item)| self.item(at).coerce(item)).collect()
+                }
+                Value::Object(members) => {
+                    members.into_iter().map(|(key, member)| (key.clone(), self.member(&key).coerce(member))).collect()
+                }
+                plain => plain,
+            };
+        }
+        match &value {
+            Value::String(text) => self.read_bare(text),
+            Value::Number(number) if types.contains(&"integer") => {
+                number.to_string().strip_suffix(".0").and_then(|whole| whole.parse().ok()).unwrap_or(value)
+            }
+            Value::Null => value,
+            other if types.contains(&"string") => other.to_string().into(),
+            _ => value,
+        }
+    }
+}
+
+pub(super) fn types_of(branch: &Value) -> Vec<&str> {
+    match (&branch["type"], &branch["enum"], branch.get("const")) {
+        (Value::String(name), ..) => vec![name],
+        (Value::Array(names), ..) => names.iter().filter_map(Value::as_str).collect(),
+        (_, Value::Array(values), _) => values.iter().map(type_name).collect(),
+        (.., Some(value)) => vec![type_name(value)],
+        _ if branch.get("properties").is_some() => vec!["object"],
+        _ => Vec::new(),
+    }
+}
+
+/// JSON, or one of Python's words for the same values: templates show past arguments to the model in those.
+fn parse(text: &str) -> Option<Value> {
+    match text.trim() {
+        "True" => Some(true.into()),
+        "False" => Some(false.into()),
+        "None" => Some(Value::Null),
+        json => serde_json::from_str(json).ok(),
+    }
+}
+
+fn allows(types: &[&str], value: &Value) -> bool {
+    types.contains(&type_name(value)) || (value.is_number() && types.contains(&"number"))
+}
+
+fn type_name(value: &Value) -> &'static str {
+    match value {
+        Value::Null => "null",
+        Value::Bool(_) => "boolean",
+        Value::Number(number) if number.is_f64() => "number",
+        Value::Number(_) => "integer",
+        Value::String(_) => "string",
+        Value::Array(_) => "array",
+        Value::Object(_) => "object",
+    }
+}

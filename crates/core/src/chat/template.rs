@@ -1,0 +1,239 @@
+//! Renders a conversation with the model's chat template.
+//!
+//! Templates differ in what they accept, and some drop what they do not know. Each is tried out once, and what it
+//! would lose is written into plain messages instead.
+
+use serde_json::{Map, Value, json};
+
+use super::guard::Guard;
+use super::jinja::Jinja;
+use super::syntax::{END_THINK, Syntax, THINK};
+use super::{Call, Conversation, Message, Thinking, Tool, Turn};
+
+pub(super) struct Template {
+    pub source: String,
+    pub syntax: Syntax,
+    pub caps: Caps,
+    jinja: Jinja,
+    /// `bos_token` and its like.
+    special_tokens: Map<String, Value>,
+}
+
+/// What a template renders by itself.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Caps {
+    pub system: bool,
+    /// A system message after the first message, in its place.
+    pub late_system: bool,
+    pub tools: bool,
+    /// A turn with text and several calls.
+    pub calls: bool,
+    pub results: bool,
+    /// Neighbours with one role, and a conversation that no user opens.
+    pub any_order: bool,
+    pub reasoning: bool,
+}
+
+impl Template {
+    pub fn new(source: &str, special_tokens: Map<String, Value>, guard: &Guard) -> Result<Self, minijinja::Error> {
+        let known = Syntax::of_template(source);
+        let (syntax, jinja) = (known.unwrap_or(Syntax::Hermes), Jinja::compile(source)?);
+        let mut template = Self { source: source.into(), syntax, caps: Caps::default(), jinja, special_tokens };
+        template.caps = template.probe(guard, known.is_some());
+        Ok(template)
+    }
+
+    /// The prompt up to where the answer starts, with users' text guarded.
+    pub fn render(
+        &self,
+        conversation: &Conversation,
+        tools: &[Tool],
+        guard: &Guard,
+    ) -> Result<String, minijinja::Error> {
+        let mut thinking = conversation.thinking.resolved();
+        if !conversation.prefill.is_empty() {
+            thinking = Thinking { enabled: Some(false), ..Thinking::default() };
+        }
+        let attempt = |caps, thinking| {
+            let mut variables = self.variables(&conversation.messages, tools, caps, guard);
+            self.hint(thinking, &mut variables);
+            variables.extend(guarded_members(&conversation.template_kwargs, &|text| guard.user(text)));
+            self.jinja.render(&variables)
+        };
+        // Clients replay their history forever, so a template's objection to a hint or a turn must not end it.
+        attempt(self.caps, thinking).or_else(|objection| {
+            let no_effort = Thinking { effort: None, ..thinking };
+            let plain = Caps { late_system: false, calls: false, results: false, any_order: false, ..self.caps };
+            attempt(self.caps, no_effort).or_else(|_| attempt(plain, no_effort)).map_err(|_| objection)
+        })
+    }
+
+    fn hint(&self, thinking: Thinking, variables: &mut Map<String, Value>) {
+        if let Some(enabled) = thinking.enabled {
+            variables.extend(["enable_thinking", "thinking"].map(|name| (name.into(), enabled.into())));
+        }
+        if let Some(effort) = thinking.effort {
+            let is_known =
+                |word: &&&str| ['"', '\''].iter().any(|quote| self.source.contains(&format!("{quote}{word}{quote}")));
+            let word = effort.words().iter().find(is_known).unwrap_or(&effort.words()[0]);
+            variables.insert("reasoning_effort".into(), (*word).into());
+        }
+        variables.extend(thinking.budget_tokens.map(|tokens| ("thinking_budget".into(), tokens.into())));
+    }
+
+    fn variables(&self, messages: &[Message], tools: &[Tool], caps: Caps, guard: &Guard) -> Map<String, Value> {
+        let tools: Vec<_> = tools.iter().map(|tool| guarded(&definition(tool), &|text| guard.user(text))).collect();
+        let mut shaped = Shaper { caps, syntax: self.syntax, guard, messages: Vec::new() };
+        messages.iter().for_each(|message| shaped.add(message));
+        if !caps.tools && !tools.is_empty() {
+            shaped.instruct(&self.syntax.instructions(&tools));
+        }
+        let mut variables = self.special_tokens.clone();
+        variables.insert("messages".into(), shaped.finish().into());
+        variables.insert("tools".into(), Some(tools).filter(|tools| caps.tools && !tools.is_empty()).into());
+        variables.insert("documents".into(), Value::Null);
+        variables.insert("add_generation_prompt".into(), true.into());
+        variables
+    }
+
+    fn probe(&self, guard: &Guard, known_syntax: bool) -> Caps {
+        let all = Caps {
+            system: true,
+            late_system: true,
+            tools: true,
+            calls: true,
+            results: true,
+            any_order: true,
+            reasoning: true,
+        };
+        let word = |number: usize| format!("probe000{number}");
+        let shows = |messages: &[Message], tools: &[Tool], numbers: &[usize]| {
+            let text = self.jinja.render(&self.variables(messages, tools, all, guard)).unwrap_or_default();
+            numbers.iter().try_fold(text.as_str(), |rest, &number| Some(rest.split_once(&word(number))?.1)).is_some()
+        };
+        let user = || Message::User(word(0));
+        let system = || Message::System(word(1));
+        let call = |number| Call { id: "call00000".into(), name: word(number), arguments: Map::new() };
+        let turn = |calls| Message::Assistant(Turn { text: word(2), calls, ..Turn::default() });
+        let result = || Message::ToolResult { call_id: "call00000".into(), text: word(5) };
+        let input = super::ToolInput::Json(json!({ "type": "object", "properties": {} }));
+        let tool = Tool { name: word(6), description: Some(String::new()), input, strict: false };
+        Caps {
+            system: shows(&[system(), user()], &[], &[1, 0]),
+            late_system: shows(&[user(), turn(vec![]), system(), user()], &[], &[2, 1, 0]),
+            // A model that is told to call in a syntax that the parser lacks would have its calls read as text.
+            tools: known_syntax && shows(&[user()], &[tool], &[6]),
+            calls: known_syntax && shows(&[user(), turn(vec![call(3), call(4)]), result()], &[], &[2, 3, 4]),
+            results: shows(&[user(), turn(vec![call(3)]), result()], &[], &[5]),
+            any_order: true,
+            reasoning: self.source.contains(THINK) || self.source.contains(END_THINK),
+        }
+    }
+}
+
+/// Turns messages into the `messages` variable of a template with these abilities.
+struct Shaper<'a> {
+    caps: Caps,
+    syntax: Syntax,
+    guard: &'a Guard,
+    messages: Vec<Value>,
+}
+
+impl Shaper<'_> {
+    fn add(&mut self, message: &Message) {
+        let guard = self.guard;
+        match message {
+            Message::System(text) if self.caps.late_system => self.push("system", guard.user(text)),
+            Message::System(text) if self.messages.iter().all(|earlier| earlier["role"] == "system") => {
+                self.instruct(&guard.user(text));
+            }
+            Message::System(text) | Message::User(text) => self.push("user", guard.user(text)),
+            Message::Assistant(turn) => self.add_turn(turn),
+            Message::ToolResult { call_id, text } if self.caps.results => {
+                let (content, id) = (guard.user(text), guard.user(call_id));
+                self.messages.push(json!({ "role": "tool", "content": content, "tool_call_id": id }));
+            }
+            Message::ToolResult { text, .. } => {
+                self.push("user", format!("<tool_response>\n{}\n</tool_response>", guard.user(text)));
+            }
+        }
+    }
+
+    fn add_turn(&mut self, turn: &Turn) {
+        let guard = |text: &str| self.guard.model(text);
+        let guard_call = |call: &Call| Call {
+            id: guard(&call.id),
+            name: guard(&call.name),
+            arguments: guarded_members(&call.arguments, &guard),
+        };
+        let calls: Vec<_> = turn.calls.iter().map(guard_call).collect();
+        let mut message = json!({ "role": "assistant", "content": guard(&turn.text) });
+        if !turn.reasoning.is_empty() {
+            message["reasoning_content"] = guard(&turn.reasoning).into();
+        }
+        if !calls.is_empty() && self.caps.calls {
+            let entry = |Call { id, name, arguments }| json!({ "id": id, "type": "function", "function": { "name": name, "arguments": arguments } });
+            message["tool_calls"] = calls.into_iter().map(entry).collect();
+        } else if !calls.is_empty() {
+            append(&mut message, &self.syntax.write(&calls));
+        }
+        self.messages.push(message);
+    }
+
+    fn push(&mut self, role: &str, content: String) {
+        self.messages.push(json!({ "role": role, "content": content }));
+    }
+
+    /// Adds to the leading system message.
+    fn instruct(&mut self, text: &str) {
+        match self.messages.first_mut().filter(|first| first["role"] == "system") {
+            Some(first) => append(first, text),
+            None => self.messages.insert(0, json!({ "role": "system", "content": text })),
+        }
+    }
+
+    fn finish(mut self) -> Vec<Value> {
+        if let Some(first) = self.messages.first_mut().filter(|first| first["role"] == "system" && !self.caps.system) {
+            first["role"] = "user".into();
+        }
+        if !self.caps.any_order {
+            let start = self.messages.iter().take_while(|message| message["role"] == "system").count();
+            self.messages.insert(start, json!({ "role": "user", "content": "" }));
+            self.messages.dedup_by(|next, kept| {
+                let same = next["role"] == kept["role"];
+                if same {
+                    append(kept, next["content"].as_str().unwrap_or_default());
+                }
+                same
+            });
+        }
+        self.messages
+    }
+}
+
+fn append(message: &mut Value, text: &str) {
+    if let Value::String(content) = &mut message["content"] {
+        content.push_str(if content.is_empty() || text.is_empty() { "" } else { "\n\n" });
+        content.push_str(text);
+    }
+}
+
+fn definition(tool: &Tool) -> Value {
+    let mut function = Map::from_iter([("name".into(), tool.name.as_str().into())]);
+    function.extend(tool.description.as_deref().map(|text| ("description".into(), text.into())));
+    function.insert("parameters".into(), tool.parameters());
+    json!({ "type": "function", "function": function })
+}
+
+fn guarded(value: &Value, guard: &impl Fn(&str) -> String) -> Value {
+    match value {
+        Value::String(text) => guard(text).into(),
+        Value::Array(items) => items.iter().map(|item| guarded(item, guard)).collect(),
+        Value::Object(members) => guarded_members(members, guard).into(),
+        plain => plain.clone(),
+    }
+}
+
+fn guarded_members(members: &Map<String, Value>, guard: &impl Fn(&str) -> String) -> Map<String, Value> {
+    members.iter().map(|(key, value)| (guard(key), guarded(value, guard))).collect()
+}

@@ -1,0 +1,223 @@
+//! Text to tokens and back.
+//!
+//! The `tokenizers` crate does the merging. Words are cut here: its pipeline keeps offsets for every byte, which
+//! costs an agent's long history more time and memory than the merging does.
+
+use std::borrow::Cow;
+use std::collections::HashSet;
+
+use aho_corasick::{AhoCorasick, MatchKind};
+use regex::Regex;
+use tokenizers::Model;
+use tokenizers::models::bpe::{BPE, Merges};
+use unicode_normalization::{UnicodeNormalization, is_nfc};
+
+use super::guard::{self, Guard};
+use crate::protocol::engine::Token;
+use crate::store::vocab::{Kind, Scheme, Vocab, byte_char, wrong_length};
+use crate::store::{Error, Metadata};
+
+/// A longer word is merged in pieces, which bounds the memory that one word takes.
+const MAX_WORD_BYTES: usize = 1 << 16;
+
+pub struct Tokenizer {
+    bpe: BPE,
+    cutter: Cutter,
+    nfc: bool,
+    added: AhoCorasick,
+    added_tokens: Vec<Token>,
+    pieces: Vec<Piece>,
+    bos: Option<Token>,
+    pub(super) guard: Guard,
+}
+
+struct Piece {
+    bytes: Box<[u8]>,
+    silent: bool,
+}
+
+enum Cutter {
+    ByteLevel { digit: Option<Regex>, word: Regex },
+    SentencePiece { space_prefix: bool },
+}
+
+impl Tokenizer {
+    pub(super) fn new(keys: &Metadata, vocab: &Vocab) -> Result<Self, Error> {
+        let regex = |pattern: &str| Regex::new(pattern).expect("a pattern of ours");
+        let (cutter, merges, whole_words) = match vocab.scheme {
+            Scheme::ByteLevel(splitter) => {
+                let digit = splitter.single_digits.then(|| regex(r"\p{N}"));
+                let word = regex(&format!("^(?:{})", splitter.words));
+                (Cutter::ByteLevel { digit, word }, listed_merges(keys, vocab)?, splitter.whole_words)
+            }
+            Scheme::SentencePiece => {
+                let space_prefix = keys.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
+                (Cutter::SentencePiece { space_prefix }, scored_merges(keys, vocab)?, false)
+            }
+        };
+        let ids: tokenizers::models::bpe::Vocab = vocab.spellings.iter().map(|&text| text.into()).zip(0..).collect();
+        let bpe = BPE::builder().vocab_and_merges(ids, merges).ignore_merges(whole_words);
+        let bpe = bpe.byte_fallback(matches!(vocab.scheme, Scheme::SentencePiece)).build().map_err(bad_merge)?;
+
+        let (added_tokens, spellings): (_, Vec<_>) = vocab.added().unzip();
+        let too_many = |error| Error::Unsupported(format!("the model has too many added tokens: {error}"));
+        let added = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(spellings).map_err(too_many)?;
+        // Files from before the key existed follow their family's habit, as in llama.cpp.
+        let habit = whole_words || matches!(vocab.scheme, Scheme::SentencePiece);
+        let adds_bos = keys.get("tokenizer.ggml.add_bos_token")?.unwrap_or(habit);
+        let piece = |token| Piece { bytes: vocab.bytes(token).into(), silent: vocab.is_silent(token) };
+        Ok(Self {
+            bpe,
+            cutter,
+            nfc: keys.get("tokenizer.ggml.normalizer.nfc")?.unwrap_or(false),
+            added,
+            added_tokens,
+            pieces: (0..vocab.spellings.len()).map(piece).collect(),
+            bos: keys.get("tokenizer.ggml.bos_token_id")?.filter(|_| adds_bos),
+            guard: Guard::new(vocab).map_err(too_many)?,
+        })
+    }
+
+    /// Reads the spellings of special tokens as those tokens.
+    pub fn encode(&self, text: &str) -> Vec<Token> {
+        self.encode_between_added(text, Cow::Borrowed)
+    }
+
+    /// Reads the spellings of special tokens as text.
+    pub fn encode_literally(&self, text: &str) -> Vec<Token> {
+        self.encode_guarded(&self.guard.user(text))
+    }
+
+    pub(super) fn encode_guarded(&self, text: &str) -> Vec<Token> {
+        self.encode_between_added(text, guard::remove)
+    }
+
+    /// Puts the beginning-of-text token first, if the model expects one and it is not there.
+    pub fn add_bos(&self, tokens: &mut Vec<Token>) {
+        if let Some(bos) = self.bos.filter(|bos| tokens.first() != Some(bos)) {
+            tokens.insert(0, bos);
+        }
+    }
+
+    /// A special token gives its spelling. An id that only pads the logits gives nothing.
+    pub fn bytes(&self, token: Token) -> &[u8] {
+        self.pieces.get(token as usize).map_or(&[], |piece| &piece.bytes)
+    }
+
+    /// What the token adds to an answer.
+    pub(super) fn spoken(&self, token: Token) -> &[u8] {
+        self.pieces.get(token as usize).filter(|piece| !piece.silent).map_or(&[], |piece| &piece.bytes)
+    }
+
+    pub(super) fn token(&self, spelling: &str) -> Option<Token> {
+        self.bpe.token_to_id(spelling)
+    }
+
+    /// Whether a text's first token brings a space that is not part of the text.
+    pub(super) fn prefixes_space(&self) -> bool {
+        matches!(self.cutter, Cutter::SentencePiece { space_prefix: true })
+    }
+
+    fn encode_between_added<'a>(&self, text: &'a str, clean: impl Fn(&'a str) -> Cow<'a, str>) -> Vec<Token> {
+        let (mut tokens, mut done) = (Vec::new(), 0);
+        for found in self.added.find_iter(text) {
+            self.encode_plain(&clean(&text[done..found.start()]), &mut tokens);
+            tokens.push(self.added_tokens[found.pattern()]);
+            done = found.end();
+        }
+        self.encode_plain(&clean(&text[done..]), &mut tokens);
+        tokens
+    }
+
+    fn encode_plain(&self, text: &str, tokens: &mut Vec<Token>) {
+        let text = if self.nfc && !is_nfc(text) { Cow::Owned(text.nfc().collect()) } else { Cow::Borrowed(text) };
+        self.cutter.cut(&text, &mut |mut word| {
+            while !word.is_empty() {
+                let (piece, rest) = word.split_at(word.floor_char_boundary(MAX_WORD_BYTES));
+                let merged = self.bpe.tokenize(piece).expect("fails only for an unknown-token setting");
+                tokens.extend(merged.iter().map(|token| token.id));
+                word = rest;
+            }
+        });
+    }
+}
+
+impl Cutter {
+    /// Gives each word in the vocabulary's spelling.
+    fn cut(&self, text: &str, each: &mut impl FnMut(&str)) {
+        match self {
+            Self::ByteLevel { digit, word } => {
+                let mut spelled = String::new();
+                let mut cut_run = |mut run: &str| {
+                    while !run.is_empty() {
+                        let (first, rest) =
+                            run.split_at(word.find(run).map_or_else(|| spaces(run), |found| found.end()));
+                        spelled.clear();
+                        spelled.extend(first.bytes().map(byte_char));
+                        each(&spelled);
+                        run = rest;
+                    }
+                };
+                let mut done = 0;
+                for found in digit.iter().flat_map(|digit| digit.find_iter(text)) {
+                    cut_run(&text[done..found.start()]);
+                    cut_run(found.as_str());
+                    done = found.end();
+                }
+                cut_run(&text[done..]);
+            }
+            Self::SentencePiece { space_prefix } => {
+                let prefix = if *space_prefix && !text.is_empty() { "▁" } else { "" };
+                let spelled = [prefix, &text.replace(' ', "▁")].concat();
+                let mut rest = spelled.as_str();
+                while !rest.is_empty() {
+                    let after = rest.trim_start_matches('▁').trim_start_matches(|c| c != '▁');
+                    each(&rest[..rest.len() - after.len()]);
+                    rest = after;
+                }
+            }
+        }
+    }
+}
+
+/// The length of the match of `\s+(?!\S)|\s+`, which every splitter ends with and only a backtracking engine runs.
+fn spaces(text: &str) -> usize {
+    let run = text.len() - text.trim_start().len();
+    match text[..run].char_indices().next_back() {
+        Some((last, _)) if last > 0 && run < text.len() => last,
+        Some(_) => run,
+        None => text.ceil_char_boundary(1),
+    }
+}
+
+fn listed_merges(keys: &Metadata, vocab: &Vocab) -> Result<Merges, Error> {
+    // The BPE builder panics on a merge that is longer than every token.
+    let longest = vocab.spellings.iter().map(|spelling| spelling.len()).max().unwrap_or(0);
+    let pair = |merge: &str| match merge.split_once(' ') {
+        Some((left, right)) if left.len() + right.len() <= longest => Ok((left.into(), right.into())),
+        _ => Err(bad_merge(format_args!("{merge:?}"))),
+    };
+    keys.require::<Vec<&str>>("tokenizer.ggml.merges")?.into_iter().map(pair).collect()
+}
+
+/// SentencePiece joins whichever neighbours make the token with the highest score.
+fn scored_merges(keys: &Metadata, vocab: &Vocab) -> Result<Merges, Error> {
+    let scores: Vec<f32> = keys.require("tokenizer.ggml.scores")?;
+    if scores.len() != vocab.spellings.len() {
+        return Err(wrong_length("tokenizer.ggml.scores", scores.len(), vocab.spellings.len()));
+    }
+    let mut normal: Vec<_> = (0..scores.len()).filter(|&token| vocab.kinds[token] == Kind::Normal).collect();
+    normal.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+    let known: HashSet<_> = normal.iter().map(|&token| vocab.spellings[token]).collect();
+    let halves = normal.iter().flat_map(|&token| {
+        let spelling = vocab.spellings[token];
+        spelling.char_indices().skip(1).map(|(at, _)| spelling.split_at(at))
+    });
+    let merges = halves.filter(|(left, right)| known.contains(left) && known.contains(right));
+    Ok(merges.map(|(left, right)| (left.into(), right.into())).collect())
+}
+
+fn bad_merge(problem: impl std::fmt::Display) -> Error {
+    let (found, expected) = (format!("corrupt ({problem})"), "pairs of tokens that join to a token".into());
+    Error::Setting { key: "tokenizer.ggml.merges".into(), found, expected }
+}

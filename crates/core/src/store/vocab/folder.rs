@@ -1,0 +1,241 @@
+//! A Hugging Face folder's tokenizer, chat template and generation config, restated as GGUF keys.
+
+use std::collections::HashMap;
+use std::io::ErrorKind;
+use std::path::Path;
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::{GPT2, Kind, SPACES, SPLITTERS, escaped_byte, unknown_splitter, unsupported};
+use crate::protocol::engine::Token;
+use crate::store::{Error, Metadata};
+
+/// Bounds the table that a corrupt id could ask for. The largest real vocabularies have a sixteenth of this.
+const MAX_TOKENS: usize = 1 << 22;
+
+#[derive(Deserialize)]
+struct TokenizerFile {
+    #[serde(default)]
+    added_tokens: Vec<AddedToken>,
+    #[serde(default)]
+    normalizer: Value,
+    #[serde(default)]
+    pre_tokenizer: Value,
+    #[serde(default)]
+    post_processor: Value,
+    model: Bpe,
+}
+
+#[derive(Deserialize)]
+struct AddedToken {
+    id: usize,
+    content: String,
+    #[serde(default)]
+    special: bool,
+}
+
+#[derive(Deserialize)]
+struct Bpe {
+    vocab: HashMap<String, usize>,
+    merges: Vec<Merge>,
+    #[serde(default)]
+    byte_fallback: bool,
+    #[serde(default)]
+    ignore_merges: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Merge {
+    Spaced(String),
+    Pair(String, String),
+}
+
+/// Sets every `tokenizer.*` and `general.sampling.*` key, with the vocabulary padded to `vocab_size`.
+pub fn describe(folder: &Path, vocab_size: usize, keys: &mut Metadata) -> Result<(), Error> {
+    let path = folder.join("tokenizer.json");
+    let missing = || Error::Io { path: path.clone(), source: ErrorKind::NotFound.into() };
+    let file: TokenizerFile = read_json(&path)?.ok_or_else(missing)?;
+    let optional = |name| read_json::<Value>(&folder.join(name)).map(Option::unwrap_or_default);
+    let config = optional("tokenizer_config.json")?;
+    let generation = optional("generation_config.json")?;
+    let model = optional("config.json")?;
+
+    let Some((spellings, kinds)) = file.table(vocab_size) else {
+        return Err(Error::Corrupt { path, problem: format!("a token id is above {MAX_TOKENS}") });
+    };
+    if file.model.byte_fallback {
+        file.describe_sentence_piece(spellings.len(), keys);
+    } else {
+        file.describe_byte_level(keys)?;
+    }
+
+    let named = |role: &str| {
+        let token = &config[format!("{role}_token")];
+        let spelling = token.as_str().or(token["content"].as_str())?;
+        spellings.iter().position(|other| other == spelling).map(|token| token as Token)
+    };
+    let numbered = |role: &str| {
+        let key = format!("{role}_token_id");
+        let ids = [&generation, &model, &model["text_config"]].into_iter().map(|file| &file[&key]);
+        let ids = ids.filter(|ids| !ids.is_null()).take(1).flat_map(one_or_many);
+        ids.filter_map(Value::as_u64)
+            .filter(|&id| id < spellings.len() as u64)
+            .map(|id| id as Token)
+            .collect::<Vec<_>>()
+    };
+    let mut stops = Vec::from_iter(named("eos"));
+    stops.extend(numbered("eos").into_iter().filter(|&id| Some(id) != named("eos")));
+    for (role, &id) in ["eos", "eot", "eom"].iter().zip(&stops) {
+        keys.set(format!("tokenizer.ggml.{role}_token_id"), id);
+    }
+    if stops.len() > 3 {
+        keys.set("tokenizer.ggml.eos_token_ids", stops);
+    }
+    let bos = named("bos").or(numbered("bos").first().copied());
+    for (role, id) in [("bos", bos), ("unknown", named("unk")), ("padding", named("pad"))] {
+        if let Some(id) = id {
+            keys.set(format!("tokenizer.ggml.{role}_token_id"), id);
+        }
+    }
+    let starts_with_bos = steps(&file.post_processor).any(|step| step["single"][0].get("SpecialToken").is_some());
+    keys.set("tokenizer.ggml.add_bos_token", config["add_bos_token"].as_bool().unwrap_or(starts_with_bos));
+    keys.set("tokenizer.ggml.tokens", spellings);
+    keys.set("tokenizer.ggml.token_type", kinds.into_iter().map(|kind| kind as i32).collect::<Vec<_>>());
+
+    if let Some(template) = template(folder, &config)? {
+        keys.set("tokenizer.chat_template", template);
+    }
+    describe_sampling(&generation, keys);
+    Ok(())
+}
+
+impl TokenizerFile {
+    fn table(&self, vocab_size: usize) -> Option<(Vec<String>, Vec<Kind>)> {
+        let learned = self.model.vocab.iter().map(|(spelling, &id)| {
+            let is_byte = self.model.byte_fallback && escaped_byte(spelling).is_some();
+            (id, spelling, if is_byte { Kind::Byte } else { Kind::Normal })
+        });
+        let added = self.added_tokens.iter();
+        let added =
+            added.map(|token| (token.id, &token.content, if token.special { Kind::Control } else { Kind::Added }));
+        let mut slots = vec![None; vocab_size];
+        for (id, spelling, kind) in learned.chain(added) {
+            if id >= MAX_TOKENS {
+                return None;
+            }
+            slots.resize(slots.len().max(id + 1), None);
+            slots[id] = Some((spelling.clone(), kind));
+        }
+        let fill = |(id, slot): (usize, Option<_>)| slot.unwrap_or_else(|| (format!("[PAD{id}]"), Kind::Unused));
+        Some(slots.into_iter().enumerate().map(fill).unzip())
+    }
+
+    fn describe_byte_level(&self, keys: &mut Metadata) -> Result<(), Error> {
+        let unknown = || unknown_splitter(&self.pre_tokenizer.to_string());
+        let (mut single_digits, mut patterns) = (false, Vec::new());
+        for step in steps(&self.pre_tokenizer) {
+            match step["type"].as_str() {
+                Some("Digits") if step["individual_digits"] == true => single_digits = true,
+                Some("Split") => patterns.push(step["pattern"]["Regex"].as_str().and_then(|p| p.strip_suffix(SPACES))),
+                Some("ByteLevel") if step["add_prefix_space"] == true => return Err(unknown()),
+                Some("ByteLevel") if step["use_regex"] == false => {}
+                Some("ByteLevel") => patterns.push(Some(GPT2)),
+                _ => return Err(unknown()),
+            }
+        }
+        let same =
+            SPLITTERS.iter().filter(|known| patterns == [Some(known.words)] && known.single_digits == single_digits);
+        let splitter = same.min_by_key(|known| known.whole_words != self.model.ignore_merges).ok_or_else(unknown)?;
+        keys.set("tokenizer.ggml.model", "gpt2");
+        keys.set("tokenizer.ggml.pre", splitter.names[0]);
+        keys.set("tokenizer.ggml.merges", self.model.merges.iter().map(|merge| merge.join(" ")).collect::<Vec<_>>());
+        for step in steps(&self.normalizer) {
+            if step["type"] != "NFC" {
+                return Err(unsupported("normalizer", &step.to_string(), "NFC"));
+            }
+            keys.set("tokenizer.ggml.normalizer.nfc", true);
+        }
+        Ok(())
+    }
+
+    /// GGUF orders SentencePiece merges by the score of the token that they make.
+    fn describe_sentence_piece(&self, tokens: usize, keys: &mut Metadata) {
+        let mut scores = vec![0.0; tokens];
+        for (rank, merge) in self.model.merges.iter().enumerate().rev() {
+            if let Some(&id) = self.model.vocab.get(&merge.join("")) {
+                scores[id] = -(rank as f32);
+            }
+        }
+        let prepends = steps(&self.normalizer).any(|step| step["type"] == "Prepend")
+            || steps(&self.pre_tokenizer).any(|step| step["type"] == "Metaspace" && step["prepend_scheme"] != "never");
+        keys.set("tokenizer.ggml.model", "llama");
+        keys.set("tokenizer.ggml.pre", "default");
+        keys.set("tokenizer.ggml.scores", scores);
+        keys.set("tokenizer.ggml.add_space_prefix", prepends);
+    }
+}
+
+impl Merge {
+    fn join(&self, between: &str) -> String {
+        match self {
+            Self::Spaced(both) => both.replacen(' ', between, 1),
+            Self::Pair(left, right) => [left, between, right].concat(),
+        }
+    }
+}
+
+fn template(folder: &Path, config: &Value) -> Result<Option<String>, Error> {
+    if let Some(text) = read_text(&folder.join("chat_template.jinja"))? {
+        return Ok(Some(text));
+    }
+    let separate: Value = read_json(&folder.join("chat_template.json"))?.unwrap_or_default();
+    let mut named = [config, &separate].into_iter().flat_map(|file| one_or_many(&file["chat_template"]));
+    let text = named.find_map(|each| if each["name"] == "default" { &each["template"] } else { each }.as_str());
+    Ok(text.map(String::from))
+}
+
+fn describe_sampling(generation: &Value, keys: &mut Metadata) {
+    let names =
+        [("temperature", "temp"), ("top_p", "top_p"), ("min_p", "min_p"), ("repetition_penalty", "penalty_repeat")];
+    for (theirs, ours) in names {
+        if let Some(value) = generation[theirs].as_f64() {
+            keys.set(format!("general.sampling.{ours}"), value as f32);
+        }
+    }
+    if let Some(top_k) = generation["top_k"].as_i64().and_then(|top_k| i32::try_from(top_k).ok()) {
+        keys.set("general.sampling.top_k", top_k);
+    }
+    if generation["do_sample"] == false {
+        keys.set("general.sampling.temp", 0.0);
+    }
+}
+
+/// The steps of a pipeline stage, which is nothing, one step or a `Sequence` of them.
+fn steps(stage: &Value) -> impl Iterator<Item = &Value> {
+    let list = ["normalizers", "pretokenizers", "processors"].iter().find_map(|key| stage.get(key));
+    one_or_many(list.unwrap_or(stage)).iter()
+}
+
+fn one_or_many(value: &Value) -> &[Value] {
+    match value {
+        Value::Null => &[],
+        Value::Array(many) => many,
+        one => std::slice::from_ref(one),
+    }
+}
+
+fn read_text(path: &Path) -> Result<Option<String>, Error> {
+    match std::fs::read_to_string(path) {
+        Ok(text) => Ok(Some(text)),
+        Err(source) if source.kind() == ErrorKind::NotFound => Ok(None),
+        Err(source) => Err(Error::Io { path: path.into(), source }),
+    }
+}
+
+fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
+    let parsed = read_text(path)?.map(|text| serde_json::from_str(text.trim_start_matches('\u{FEFF}'))).transpose();
+    parsed.map_err(|problem| Error::Corrupt { path: path.into(), problem: problem.to_string() })
+}
