@@ -12,5 +12,7 @@ pub mod engine {
 mod layers;
 #[allow(dead_code)]
 pub mod model;
+pub mod memory;
 pub mod protocol;
 pub mod store;
+pub mod terminal;

@@ -12,7 +12,9 @@ use strata_core::protocol::engine::JobError;
 pub enum ApiError {
     #[error("{message}")]
     Invalid { message: String, param: Option<String> },
-    #[error("This model's maximum context length is {limit} tokens. However, your messages resulted in {tokens} tokens.")]
+    #[error(
+        "This model's maximum context length is {limit} tokens. However, your messages resulted in {tokens} tokens."
+    )]
     ContextLength { tokens: usize, limit: usize },
     #[error("this server needs its API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`")]
     Unauthorized,
@@ -27,8 +29,8 @@ pub enum ApiError {
     #[error("the request's body is over the limit of {limit_bytes} bytes")]
     TooLarge { limit_bytes: usize },
     /// An admin action that was not carried out.
-    #[error("{0}")]
-    Refused(String),
+    #[error("{message}")]
+    Conflict { code: &'static str, message: String },
     #[error("{limit} requests are already running or waiting; try again later, or raise --max-queue")]
     QueueFull { limit: usize },
     #[error("the server is stopping")]
@@ -63,7 +65,7 @@ impl ApiError {
             Self::MethodNotAllowed => (StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed"),
             Self::BodyTimeout => (StatusCode::REQUEST_TIMEOUT, "request_timeout"),
             Self::SlowReader => (StatusCode::REQUEST_TIMEOUT, "slow_reader"),
-            Self::Refused(_) => (StatusCode::CONFLICT, "refused"),
+            Self::Conflict { code, .. } => (StatusCode::CONFLICT, code),
             Self::TooLarge { .. } => (StatusCode::PAYLOAD_TOO_LARGE, "request_too_large"),
             Self::QueueFull { .. } => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
             Self::Job(JobError::NotFinite) => (StatusCode::INTERNAL_SERVER_ERROR, "not_finite"),

@@ -1,1 +1,103 @@
-fn main() {}
+//! The Strata daemon.
+
+mod admin;
+mod api;
+mod config;
+mod error;
+mod http;
+mod lifecycle;
+mod log;
+mod outbox;
+mod progress;
+mod requests;
+mod service;
+mod setup;
+mod shim;
+
+use std::ffi::OsString;
+use std::io::{self, ErrorKind};
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use strata_core::protocol::runtime;
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+
+use crate::admin::SocketFile;
+use crate::config::Settings;
+use crate::lifecycle::{ENGINE_FLAG, Supervisor, run_as_engine};
+use crate::progress::Meter;
+use crate::setup::Setup;
+
+fn main() -> ExitCode {
+    let command_line: Arc<[OsString]> = std::env::args_os().collect();
+    if let [_, flag, reservation] = &*command_line
+        && flag == ENGINE_FLAG
+    {
+        return run_as_engine(reservation.as_ref());
+    }
+    // Exits for --help and for wrong usage.
+    config::command().get_matches_from(command_line.iter());
+    log::start_daemon();
+    let result = Setup::read(command_line, Meter::default()).and_then(|setup| {
+        // The cores are the engine's. Heavy work, such as tokenizing, goes to blocking threads.
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
+        let runtime = runtime.map_err(|error| format!("cannot start threads: {error}"))?;
+        let result = runtime.block_on(run(Arc::new(setup)));
+        runtime.shutdown_background();
+        result
+    });
+    let code = result.unwrap_or_else(|problem| {
+        tracing::error!("{problem}");
+        ExitCode::FAILURE
+    });
+    log::flush();
+    code
+}
+
+async fn run(setup: Arc<Setup>) -> Result<ExitCode, String> {
+    let settings = &setup.settings;
+    let (address, port) = listen(settings).await?;
+    let (supervisor, lifecycle) =
+        Supervisor::new(setup.clone(), address).map_err(|error| format!("cannot handle signals: {error}"))?;
+    let path = match &settings.socket {
+        Some(path) => path.clone(),
+        None => runtime::folder().map_err(|error| error.to_string())?.join(runtime::socket_name(address.port())),
+    };
+    let (socket_file, socket) = (SocketFile::bind(&path).await)
+        .map_err(|error| format!("cannot open the admin socket {}: {error}; --socket names another", path.display()))?;
+    tracing::info!("listening on http://{address}, with the admin socket {}", path.display());
+    http::warn_if_open(address, settings);
+
+    let (open, closed) = watch::channel(());
+    let (public, private) = http::routers(&lifecycle);
+    let port = tokio::spawn(http::serve(port, public, closed.clone()));
+    let socket = tokio::spawn(http::serve(socket, private, closed));
+    if settings.lazy {
+        tokio::spawn(look_ahead(setup.clone()));
+    }
+    drop(setup);
+
+    let success = supervisor.run().await;
+    drop(open);
+    drop(port.await);
+    let socket = socket.await;
+    drop((socket_file, socket));
+    Ok(if success { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+async fn listen(settings: &Settings) -> Result<(std::net::SocketAddr, TcpListener), String> {
+    let Settings { host, port, .. } = settings;
+    let bound = TcpListener::bind((host.trim_matches(['[', ']']), *port)).await;
+    bound.and_then(|listener| Ok((listener.local_addr()?, listener))).map_err(|error: io::Error| match error.kind() {
+        ErrorKind::AddrInUse => format!("port {port} on {host} is already in use; stop what has it, or pass --port"),
+        _ => format!("cannot listen on {host} port {port}: {error}"),
+    })
+}
+
+/// Without an engine, `/health` still wants the model's context length, and its owner an early word of a wrong name.
+async fn look_ahead(setup: Arc<Setup>) {
+    if let Err(problem) = setup.model().await {
+        tracing::warn!("the model will not load as things are: {problem}");
+    }
+}

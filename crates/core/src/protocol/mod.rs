@@ -1,4 +1,6 @@
 //! What Strata's processes say to each other.
 
+pub mod admin;
 pub mod engine;
 pub mod frame;
+pub mod runtime;

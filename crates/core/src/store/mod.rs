@@ -3,7 +3,9 @@
 mod checkpoint;
 mod gguf;
 mod header;
+mod hub;
 mod metadata;
+pub mod name;
 mod tensor;
 pub(crate) mod vocab;
 

@@ -1,0 +1,144 @@
+//! How much memory a new engine could take, on the host and within this process's cgroups.
+
+use std::fs;
+use std::path::Path;
+
+/// What another engine has reserved but not used yet.
+pub struct Promise {
+    /// The text of its /proc/PID/cgroup.
+    pub cgroups: String,
+    pub bytes: u64,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Available {
+    /// With `promised_bytes` taken off.
+    pub bytes: u64,
+    pub promised_bytes: u64,
+    /// What sets the limit.
+    pub place: String,
+}
+
+/// A cgroup version's names for the same things.
+struct Hierarchy {
+    controller: &'static str,
+    limit: &'static str,
+    usage: &'static str,
+    page_cache: [&'static str; 2],
+}
+
+const HIERARCHIES: [Hierarchy; 2] = [
+    Hierarchy {
+        controller: "",
+        limit: "memory.max",
+        usage: "memory.current",
+        page_cache: ["active_file", "inactive_file"],
+    },
+    Hierarchy {
+        controller: "memory",
+        limit: "memory.limit_in_bytes",
+        usage: "memory.usage_in_bytes",
+        page_cache: ["total_active_file", "total_inactive_file"],
+    },
+];
+
+/// The tightest limit. `None` where /proc is not mounted.
+pub fn available(promises: &[Promise]) -> Option<Available> {
+    available_under(Path::new("/"), promises)
+}
+
+fn available_under(root: &Path, promises: &[Promise]) -> Option<Available> {
+    let read = |path: &Path| fs::read_to_string(root.join(path)).unwrap_or_default();
+    let limit = |free_bytes: u64, place, applies: &dyn Fn(&Promise) -> bool| {
+        let promised_bytes = promises.iter().filter(|promise| applies(promise)).map(|promise| promise.bytes).sum();
+        Available { bytes: free_bytes.saturating_sub(promised_bytes), promised_bytes, place }
+    };
+    let host = figure(&read("proc/meminfo".as_ref()), "MemAvailable:");
+    let mut limits = Vec::from_iter(host.map(|bytes| limit(bytes, "on this machine".into(), &|_| true)));
+    let ours = read("proc/self/cgroup".as_ref());
+    for hierarchy in &HIERARCHIES {
+        for group in hierarchy.group(&ours).into_iter().flat_map(Path::ancestors) {
+            let folder = Path::new("sys/fs/cgroup").join(hierarchy.controller).join(group);
+            let number = |name| read(&folder.join(name)).trim().parse::<u64>().ok();
+            let Some((max_bytes, used_bytes)) = number(hierarchy.limit).zip(number(hierarchy.usage)) else { continue };
+            let stat = read(&folder.join("memory.stat"));
+            let reclaimable_bytes = hierarchy.page_cache.iter().filter_map(|key| figure(&stat, key)).sum();
+            let free_bytes = max_bytes.saturating_sub(used_bytes.saturating_sub(reclaimable_bytes));
+            let inside =
+                |promise: &Promise| hierarchy.group(&promise.cgroups).is_some_and(|its| its.starts_with(group));
+            limits.push(limit(free_bytes, format!("in the cgroup /{}", group.display()), &inside));
+        }
+    }
+    limits.into_iter().min_by_key(|limit| limit.bytes)
+}
+
+impl Hierarchy {
+    fn group<'a>(&self, cgroups: &'a str) -> Option<&'a Path> {
+        cgroups.lines().find_map(|line| {
+            let (controllers, group) = line.split_once(':')?.1.split_once(":/")?;
+            controllers.split(',').any(|controller| controller == self.controller).then_some(Path::new(group))
+        })
+    }
+}
+
+/// Empty if the process is gone.
+pub fn proc_file(pid: u32, name: &str) -> String {
+    fs::read_to_string(format!("/proc/{pid}/{name}")).unwrap_or_default()
+}
+
+/// The bytes on a line such as `KEY 123` or `KEY 123 kB`.
+pub fn figure(text: &str, key: &str) -> Option<u64> {
+    text.lines().find_map(|line| {
+        let mut words = line.split_whitespace();
+        let number: u64 = words.next().filter(|&first| first == key).and(words.next())?.parse().ok()?;
+        Some(if words.next() == Some("kB") { number * 1024 } else { number })
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn available_with(files: &[(&str, &str)], promises: &[(&str, u64)]) -> (u64, String) {
+        let root = tempfile::tempdir().unwrap();
+        for (name, text) in [("proc/meminfo", "MemFree: 1 kB\nMemAvailable:   100 kB\n")].iter().chain(files) {
+            let path = root.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        let promises =
+            Vec::from_iter(promises.iter().map(|&(cgroups, bytes)| Promise { cgroups: cgroups.into(), bytes }));
+        let found = available_under(root.path(), &promises).unwrap();
+        (found.bytes, found.place)
+    }
+
+    #[test]
+    fn the_host_counts_every_promise() {
+        assert_eq!(available_with(&[], &[("0::/a", 400), ("0::/b", 2000)]), (100_000, "on this machine".into()));
+    }
+
+    #[test]
+    fn a_parent_cgroup_limits_too_and_counts_only_its_own_engines() {
+        let files = [
+            ("proc/self/cgroup", "0::/slice/unit\n"),
+            ("sys/fs/cgroup/slice/unit/memory.max", "max\n"),
+            ("sys/fs/cgroup/slice/unit/memory.current", "10\n"),
+            ("sys/fs/cgroup/slice/memory.max", "9000\n"),
+            ("sys/fs/cgroup/slice/memory.current", "5000\n"),
+            ("sys/fs/cgroup/slice/memory.stat", "anon 2000\ninactive_file 2000\nactive_file 1000\n"),
+        ];
+        let promises = [("0::/slice/other\n", 500), ("0::/elsewhere\n", 4000)];
+        assert_eq!(available_with(&files, &promises), (6500, "in the cgroup /slice".into()));
+    }
+
+    #[test]
+    fn version_1_cgroups_are_read() {
+        let files = [
+            ("proc/self/cgroup", "5:cpu,cpuacct:/x\n4:memory:/box\n0::/\n"),
+            ("sys/fs/cgroup/memory/box/memory.limit_in_bytes", "9000\n"),
+            ("sys/fs/cgroup/memory/box/memory.usage_in_bytes", "5000\n"),
+            ("sys/fs/cgroup/memory/box/memory.stat", "inactive_file 7\ntotal_inactive_file 1000\n"),
+        ];
+        assert_eq!(available_with(&files, &[]), (5000, "in the cgroup /box".into()));
+    }
+}

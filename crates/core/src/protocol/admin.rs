@@ -1,0 +1,122 @@
+//! The admin API: JSON over HTTP on the daemon's Unix socket.
+
+use serde::{Deserialize, Serialize};
+
+use super::engine::{EngineStats, Progress};
+
+/// All that others see of the lifecycle.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    #[default]
+    Unloaded,
+    Loading,
+    Ready,
+    Failed,
+    Stopping,
+}
+
+impl State {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Unloaded => "unloaded",
+            Self::Loading => "loading",
+            Self::Ready => "ready",
+            Self::Failed => "failed",
+            Self::Stopping => "stopping",
+        }
+    }
+}
+
+/// The answer to `GET /admin/status`.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Status {
+    pub state: State,
+    pub model: String,
+    pub aliases: Vec<String>,
+    /// Unknown until the model's header has been read.
+    pub max_context: Option<usize>,
+    pub address: String,
+    pub api_key: bool,
+    pub pid: u32,
+    pub engine_pid: Option<u32>,
+    /// How many engine processes this daemon has started.
+    pub starts: u64,
+    pub last_error: Option<String>,
+    pub progress: Option<Progress>,
+    pub device: Option<String>,
+    pub parallel: usize,
+    pub running: Vec<RunningJob>,
+    /// Generation requests that wait for a slot or for the engine.
+    pub queued: usize,
+    /// As of the engine's latest heartbeat.
+    pub engine: Option<EngineStats>,
+    pub version: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RunningJob {
+    pub prompt_tokens: usize,
+    pub generated_tokens: usize,
+}
+
+/// One item of `GET /admin/requests`. It holds no text of the prompt or the answer.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct LoggedRequest {
+    /// When the request arrived, in RFC 3339.
+    pub time: String,
+    pub route: String,
+    pub outcome: Outcome,
+    /// The HTTP status that was sent, or 499 if the client left before one was.
+    pub status: u16,
+    pub error: Option<Failure>,
+    pub duration_ms: f64,
+    #[serde(flatten)]
+    pub usage: Usage,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Outcome {
+    Ok,
+    Error,
+    Disconnected,
+}
+
+impl Outcome {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::Error => "error",
+            Self::Disconnected => "disconnected",
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    pub code: String,
+    pub message: String,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    /// The whole prompt, cached tokens included.
+    pub prompt_tokens: usize,
+    pub cached_tokens: usize,
+    pub generated_tokens: usize,
+    /// From leaving the queue to the first token.
+    pub prompt_ms: f64,
+    /// From the first token to the latest.
+    pub generation_ms: f64,
+}
+
+/// The body of `POST /admin/load`, `/admin/unload` and `/admin/reload`.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Order {
+    /// For `load`: the model to switch to.
+    pub model: Option<String>,
+    /// End running requests instead of waiting for them.
+    pub force: bool,
+}

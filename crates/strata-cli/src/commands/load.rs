@@ -1,0 +1,22 @@
+use strata_core::protocol::admin::Order;
+use strata_core::store::name::anchor;
+
+use super::say;
+use crate::daemon::Daemon;
+use crate::error::Error;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A .gguf file, a Hugging Face folder, or owner/repo[:QUANT] [default: the daemon's model]
+    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    model: Option<String>,
+    /// End running requests instead of waiting for them
+    #[arg(long, requires = "model")]
+    force: bool,
+}
+
+pub async fn run(daemon: &Daemon, Arguments { model, force }: Arguments) -> Result<(), Error> {
+    let (served, here) = (daemon.status().await?.model, std::env::current_dir()?);
+    let model = model.filter(|model| *model != served).map(|model| anchor(&model, &here));
+    say(format!("loaded {}", daemon.order("load", &Order { model, force }).await?.model))
+}

@@ -1,0 +1,57 @@
+//! One file per command.
+
+mod chat;
+mod load;
+mod reload;
+mod requests;
+mod status;
+mod stop;
+mod unload;
+
+use std::io::{Write, stdout};
+
+use strata_core::terminal::printable;
+
+use crate::daemon::Target;
+use crate::error::Error;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Show the daemon's state
+    Status(status::Arguments),
+    /// Talk to the model
+    Chat(chat::Arguments),
+    /// Load the model, or switch to another
+    Load(load::Arguments),
+    /// End the engine and free its memory
+    Unload(unload::Arguments),
+    /// Read the config again and replace the engine
+    Reload(reload::Arguments),
+    /// Stop the daemon, and wait until it is gone
+    Stop,
+    /// List recent requests, newest first
+    Requests(requests::Arguments),
+}
+
+impl Command {
+    pub async fn run(self, target: &Target) -> Result<(), Error> {
+        match self {
+            Self::Status(arguments) => status::run(&target.connect().await?, arguments).await,
+            Self::Chat(arguments) => chat::run(&target.connect().await?, arguments).await,
+            Self::Load(arguments) => load::run(&target.connect().await?, arguments).await,
+            Self::Unload(arguments) => unload::run(&target.connect().await?, arguments).await,
+            Self::Reload(arguments) => reload::run(&target.connect().await?, arguments).await,
+            Self::Stop => stop::run(&target.connect().await?).await,
+            Self::Requests(arguments) => requests::run(&target.connect().await?, arguments).await,
+        }
+    }
+}
+
+/// Prints one line. Unlike `println!`, a closed pipe is no panic.
+fn say(line: impl AsRef<str>) -> Result<(), Error> {
+    Ok(writeln!(stdout(), "{}", printable(line.as_ref(), &[]))?)
+}
+
+fn say_json(value: &impl serde::Serialize) -> Result<(), Error> {
+    Ok(writeln!(stdout(), "{}", serde_json::to_string_pretty(value).map_err(std::io::Error::from)?)?)
+}

@@ -1,0 +1,54 @@
+use strata_core::protocol::admin::Status;
+use strata_core::protocol::engine::GpuStats;
+use strata_core::terminal::{describe, size};
+
+use super::{say, say_json};
+use crate::daemon::Daemon;
+use crate::error::Error;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Print JSON, for scripts
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(daemon: &Daemon, arguments: Arguments) -> Result<(), Error> {
+    let status = daemon.status().await?;
+    if arguments.json {
+        return say_json(&status);
+    }
+    let mut rows = rows(&status).into_iter().filter_map(|(name, text)| Some((name, text?)));
+    rows.try_for_each(|(name, text)| say(format!("{name:<11}{text}")))
+}
+
+fn rows(status: &Status) -> Vec<(&str, Option<String>)> {
+    let Status { address, pid, starts, parallel, queued, .. } = status;
+    let stats = status.engine.as_ref();
+    let gpu = stats.and_then(|stats| stats.gpu.as_ref());
+    let key = if status.api_key { ", with an API key" } else { "" };
+    let engine = status.engine_pid.map_or("no engine".into(), |pid| format!("engine {pid}"));
+    let caches = stats.map(|stats| (size(stats.kv_bytes), size(stats.prefix_cache_bytes)));
+    vec![
+        ("state", Some(status.state.name().into())),
+        ("progress", status.progress.as_ref().map(describe)),
+        ("model", Some(status.model.clone())),
+        ("context", status.max_context.map(|tokens| format!("{tokens} tokens"))),
+        ("address", Some(format!("http://{address}{key}"))),
+        ("processes", Some(format!("daemon {pid}, {engine}; engine starts: {starts}"))),
+        ("device", status.device.clone()),
+        ("requests", Some(format!("{} of {parallel} running, {queued} waiting", status.running.len()))),
+        ("caches", caches.map(|(kv, prefixes)| format!("{kv} of KV, {prefixes} of prefixes"))),
+        ("VRAM", gpu.map(|gpu| format!("{} of {}", size(gpu.vram_used_bytes), size(gpu.vram_total_bytes)))),
+        ("experts", gpu.filter(|gpu| gpu.total_experts > 0).map(experts)),
+        ("last error", status.last_error.clone()),
+    ]
+}
+
+fn experts(gpu: &GpuStats) -> String {
+    let cached = format!("{} of {} in VRAM", gpu.cached_experts, gpu.total_experts);
+    match gpu.hits + gpu.misses {
+        0 => cached,
+        uses => format!("{cached}, hit rate {:.1}%", 100.0 * gpu.hits as f64 / uses as f64),
+    }
+}

@@ -1,0 +1,5 @@
+//! The generation APIs.
+
+pub fn routes() -> axum::Router<crate::service::Service> {
+    axum::Router::new()
+}

@@ -1,0 +1,210 @@
+//! The config file: a JSON object whose keys are the flags' names, or those of the Python server's file.
+
+use std::path::{Path, PathBuf};
+
+use clap::{Arg, ArgAction, Command};
+use serde::de::{DeserializeOwned, Deserializer, MapAccess, Visitor};
+use serde_json::{Map, Value};
+use strata_core::store::name::anchor;
+
+use super::replies::SamplingDefaults;
+use super::{ReplyDefaults, SKIPPED_FLAGS, command, first_line};
+
+/// The Python server's keys and engine arguments that are flags here under another name.
+const RENAMED: [(&str, &str); 11] = [
+    ("batch", "parallel"),
+    ("conversation-cache-mib", "cache-ram"),
+    ("cors-origins", "trusted-origins"),
+    ("engine-silence-s", "hang-timeout"),
+    ("idle-unload-s", "idle-unload"),
+    ("lazy-load", "lazy"),
+    ("native", "model"),
+    ("pool-workers", "threads"),
+    ("shutdown-timeout", "stop-timeout"),
+    ("slots", "parallel"),
+    ("vram-reserve-mib", "vram-reserve"),
+];
+
+/// Keys that are no flags.
+const OWN_KEYS: [&str; 6] = ["args", "cwd", "env", "reasoning-budget-tokens", "reasoning-effort", "sampling"];
+
+/// The Python server's other keys and arguments, so that none is taken for a typo.
+const UPSTREAM: &str = "answer-room anthropic-thinking arch args-written backend batch-mtp codex-compaction-cache \
+    codex-thread-titles cuda draft-vocab drafting effort-position env-to-user exe expert-profile expert-profile-save \
+    expert-profile-save-every gpu-order gpus-asked hip-ordinal kv-grow kv-resident layer-split lib-dirs log mcp \
+    mcp-servers mmap-experts open-browser pack pcie-frac ple-gguf ple-io prefill prevent-sleep prompt-cache \
+    reasoning-close-retry reasoning-loop-recovery repeat-stop-tokens resident-budget-gib resident-experts rope-scaling \
+    spec spec-min-p split-skip-if-fits suffix-draft tool-call-recovery tool-markup-retry undeclared-tool-calls \
+    user-args vram-elastic vram-segment-mib";
+
+const PATH_FLAGS: [&str; 4] = ["api-key-file", "chat-template", "engine-program", "socket"];
+
+#[derive(Default)]
+pub struct Contents {
+    pub flags: Vec<Flag>,
+    pub replies: ReplyDefaults,
+    pub engine_env: Vec<(String, String)>,
+    pub skipped: Vec<String>,
+    /// Each with the nearest real name.
+    pub typos: Vec<(String, String)>,
+}
+
+pub struct Flag {
+    pub id: String,
+    /// As on a command line, such as `--port=8080`.
+    pub word: String,
+}
+
+struct Reader {
+    command: Command,
+    /// Relative paths start here.
+    base: PathBuf,
+    contents: Contents,
+}
+
+pub fn read(text: &str, path: &Path) -> Result<Contents, String> {
+    let mut parser = serde_json::Deserializer::from_str(text);
+    let entries = parser.deserialize_map(Entries).and_then(|entries| parser.end().map(|()| entries));
+    let mut entries = entries.map_err(|error| format!("{error} (the file must be plain JSON, without comments)"))?;
+    let cwd: Option<PathBuf> = take(&mut entries, "cwd")?;
+    let folder = path.parent().unwrap_or(path);
+    let base = cwd.map_or_else(|| folder.into(), |cwd| folder.join(cwd));
+    let mut reader = Reader { command: command(), base, contents: Contents::default() };
+
+    reader.arguments(take(&mut entries, "args")?.unwrap_or_default())?;
+    let sampling: SamplingDefaults = take(&mut entries, "sampling")?.unwrap_or_default();
+    for key in sampling.unknown.keys() {
+        reader.unknown(format!("sampling.{key}"), nearest(key, SamplingDefaults::KEYS).map(String::from));
+    }
+    reader.contents.replies = ReplyDefaults {
+        reasoning_effort: take(&mut entries, "reasoning_effort")?,
+        reasoning_budget_tokens: take(&mut entries, "reasoning_budget_tokens")?,
+        sampling: sampling.checked().map_err(|problem| format!("sampling: {problem}"))?,
+    };
+    for (name, value) in take::<Map<_, _>>(&mut entries, "env")?.unwrap_or_default() {
+        let value = scalar(&value).ok_or_else(|| format!("env: {name} must be text"))?;
+        reader.contents.engine_env.push((name, value));
+    }
+    for (key, value) in entries {
+        reader.setting(&key, value)?;
+    }
+    Ok(reader.contents)
+}
+
+impl Reader {
+    /// The engine's arguments in the Python server's file. A flag's value is whatever follows it, up to the next flag.
+    fn arguments(&mut self, words: Vec<Value>) -> Result<(), String> {
+        let words = words.iter().map(|word| scalar(word).ok_or_else(|| format!("args: {word} must be text")));
+        let mut words = words.collect::<Result<Vec<_>, _>>()?.into_iter().peekable();
+        while let Some(word) = words.next() {
+            let (flag, attached) = word.split_once('=').map_or((&*word, None), |(flag, value)| (flag, Some(value)));
+            if !flag.starts_with("--") || flag.contains(' ') {
+                return Err(format!("args: {word:?} is no flag; each flag and each value must be an item of its own"));
+            }
+            let value = attached.map(String::from).or_else(|| words.next_if(|next| !next.starts_with("--")));
+            self.setting(flag, value.map_or(Value::Bool(true), Value::String))?;
+        }
+        Ok(())
+    }
+
+    /// `written` is a key, or a flag with its dashes.
+    fn setting(&mut self, written: &str, value: Value) -> Result<(), String> {
+        let name = written.trim_start_matches('-').replace('_', "-");
+        let long = RENAMED.iter().find(|(theirs, _)| *theirs == name).map_or(&*name, |(_, ours)| ours);
+        let Some(flag) = self.flags().find(|flag| flag.get_long() == Some(long)).cloned() else {
+            let longs = self.flags().filter_map(Arg::get_long);
+            let foreign = UPSTREAM.split(' ').chain(SKIPPED_FLAGS.map(|(name, _)| name));
+            let names = longs.chain(OWN_KEYS).chain(RENAMED.map(|(theirs, _)| theirs)).chain(foreign);
+            let in_kind =
+                |name: &str| if written.starts_with('-') { format!("--{name}") } else { name.replace('-', "_") };
+            let nearest = nearest(&name, names).filter(|&nearest| nearest != name).map(in_kind);
+            self.unknown(written.into(), nearest);
+            return Ok(());
+        };
+        let items = match value {
+            Value::Array(items) if matches!(flag.get_action(), ArgAction::Append) => items,
+            other => vec![other],
+        };
+        for item in items.iter().filter(|item| !item.is_null() && item.as_str() != Some("")) {
+            let word = match (flag.get_action().takes_values(), scalar(item)) {
+                (true, Some(text)) if name == "conversation-cache-mib" && text == "auto" => continue,
+                (true, Some(text)) => format!("--{long}={}", self.translate(&name, long, text)),
+                (true, None) => return Err(format!("{written} needs text or a number, not {item}")),
+                (false, _) if item == true => format!("--{long}"),
+                (false, _) if item == false => continue,
+                (false, _) => return Err(format!("{written} is a switch, so it is true or false, not {item}")),
+            };
+            let check = self.command.clone().try_get_matches_from(["stratad", &word]);
+            check.map_err(|error| format!("{written}: {}", first_line(&error)))?;
+            self.contents.flags.push(Flag { id: flag.get_id().to_string(), word });
+        }
+        Ok(())
+    }
+
+    fn translate(&self, name: &str, long: &str, text: String) -> String {
+        match (name, text.parse::<u16>()) {
+            // The Python server's engine computes on its main thread too.
+            ("pool-workers", Ok(workers)) => (u32::from(workers) + 1).to_string(),
+            _ if name.ends_with("-mib") => text + "MiB",
+            _ if long == "model" => anchor(&text, &self.base),
+            _ if PATH_FLAGS.contains(&long) => self.base.join(text).to_string_lossy().into_owned(),
+            _ => text,
+        }
+    }
+
+    /// Those that a file can set.
+    fn flags(&self) -> impl Iterator<Item = &Arg> {
+        let skipped = |flag: &Arg| SKIPPED_FLAGS.iter().any(|(name, _)| flag.get_id() == name);
+        self.command.get_arguments().filter(move |flag| flag.get_id() != "config" && !skipped(flag))
+    }
+
+    fn unknown(&mut self, written: String, nearest: Option<String>) {
+        match nearest {
+            Some(nearest) => self.contents.typos.push((written, nearest)),
+            None => self.contents.skipped.push(written),
+        }
+    }
+}
+
+fn nearest<'a>(name: &str, names: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let name = name.trim().to_lowercase();
+    let distances = names.into_iter().map(|known| (strsim::osa_distance(&name, known), known));
+    distances
+        .min_by_key(|&(distance, _)| distance)
+        .filter(|&(distance, _)| distance <= name.len() / 4)
+        .map(|(_, known)| known)
+}
+
+fn scalar(value: &Value) -> Option<String> {
+    match value {
+        Value::String(text) => Some(text.clone()),
+        Value::Number(number) => number.as_f64().map(|number| number.to_string()),
+        _ => None,
+    }
+}
+
+fn take<T: DeserializeOwned>(entries: &mut Map<String, Value>, key: &str) -> Result<Option<T>, String> {
+    serde_json::from_value(entries.shift_remove(key).unwrap_or_default()).map_err(|error| format!("{key}: {error}"))
+}
+
+/// Reads an object, but refuses a repeated key where serde_json would silently keep the last.
+struct Entries;
+
+impl<'de> Visitor<'de> for Entries {
+    type Value = Map<String, Value>;
+
+    fn expecting(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str("an object of settings")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut source: A) -> Result<Self::Value, A::Error> {
+        let mut entries = Map::new();
+        while let Some(key) = source.next_key::<String>()? {
+            if entries.contains_key(&key) {
+                return Err(serde::de::Error::custom(format!("{key} is set a second time")));
+            }
+            entries.insert(key, source.next_value()?);
+        }
+        Ok(entries)
+    }
+}

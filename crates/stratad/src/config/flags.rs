@@ -1,0 +1,140 @@
+//! Every flag. The doc comments are the text of `--help`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Parser, value_parser};
+use strata_core::protocol::engine::{Device, ExpertCache};
+
+use super::ReplyDefaults;
+use super::values::{self, Kv};
+
+/// Runs a language model and serves the OpenAI and Anthropic APIs.
+#[derive(Debug, Clone, Parser)]
+#[command(name = "stratad", version, args_override_self = true, allow_negative_numbers = true)]
+#[command(after_help = "A DURATION is seconds, or such as 90s or 10m. A SIZE is such as 512M or 1.5GiB.")]
+pub struct Settings {
+    /// A JSON file of settings, read again by a reload; flags override it
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+
+    /// A .gguf file, a Hugging Face folder, or owner/repo[:QUANT]
+    #[arg(long, help_heading = "Model", default_value = "ibm-granite/granite-3.1-1b-a400m-instruct:Q8_0")]
+    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub model: String,
+    /// The name that the APIs report [default: MODEL]
+    #[arg(long, help_heading = "Model", value_name = "NAME")]
+    pub model_name: Option<String>,
+    /// More names for /v1/models to list
+    #[arg(long, help_heading = "Model", value_name = "NAMES", value_delimiter = ',')]
+    pub aliases: Vec<String>,
+    /// Tokens per request, prompt and answer together [default: the model's own]
+    #[arg(long, help_heading = "Model", value_name = "TOKENS", value_parser = value_parser!(u32).range(2..))]
+    pub max_context: Option<u32>,
+    /// A Jinja file to use instead of the model's chat template
+    #[arg(long, help_heading = "Model", value_name = "FILE")]
+    pub chat_template: Option<PathBuf>,
+    /// Never download
+    #[arg(long, help_heading = "Model")]
+    pub offline: bool,
+
+    /// auto, cpu, cuda or cuda:N
+    #[arg(long, help_heading = "Engine", default_value = "auto", value_parser = values::device)]
+    pub device: Device,
+    /// Threads for arithmetic [default: the physical cores that stratad may use]
+    #[arg(long, help_heading = "Engine", value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
+    pub threads: Option<u16>,
+    /// Requests that are served together
+    #[arg(long, help_heading = "Engine", value_name = "N", default_value_t = 4)]
+    #[arg(value_parser = value_parser!(u16).range(1..=256))]
+    pub parallel: u16,
+    /// Requests that may wait behind those; more get a 429
+    #[arg(long, help_heading = "Engine", value_name = "N", default_value_t = 64)]
+    pub max_queue: u16,
+    /// The KV cache's format: f16, f32 or int8
+    #[arg(long, help_heading = "Engine", value_name = "FORMAT", default_value = "f16", value_parser = values::kv)]
+    pub(super) kv: Kv,
+    /// Memory for cached prompts that no request is using
+    #[arg(long, help_heading = "Engine", value_name = "SIZE", default_value = "2GiB", value_parser = values::size)]
+    pub cache_ram: u64,
+    /// Experts to keep in VRAM: auto, off, a count or a SIZE
+    #[arg(long, help_heading = "Engine", value_name = "HOW_MANY", default_value = "auto")]
+    #[arg(value_parser = values::expert_cache)]
+    pub expert_cache: ExpertCache,
+    /// VRAM that --expert-cache auto leaves to other programs
+    #[arg(long, help_heading = "Engine", value_name = "SIZE", default_value = "700MiB", value_parser = values::size)]
+    pub vram_reserve: u64,
+    /// Treat the GPU as if it had no more memory than this
+    #[arg(long, help_heading = "Engine", value_name = "SIZE", value_parser = values::size)]
+    pub vram_limit: Option<u64>,
+    /// Speculative decoding; this version has none, so auto is the same as off
+    #[arg(long, help_heading = "Engine", value_name = "MODE", default_value = "auto", value_parser = ["auto", "off"])]
+    speculate: String,
+
+    /// The address to listen on
+    #[arg(long, help_heading = "Network", default_value = "127.0.0.1")]
+    pub host: String,
+    /// 0 takes any free port
+    #[arg(long, help_heading = "Network", default_value_t = 8080)]
+    pub port: u16,
+    /// The admin socket [default: $XDG_RUNTIME_DIR/strata/stratad-PORT.sock]
+    #[arg(long, help_heading = "Network", value_name = "PATH")]
+    pub socket: Option<PathBuf>,
+    /// Keys that clients must send, separated by commas
+    #[arg(long, help_heading = "Network", value_name = "KEYS", value_delimiter = ',')]
+    #[arg(env = "STRATA_API_KEY", hide_env_values = true)]
+    pub api_key: Vec<String>,
+    /// A file with one key on each line
+    #[arg(long, help_heading = "Network", value_name = "FILE")]
+    pub(super) api_key_file: Option<PathBuf>,
+    /// Ignore the keys in the environment and the config file
+    #[arg(long, help_heading = "Network")]
+    pub(super) no_api_key: bool,
+    /// Host names under which the status routes answer, besides localhost and IP addresses
+    #[arg(long, help_heading = "Network", value_name = "NAMES", value_delimiter = ',', env = "STRATA_ALLOWED_HOSTS")]
+    pub allowed_hosts: Vec<String>,
+    /// Web pages that may call this server, such as https://chat.example.com
+    #[arg(long, help_heading = "Network", value_name = "ORIGINS", value_delimiter = ',', value_parser = values::origin)]
+    pub trusted_origins: Vec<String>,
+
+    /// Load at the first request instead of at the start
+    #[arg(long, help_heading = "Lifecycle")]
+    pub lazy: bool,
+    /// Unload after this long without a request
+    #[arg(long, help_heading = "Lifecycle", value_name = "DURATION", value_parser = values::duration)]
+    pub idle_unload: Option<Duration>,
+    /// How long the engine has between SIGTERM and SIGKILL
+    #[arg(long, help_heading = "Lifecycle", value_name = "DURATION", value_parser = values::duration)]
+    #[arg(default_value = "3s", alias = "shutdown-timeout")]
+    pub stop_timeout: Duration,
+    /// How long running requests may delay a reload or an unload
+    #[arg(long, help_heading = "Lifecycle", value_name = "DURATION", value_parser = values::duration)]
+    #[arg(default_value = "10m")]
+    pub drain_timeout: Duration,
+    /// Kill an engine that has work and makes no progress for this long; 0 never does
+    #[arg(long, help_heading = "Lifecycle", value_name = "DURATION", value_parser = values::duration)]
+    #[arg(default_value = "60s")]
+    pub hang_timeout: Duration,
+    /// Load even if the memory seems not to be there
+    #[arg(long, help_heading = "Lifecycle")]
+    pub no_memory_check: bool,
+    /// A shell command that must succeed before each load
+    #[arg(long, help_heading = "Lifecycle", value_name = "COMMAND")]
+    pub before_load: Option<String>,
+    /// Start this instead of stratad itself, with the arguments that make stratad the engine
+    #[arg(long, help_heading = "Lifecycle", value_name = "PATH")]
+    pub engine_program: Option<PathBuf>,
+
+    // These two are for command lines that were written for the Python server.
+    #[arg(long, hide = true, value_parser = values::engine)]
+    pub(super) engine: Option<()>,
+    #[arg(long, hide = true, value_delimiter = ',')]
+    pub(super) gpu: Vec<usize>,
+
+    #[arg(skip)]
+    pub template_text: Option<String>,
+    #[arg(skip)]
+    pub replies: ReplyDefaults,
+    #[arg(skip)]
+    pub engine_env: Vec<(String, String)>,
+}

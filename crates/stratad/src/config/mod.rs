@@ -1,0 +1,158 @@
+//! The daemon's settings: flags first, then the environment, then the config file.
+//!
+//! The file's keys are turned into flags, so both share one parser, one set of defaults and one `--help`.
+
+mod file;
+mod flags;
+mod replies;
+mod values;
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use clap::parser::ValueSource;
+use clap::{Arg, ArgMatches, Command, CommandFactory, FromArgMatches};
+use strata_core::protocol::engine::KvFormat;
+
+pub use self::flags::Settings;
+pub use self::replies::ReplyDefaults;
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+/// The Python server's, for command lines that were written for it.
+const UPSTREAM_PORT: u16 = 8095;
+
+/// The Python server's flags that are accepted with a warning, and whether each takes a value.
+const SKIPPED_FLAGS: [(&str, bool); 16] = [
+    ("api-monitor", false),
+    ("batch-groups", true),
+    ("fit-max-tokens", false),
+    ("mcp-config", true),
+    ("min-free-vram-mib", true),
+    ("mmproj", true),
+    ("mtp", true),
+    ("no-fit-max-tokens", false),
+    ("open", false),
+    ("queue-timeout", true),
+    ("ready-file", true),
+    ("replicas", true),
+    ("slot-save-path", true),
+    ("split-serve", false),
+    ("tokenizer", true),
+    ("vision", false),
+];
+
+/// Flags that set the same thing, so that one on the command line overrides all of them in the file.
+const RIVALS: [&[&str]; 2] = [&["api_key", "api_key_file", "no_api_key"], &["device", "gpu"]];
+
+pub fn command() -> Command {
+    let skipped = SKIPPED_FLAGS.map(|(name, takes_value)| {
+        let flag = Arg::new(name).long(name).hide(true);
+        if takes_value { flag } else { flag.action(clap::ArgAction::SetTrue) }
+    });
+    Settings::command().args(skipped)
+}
+
+/// Reads every file that the command line names, so a reload calls it again. Logs what will not be honoured.
+pub fn load(command_line: &[OsString]) -> Result<Settings, String> {
+    let parse = |words: &[OsString]| command().try_get_matches_from(words).map_err(|error| first_line(&error));
+    let given = parse(command_line)?;
+    let mut file = file::Contents::default();
+    if let Some(path) = given.get_one::<std::path::PathBuf>("config") {
+        file = file::read(&read_text(path)?, path).map_err(|problem| format!("{}: {problem}", path.display()))?;
+    }
+    let from_file =
+        file.flags.iter().filter(|flag| !is_overridden(&flag.id, &given)).map(|flag| flag.word.clone().into());
+    let words: Vec<_> =
+        command_line.iter().take(1).cloned().chain(from_file).chain(command_line[1..].to_vec()).collect();
+    let matches = parse(&words)?;
+    let mut settings = Settings::from_arg_matches(&matches).map_err(|error| first_line(&error))?;
+
+    let skipped = SKIPPED_FLAGS.iter().filter(|(name, _)| is_set(&matches, name)).map(|(name, _)| format!("--{name}"));
+    file.skipped.extend(skipped);
+    if !file.skipped.is_empty() {
+        tracing::warn!("skipped, because this version of Strata has no such feature: {}", file.skipped.join(", "));
+    }
+    for (typo, nearest) in &file.typos {
+        tracing::warn!("skipped the unknown setting {typo}; did you mean {nearest}?");
+    }
+    if let Some(asked) = &settings.kv.replaces {
+        tracing::warn!("there is no KV format {asked} here, so int8 is used");
+    }
+    if settings.engine.is_some() && !is_set(&matches, "port") {
+        settings.port = UPSTREAM_PORT;
+    }
+    settings.replies = file.replies;
+    settings.engine_env = file.engine_env;
+    settings.template_text = settings.chat_template.as_deref().map(read_text).transpose()?;
+    settings.resolve_gpu();
+    settings.resolve_keys(&given)?;
+    Ok(settings)
+}
+
+impl Settings {
+    pub fn served_name(&self) -> &str {
+        self.model_name.as_deref().unwrap_or(&self.model)
+    }
+
+    pub fn kv_format(&self) -> KvFormat {
+        self.kv.format
+    }
+
+    /// The Python server's setup writes `"gpu": 0` whatever the machine, so that one means "the first, if any".
+    fn resolve_gpu(&mut self) {
+        if self.gpu.len() > 1 {
+            tracing::warn!("Strata runs on one GPU, so only the first of those listed is used");
+        }
+        if let Some(&index @ 1..) = self.gpu.first() {
+            self.device = strata_core::protocol::engine::Device::Cuda(index);
+        }
+    }
+
+    fn resolve_keys(&mut self, given: &ArgMatches) -> Result<(), String> {
+        if let Some(path) = &self.api_key_file {
+            let text = read_text(path)?;
+            if text.trim().is_empty() {
+                return Err(format!("{} holds no API key; put one on each line", path.display()));
+            }
+            self.api_key.extend(text.lines().map(String::from));
+        }
+        self.api_key = self.api_key.iter().map(|key| key.trim().to_owned()).filter(|key| !key.is_empty()).collect();
+        // A script's unset variable must not leave the server open.
+        if self.api_key.is_empty() && given.value_source("api_key") == Some(ValueSource::CommandLine) {
+            return Err("--api-key is empty; give a key, or pass --no-api-key to run without one".into());
+        }
+        if self.no_api_key {
+            self.api_key.clear();
+        }
+        Ok(())
+    }
+}
+
+fn is_set(matches: &ArgMatches, id: &str) -> bool {
+    match matches.value_source(id) {
+        Some(ValueSource::CommandLine) => true,
+        Some(ValueSource::EnvVariable) => matches.get_raw(id).into_iter().flatten().any(|value| !value.is_empty()),
+        _ => false,
+    }
+}
+
+fn is_overridden(id: &str, given: &ArgMatches) -> bool {
+    let rivals = RIVALS.into_iter().find(|rivals| rivals.contains(&id));
+    rivals.unwrap_or(&[id]).iter().any(|id| is_set(given, id))
+}
+
+fn first_line(error: &clap::Error) -> String {
+    error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ").into()
+}
+
+fn read_text(path: &Path) -> Result<String, String> {
+    use std::io::Read;
+    let mut bytes = Vec::new();
+    (std::fs::File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)))
+        .map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+    match encoding_rs::UTF_8.decode(&bytes) {
+        _ if bytes.len() as u64 > MAX_FILE_BYTES => Err(format!("{} is over the limit of 1 MiB", path.display())),
+        (text, _, false) => Ok(text.into_owned()),
+        (_, _, true) => Err(format!("{} is not UTF-8 text; save it as UTF-8", path.display())),
+    }
+}

@@ -1,0 +1,111 @@
+//! Who may call the TCP port.
+//!
+//! A browser runs any site's code against localhost. It names that site in `Origin`, except in a GET to the site's
+//! own name, which DNS rebinding can point here; then `Host` gives it away.
+
+use std::net::{IpAddr, SocketAddr};
+
+use axum::extract::{Request, State};
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use subtle::ConstantTimeEq;
+
+use super::body::refuse;
+use super::connections::LocalAddress;
+use super::state::{HEALTH_ROUTES, LOAD_ROUTES, UNLOAD_ROUTES};
+use crate::config::Settings;
+use crate::error::ApiError;
+use crate::lifecycle::Handle;
+
+/// Middleware.
+pub async fn guard(State(lifecycle): State<Handle>, request: Request, next: Next) -> Response {
+    let setup = lifecycle.setup();
+    let origin = request.headers().get(header::ORIGIN).cloned();
+    if let Some(origin) = origin.as_ref().map(|origin| origin.to_str().unwrap_or_default().to_lowercase())
+        && !is_trusted(&origin, request.extensions().get::<LocalAddress>().map(|local| local.0), &setup.settings)
+    {
+        let problem = format!("pages from {origin} may not call this server; add the origin to --trusted-origins");
+        return refuse(request, ApiError::Forbidden(problem)).await;
+    }
+    let verdict = check_host(&request, &setup.settings).and_then(|()| check_key(&request, &setup.settings));
+    drop(setup);
+    let mut response = match verdict {
+        _ if request.method() == Method::OPTIONS => preflight(request.headers()),
+        Ok(()) => next.run(request).await,
+        Err(error) => refuse(request, error).await,
+    };
+    let headers = response.headers_mut();
+    headers.append(header::VARY, HeaderValue::from_static("Origin"));
+    if let Some(origin) = origin {
+        headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+        headers.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("*"));
+    }
+    response
+}
+
+fn is_trusted(origin: &str, local: Option<SocketAddr>, settings: &Settings) -> bool {
+    if settings.trusted_origins.iter().any(|trusted| trusted == origin || trusted == "*") {
+        return true;
+    }
+    let Some(uri) = origin.parse::<Uri>().ok().filter(|uri| uri.scheme().is_some()) else { return false };
+    let host = uri.host().unwrap_or_default();
+    let port = uri.port_u16().unwrap_or(if uri.scheme_str() == Some("https") { 443 } else { 80 });
+    let local = local.filter(|local| local.port() == port);
+    match ip_address(host) {
+        Some(ip) => ip.is_loopback() || local.is_some_and(|local| local.ip().to_canonical() == ip),
+        None => is_localhost(host) || (local.is_some() && is_listed(host, settings)),
+    }
+}
+
+/// Proxies forward their own `Host`, so the APIs take any. What shows or changes the daemon's state does not.
+fn check_host(request: &Request, settings: &Settings) -> Result<(), ApiError> {
+    let path = request.uri().path();
+    let is_api = match *request.method() {
+        Method::POST => !LOAD_ROUTES.contains(&path) && !UNLOAD_ROUTES.contains(&path),
+        _ => HEALTH_ROUTES.contains(&path) || path.trim_start_matches("/v1").starts_with("/models"),
+    };
+    let Some(named) = request.headers().get(header::HOST).filter(|_| !is_api) else { return Ok(()) };
+    let authority = Authority::try_from(named.as_bytes()).ok();
+    let host = authority.as_ref().map_or("", Authority::host).trim_end_matches('.').to_lowercase();
+    let any = settings.allowed_hosts.iter().any(|allowed| allowed == "*");
+    if any || ip_address(&host).is_some() || is_localhost(&host) || is_listed(&host, settings) {
+        return Ok(());
+    }
+    Err(ApiError::Forbidden(format!("{path} is not served under the name {host:?}; add it to --allowed-hosts")))
+}
+
+fn check_key(request: &Request, settings: &Settings) -> Result<(), ApiError> {
+    let text = |name| request.headers().get(name).map(HeaderValue::as_bytes);
+    let bearer = text("authorization").and_then(|value| value.split_at_checked(7));
+    let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer ")).map(|(_, key)| key);
+    let known = |sent: &[u8]| settings.api_key.iter().any(|key| key.as_bytes().ct_eq(sent.trim_ascii()).into());
+    let open = settings.api_key.is_empty() || HEALTH_ROUTES.contains(&request.uri().path());
+    if open || bearer.into_iter().chain(text("x-api-key")).any(known) { Ok(()) } else { Err(ApiError::Unauthorized) }
+}
+
+fn preflight(asked: &HeaderMap) -> Response {
+    let fixed = [
+        ("access-control-allow-methods", "GET, POST, OPTIONS"),
+        ("access-control-allow-private-network", "true"),
+        ("access-control-max-age", "600"),
+    ];
+    let allowed = asked.get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
+    (StatusCode::NO_CONTENT, fixed, allowed.map(|names| [(header::ACCESS_CONTROL_ALLOW_HEADERS, names)]), ())
+        .into_response()
+}
+
+fn ip_address(host: &str) -> Option<IpAddr> {
+    host.trim_matches(['[', ']']).parse().ok().map(|ip: IpAddr| ip.to_canonical())
+}
+
+fn is_localhost(host: &str) -> bool {
+    host == "localhost" || host.ends_with(".localhost")
+}
+
+/// An entry may carry a port, which is not compared.
+fn is_listed(host: &str, settings: &Settings) -> bool {
+    let names = settings.allowed_hosts.iter().filter_map(|entry| entry.trim().parse::<Uri>().ok());
+    names.into_iter().any(|entry| entry.host().is_some_and(|name| name.eq_ignore_ascii_case(host)))
+}

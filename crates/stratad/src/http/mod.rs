@@ -1,0 +1,63 @@
+//! The HTTP server around the APIs: connections, access, and the routes that tell or change the state.
+
+mod access;
+mod body;
+mod connections;
+mod state;
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Once;
+
+use axum::Router;
+use axum::extract::DefaultBodyLimit;
+use axum::http::Uri;
+use axum::middleware::{from_fn, from_fn_with_state};
+
+pub use self::body::parse_json;
+pub use self::connections::serve;
+use crate::config::Settings;
+use crate::error::ApiError;
+use crate::lifecycle::Handle;
+use crate::requests::{self, RequestLog};
+use crate::service::Service;
+use crate::{admin, api};
+
+/// The routes for the TCP port, and those for the admin socket, which its file mode guards.
+pub fn routers(lifecycle: &Handle) -> (Router, Router) {
+    let log = RequestLog::default();
+    let track = from_fn_with_state(log.clone(), requests::track);
+    let shared = (api::routes().with_state(Service::new(lifecycle.clone())))
+        .merge(state::routes().with_state(lifecycle.clone()))
+        .fallback(async |uri: Uri| ApiError::NotFound(format!("there is no route {}", uri.path())))
+        .method_not_allowed_fallback(async || ApiError::MethodNotAllowed)
+        .layer(DefaultBodyLimit::disable())
+        .layer(from_fn(body::receive));
+    let public = shared.clone().layer(from_fn_with_state(lifecycle.clone(), access::guard)).layer(track.clone());
+    (public, shared.layer(track).merge(admin::routes(lifecycle.clone(), log)))
+}
+
+pub fn warn_if_open(address: SocketAddr, settings: &Settings) {
+    if !address.ip().to_canonical().is_loopback() && settings.api_key.is_empty() {
+        tracing::warn!("NO API KEY: anyone who can reach {address} can use and unload the model; set --api-key");
+    }
+}
+
+/// Shows a newcomer what to try, once.
+pub fn greet(mut address: SocketAddr, settings: &Settings) {
+    static GREETED: Once = Once::new();
+    GREETED.call_once(|| {
+        if address.ip().is_unspecified() {
+            address.set_ip(if address.is_ipv4() {
+                IpAddr::V4(Ipv4Addr::LOCALHOST)
+            } else {
+                Ipv6Addr::LOCALHOST.into()
+            });
+        }
+        let key = if settings.api_key.is_empty() { "" } else { r#" -H "Authorization: Bearer $STRATA_API_KEY""# };
+        let body = r#"{"messages": [{"role": "user", "content": "Hello!"}]}"#;
+        tracing::info!("ready; try `strata chat`, or:");
+        tracing::info!(
+            "curl http://{address}/v1/chat/completions{key} -H 'Content-Type: application/json' -d '{body}'"
+        );
+    });
+}

@@ -1,0 +1,100 @@
+//! How the rest of the daemon talks to the supervisor.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use strata_core::protocol::admin::Status;
+use tokio::sync::{mpsc, oneshot, watch};
+
+use super::jobs::Submission;
+use super::machine::Id;
+use crate::error::ApiError;
+use crate::setup::{Model, Setup};
+
+pub enum Request {
+    /// Without a submission this only waits for the engine, for a caller that has no model to tokenize with yet.
+    Generate(Option<Submission>),
+    Load,
+    Switch {
+        model: String,
+        force: bool,
+    },
+    Unload {
+        force: bool,
+    },
+    Reload {
+        force: bool,
+    },
+}
+
+pub enum Grant {
+    Done,
+    /// The engine is ready, but the job has to be made for this model.
+    OtherModel(Arc<Model>),
+}
+
+pub(super) type Reply = oneshot::Sender<Result<Grant, ApiError>>;
+
+pub(super) enum Message {
+    Ask(Id, Request, Reply),
+    Withdraw(Id),
+    Stop,
+}
+
+/// What the supervisor last published.
+#[derive(Clone)]
+pub(super) struct View {
+    pub status: Status,
+    pub setup: Arc<Setup>,
+}
+
+#[derive(Clone)]
+pub struct Handle {
+    pub(super) messages: mpsc::UnboundedSender<Message>,
+    pub(super) view: watch::Receiver<View>,
+}
+
+/// A request's place in the queue, and then its job. Dropping it gives up either.
+pub struct Ticket {
+    id: Id,
+    messages: mpsc::UnboundedSender<Message>,
+}
+
+pub(super) fn next_id() -> Id {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+impl Handle {
+    pub async fn ask(&self, request: Request) -> Result<(Grant, Ticket), ApiError> {
+        let ticket = Ticket { id: next_id(), messages: self.messages.clone() };
+        let (reply, answer) = oneshot::channel();
+        self.messages.send(Message::Ask(ticket.id, request, reply)).map_err(|_| ApiError::Stopping)?;
+        Ok((answer.await.map_err(|_| ApiError::Stopping)??, ticket))
+    }
+
+    pub fn stop(&self) {
+        let _already_stopped = self.messages.send(Message::Stop);
+    }
+
+    pub fn status(&self) -> Status {
+        let View { mut status, setup } = self.view.borrow().clone();
+        status.max_context = setup.known_model().map(|model| model.max_context);
+        status
+    }
+
+    pub fn setup(&self) -> Arc<Setup> {
+        self.view.borrow().setup.clone()
+    }
+
+    /// Also resolves once the supervisor has ended.
+    pub async fn until(&self, condition: impl Fn(&Status) -> bool) {
+        let _ended = self.view.clone().wait_for(|view| condition(&view.status)).await.is_err();
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        let _already_stopped = self.messages.send(Message::Withdraw(self.id));
+    }
+}

@@ -1,0 +1,93 @@
+//! The jobs that the engine has, and the buffers between it and their readers.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use strata_core::protocol::admin::RunningJob;
+use strata_core::protocol::engine::{Job, JobEvent, JobId};
+use tokio::sync::mpsc;
+
+use crate::error::ApiError;
+use crate::service::Place;
+use crate::setup::Model;
+
+/// A reader that falls this many tokens behind loses its job. The engine never waits for one.
+const BUFFERED_TOKENS: usize = 16_384;
+
+type Delivery = Result<(Instant, JobEvent), ApiError>;
+
+/// A job's events with their times of arrival. The last is `Finished`, `Failed` or an error.
+pub type Inlet = mpsc::Receiver<Delivery>;
+
+pub struct Submission {
+    pub(super) model: Arc<Model>,
+    job: Box<Job>,
+    outlet: mpsc::Sender<Delivery>,
+    place: Arc<Place>,
+}
+
+impl Submission {
+    /// The `place` in the queue is held until the job ends, however long its reader takes.
+    pub fn new(model: Arc<Model>, job: Job, place: Arc<Place>) -> (Self, Inlet) {
+        let (outlet, inlet) = mpsc::channel(BUFFERED_TOKENS);
+        (Self { model, job: Box::new(job), outlet, place }, inlet)
+    }
+}
+
+struct Entry {
+    outlet: mpsc::Sender<Delivery>,
+    started: bool,
+    counts: RunningJob,
+    _place: Arc<Place>,
+}
+
+#[derive(Default)]
+pub struct Jobs(BTreeMap<JobId, Entry>);
+
+impl Jobs {
+    pub fn add(&mut self, id: JobId, Submission { job, outlet, place, .. }: Submission) -> Box<Job> {
+        let counts = RunningJob { prompt_tokens: job.prompt.len(), generated_tokens: 0 };
+        self.0.insert(id, Entry { outlet, started: false, counts, _place: place });
+        job
+    }
+
+    pub fn remove(&mut self, id: JobId) -> bool {
+        self.0.remove(&id).is_some()
+    }
+
+    /// Returns whether the job has to be cancelled.
+    #[must_use]
+    pub fn deliver(&mut self, id: JobId, event: JobEvent) -> bool {
+        let Some(entry) = self.0.get_mut(&id) else { return false };
+        let last = matches!(event, JobEvent::Finished(_) | JobEvent::Failed(_));
+        entry.started = true;
+        entry.counts.generated_tokens += usize::from(matches!(event, JobEvent::Token { .. }));
+        // The buffer's last place is kept for the job's end, so that there is always room to say what happened.
+        let overflow = !last && entry.outlet.capacity() <= 1;
+        let _reader_gone =
+            entry.outlet.try_send(if overflow { Err(ApiError::SlowReader) } else { Ok((Instant::now(), event)) });
+        if last || overflow {
+            self.0.remove(&id);
+        }
+        overflow
+    }
+
+    pub fn end_all(&mut self, running: &ApiError, queued: &ApiError) {
+        for entry in std::mem::take(&mut self.0).into_values() {
+            let _reader_gone = entry.outlet.try_send(Err(if entry.started { running } else { queued }.clone()));
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn running(&self) -> Vec<RunningJob> {
+        self.0.values().filter(|entry| entry.started).map(|entry| entry.counts).collect()
+    }
+
+    pub fn queued(&self) -> usize {
+        self.0.values().filter(|entry| !entry.started).count()
+    }
+}

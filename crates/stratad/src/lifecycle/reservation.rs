@@ -1,0 +1,100 @@
+//! Each engine's claim on memory: a file with its budget, which it keeps locked for life. The kernel frees a dying
+//! process's locks only after its memory, so an unlocked file means that the memory is back.
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use strata_core::memory::{figure, proc_file};
+
+#[derive(Serialize, Deserialize)]
+struct Claim {
+    budget_bytes: u64,
+    daemon_pid: u32,
+    engine_pid: Option<u32>,
+}
+
+/// The daemon's side: the file exists as long as this does.
+pub struct Reservation(PathBuf);
+
+/// Another daemon's engine.
+pub enum Neighbour {
+    Running {
+        pid: u32,
+        unused_bytes: u64,
+    },
+    /// Its memory is about to come back.
+    Dying,
+}
+
+impl Reservation {
+    /// Call this only under the load lock, which keeps others from taking the file for stale before its engine locks it.
+    pub fn create(folder: &Path, budget_bytes: u64) -> io::Result<Self> {
+        let path = folder.join(format!("engine-{:016x}.lock", fastrand::u64(..)));
+        write(&path, &Claim { budget_bytes, daemon_pid: std::process::id(), engine_pid: None })?;
+        Ok(Self(path))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn is_held(&self) -> bool {
+        is_locked(&self.0)
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        let _already_gone = fs::remove_file(&self.0);
+    }
+}
+
+/// The engine's side.
+pub fn hold_for_life(path: &Path) -> io::Result<()> {
+    let file = File::open(path)?;
+    file.lock()?;
+    write(path, &Claim { engine_pid: Some(std::process::id()), ..read(path)? })?;
+    std::mem::forget(file);
+    Ok(())
+}
+
+/// Call this only under the load lock. It removes the files of engines that are gone.
+pub fn neighbours(folder: &Path) -> io::Result<Vec<Neighbour>> {
+    let mut found = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        if !entry.file_name().as_encoded_bytes().starts_with(b"engine-") {
+            continue;
+        }
+        if is_locked(&entry.path()) {
+            found.push(running(&entry.path()).unwrap_or(Neighbour::Dying));
+        } else {
+            let _already_gone = fs::remove_file(entry.path());
+        }
+    }
+    Ok(found)
+}
+
+fn running(path: &Path) -> Option<Neighbour> {
+    // A process that has begun to exit shows no memory figures.
+    let anonymous_bytes = |pid| figure(&proc_file(pid, "status"), "RssAnon:");
+    let claim = read(path).ok()?;
+    let pid = claim.engine_pid?;
+    anonymous_bytes(claim.daemon_pid)?;
+    Some(Neighbour::Running { pid, unused_bytes: claim.budget_bytes.saturating_sub(anonymous_bytes(pid)?) })
+}
+
+fn is_locked(path: &Path) -> bool {
+    File::open(path).is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
+}
+
+fn read(path: &Path) -> io::Result<Claim> {
+    Ok(serde_json::from_slice(&fs::read(path)?)?)
+}
+
+fn write(path: &Path, claim: &Claim) -> io::Result<()> {
+    fs::write(path, serde_json::to_vec(claim)?)
+}

@@ -1,0 +1,443 @@
+//! The task that owns the lifecycle: it turns what happens into the machine's events, and carries out its actions.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use rustix::process::Signal;
+use strata_core::protocol::admin::{State, Status};
+use strata_core::protocol::engine::{EngineStats, FromEngine, JobEvent, ToEngine, VERSION};
+use strata_core::terminal::describe;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
+
+use super::admission::{Admission, admit};
+use super::handle::{Grant, Handle, Message, Reply, Request, View, next_id};
+use super::jobs::Jobs;
+use super::machine::{Action, Answer, Event, Id, Machine, Notice, Reason, Timer, Want};
+use super::notify::Notifier;
+use super::process::{Process, Report};
+use super::pulse::Pulse;
+use crate::error::ApiError;
+use crate::progress::Reporter;
+use crate::setup::{Model, Setup};
+use crate::{http, log};
+
+const TICK: Duration = Duration::from_millis(200);
+const HOLD: Duration = Duration::from_secs(1);
+const REAP_LIMIT: Duration = Duration::from_secs(60);
+const MAX_BACKOFF: Duration = Duration::from_secs(30);
+
+pub struct Supervisor {
+    machine: Machine,
+    first_actions: Vec<Action>,
+    setup: Arc<Setup>,
+    address: SocketAddr,
+    messages: mpsc::UnboundedReceiver<Message>,
+    view: watch::Sender<View>,
+    notifier: Notifier,
+    waiters: HashMap<Id, (Request, Reply)>,
+    jobs: Jobs,
+    /// Work under way. Dropping it calls it off, so no result can arrive late.
+    check: Option<BoxFuture<'static, Result<Arc<Setup>, String>>>,
+    admitting: Option<BoxFuture<'static, Result<Admission, String>>>,
+    admission: Option<Admission>,
+    engine: Option<Engine>,
+    timer: Option<(Timer, Option<Instant>)>,
+    /// When the present admission, load or run began.
+    since: Instant,
+    starts: u64,
+    last_error: Option<String>,
+    reload_error: String,
+    exit: Option<bool>,
+}
+
+struct Engine {
+    process: Process,
+    model: Arc<Model>,
+    /// The load lock and the load's progress, which end together.
+    loading: Option<(File, Reporter)>,
+    /// It has been signalled, so its end is no news.
+    doomed: bool,
+    pulse: Pulse,
+    device: Option<String>,
+    stats: Option<EngineStats>,
+}
+
+impl Supervisor {
+    /// From here on, signals are the supervisor's.
+    pub fn new(setup: Arc<Setup>, address: SocketAddr) -> std::io::Result<(Self, Handle)> {
+        let (sender, messages) = mpsc::unbounded_channel();
+        for kind in [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()] {
+            let (mut arrivals, sender) = (signal(kind)?, sender.clone());
+            tokio::spawn(async move {
+                while arrivals.recv().await.is_some() {
+                    let reload = Message::Ask(next_id(), Request::Reload { force: false }, oneshot::channel().0);
+                    let _stopped = sender.send(if kind == SignalKind::hangup() { reload } else { Message::Stop });
+                }
+            });
+        }
+        let (view, viewer) = watch::channel(View { status: Status::default(), setup: setup.clone() });
+        let (machine, first_actions) = Machine::start(setup.settings.lazy);
+        let mut supervisor = Self {
+            machine,
+            first_actions,
+            setup,
+            address,
+            messages,
+            view,
+            notifier: Notifier::from_environment(),
+            waiters: HashMap::new(),
+            jobs: Jobs::default(),
+            check: None,
+            admitting: None,
+            admission: None,
+            engine: None,
+            timer: None,
+            since: Instant::now(),
+            starts: 0,
+            last_error: None,
+            reload_error: String::new(),
+            exit: None,
+        };
+        supervisor.publish();
+        Ok((supervisor, Handle { messages: sender, view: viewer }))
+    }
+
+    /// Returns when no engine exists and none ever will, with whether that was asked for. Run it on the main thread.
+    pub async fn run(mut self) -> bool {
+        let first_actions = std::mem::take(&mut self.first_actions);
+        self.perform(first_actions);
+        let mut ticks = interval(TICK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            if let Some(success) = self.exit {
+                self.notifier.flush();
+                return success;
+            }
+            let deadline = self.timer.and_then(|(_, deadline)| deadline);
+            tokio::select! {
+                Some(message) = self.messages.recv() => self.on_message(message),
+                report = when(self.engine.as_mut().map(|engine| engine.process.next())) => self.on_report(report),
+                result = when(self.admitting.as_mut()) => self.on_admission(result),
+                result = when(self.check.as_mut()) => self.on_check(result),
+                () = when(deadline.map(sleep_until)) => {
+                    self.timer = None;
+                    self.step(Event::Timer);
+                }
+                _ = ticks.tick() => self.on_tick(),
+            }
+            if self.machine.is_busy() && self.jobs.is_empty() {
+                self.step(Event::Idle);
+            }
+        }
+    }
+
+    fn on_message(&mut self, message: Message) {
+        match message {
+            Message::Ask(id, request, reply) => {
+                let want = match request {
+                    Request::Generate(_) => Want::Serve,
+                    Request::Load => Want::Load,
+                    Request::Switch { force, .. } => Want::Reload { force, load: true },
+                    Request::Unload { force } => Want::Unload { force },
+                    Request::Reload { force } => Want::Reload { force, load: false },
+                };
+                self.waiters.insert(id, (request, reply));
+                self.step(Event::Ask(id, want));
+            }
+            Message::Withdraw(id) if self.jobs.remove(id) => {
+                self.send(ToEngine::Cancel(id));
+                self.publish();
+            }
+            Message::Withdraw(id) => {
+                if let Some((Request::Generate(_) | Request::Load | Request::Unload { .. }, _)) = self.waiters.get(&id)
+                {
+                    self.waiters.remove(&id);
+                    self.step(Event::Withdraw(id));
+                }
+            }
+            Message::Stop => self.step(Event::Stop),
+        }
+    }
+
+    fn on_admission(&mut self, result: Result<Admission, String>) {
+        self.admitting = None;
+        match result {
+            Ok(admission) => {
+                self.admission = Some(admission);
+                self.step(Event::Admitted);
+            }
+            Err(cause) => self.fail(cause, Event::StartFailed { after: self.since.elapsed() }),
+        }
+    }
+
+    fn on_check(&mut self, result: Result<Arc<Setup>, String>) {
+        self.check = None;
+        let good = result.is_ok();
+        match result {
+            Ok(setup) => {
+                http::warn_if_open(self.address, &setup.settings);
+                self.setup = setup;
+            }
+            Err(cause) => {
+                self.reload_error = format!("the reload was refused, and nothing has changed: {cause}");
+                tracing::error!("{}", self.reload_error);
+                if self.machine.state() != State::Failed {
+                    self.last_error = Some(self.reload_error.clone());
+                }
+            }
+        }
+        self.step(Event::Checked { good });
+    }
+
+    fn on_report(&mut self, report: Report) {
+        match report {
+            Report::Message(message) => self.on_engine_message(message),
+            Report::Broke(cause) => self.broke(cause),
+            Report::Exited { cause, signalled } => {
+                let event = Event::EngineExited { signalled, after: self.since.elapsed() };
+                if self.engine.take().is_some_and(|engine| engine.doomed) {
+                    tracing::info!("the engine has ended");
+                    self.step(event);
+                } else {
+                    self.fail(cause, event);
+                }
+            }
+        }
+    }
+
+    fn on_engine_message(&mut self, message: FromEngine) {
+        let Some(engine) = self.engine.as_mut().filter(|engine| !engine.doomed) else { return };
+        engine.pulse.heard(&message);
+        match message {
+            FromEngine::Hello { version: VERSION } => engine.process.send(ToEngine::Load(engine.model.engine.clone())),
+            FromEngine::Hello { version } => {
+                self.broke(format!("the engine program speaks protocol {version}, but this stratad speaks {VERSION}"));
+            }
+            FromEngine::Progress(progress) => {
+                if let Some((_, reporter)) = &mut engine.loading {
+                    reporter.report(progress);
+                }
+            }
+            FromEngine::Ready(info) => {
+                for warning in &info.warnings {
+                    tracing::warn!("{warning}");
+                }
+                let (name, seconds) = (&engine.model.name, self.since.elapsed().as_secs_f32());
+                tracing::info!("loaded {name} in {seconds:.1} s, on {}", info.device);
+                (engine.loading, engine.device, self.since) = (None, Some(info.device), Instant::now());
+                self.step(Event::EngineReady);
+            }
+            FromEngine::Failed(cause) => self.broke(cause),
+            FromEngine::Heartbeat(beat) => engine.stats = Some(beat.stats),
+            FromEngine::Job(id, event) => {
+                let routine = matches!(event, JobEvent::Token { .. });
+                if self.jobs.deliver(id, event) {
+                    engine.process.send(ToEngine::Cancel(id));
+                }
+                if !routine {
+                    self.publish();
+                }
+            }
+        }
+    }
+
+    fn on_tick(&mut self) {
+        if let Some(engine) = self.engine.as_mut().filter(|engine| !engine.doomed) {
+            let has_work = engine.loading.is_some() || !self.jobs.is_empty();
+            if let Some(hang) = engine.pulse.tick(TICK, has_work, self.setup.settings.hang_timeout) {
+                self.broke(hang);
+            }
+        }
+        self.notifier.tick(self.machine.owes_ready());
+        self.publish();
+    }
+
+    fn broke(&mut self, cause: String) {
+        if self.engine.as_ref().is_some_and(|engine| !engine.doomed) {
+            self.fail(cause, Event::EngineBroke);
+        }
+    }
+
+    fn fail(&mut self, cause: String, event: Event) {
+        tracing::error!("{cause}");
+        self.last_error = Some(cause);
+        self.step(event);
+    }
+
+    fn step(&mut self, event: Event) {
+        let actions = self.machine.step(event);
+        self.perform(actions);
+    }
+
+    fn perform(&mut self, actions: Vec<Action>) {
+        if self.machine.timer() != self.timer.map(|(timer, _)| timer) {
+            self.timer =
+                self.machine.timer().map(|timer| (timer, self.duration(timer).map(|wait| Instant::now() + wait)));
+        }
+        // Whoever gets an answer must already see the state that explains it.
+        self.publish();
+        let mut spawn = false;
+        for action in actions {
+            match action {
+                Action::Answer(id, answer) => self.answer(id, answer),
+                Action::Check(id) => {
+                    let switch = match &self.waiters[&id].0 {
+                        Request::Switch { model, .. } => Some(model.clone()),
+                        _ => None,
+                    };
+                    self.check = Some(self.setup.clone().reread(switch).boxed());
+                }
+                Action::Admit => {
+                    (self.admitting, self.since) = (Some(admit(self.setup.clone()).boxed()), Instant::now())
+                }
+                Action::AbandonAdmission => self.admitting = None,
+                Action::Spawn => spawn = true,
+                Action::Terminate => self.signal(Signal::TERM),
+                Action::Kill => self.signal(Signal::KILL),
+                Action::EndJobs(reason) => self.end_jobs(reason),
+                Action::Notify(notice) => self.notify(notice),
+                Action::Exit { success } => self.exit = Some(success),
+            }
+        }
+        // Last, because a failure is an event of its own.
+        if spawn {
+            self.spawn();
+        }
+        self.publish();
+    }
+
+    fn duration(&self, timer: Timer) -> Option<Duration> {
+        let settings = &self.setup.settings;
+        match timer {
+            Timer::Idle => settings.idle_unload.filter(|wait| !wait.is_zero()),
+            Timer::Drain => Some(settings.drain_timeout),
+            Timer::Terminate => Some(settings.stop_timeout),
+            Timer::Reap => Some(REAP_LIMIT),
+            Timer::Hold => Some(HOLD),
+            Timer::Backoff { setbacks } => Some(Duration::from_secs(2 << setbacks).min(MAX_BACKOFF)),
+        }
+    }
+
+    fn spawn(&mut self) {
+        let Admission { model, load_lock, reservation } = self.admission.take().expect("`Spawn` follows `Admitted`");
+        self.since = Instant::now();
+        match Process::spawn(&self.setup.settings, reservation) {
+            Ok(process) => {
+                let mut reporter = self.setup.meter.reporter();
+                reporter.stage("starting the engine");
+                let (loading, pulse) = (Some((load_lock, reporter)), Pulse::default());
+                self.engine = Some(Engine { process, model, loading, doomed: false, pulse, device: None, stats: None });
+                self.starts += 1;
+            }
+            Err(cause) => self.fail(cause, Event::StartFailed { after: Duration::ZERO }),
+        }
+    }
+
+    fn answer(&mut self, id: Id, answer: Answer) {
+        let Some((request, reply)) = self.waiters.remove(&id) else { return };
+        let _asker_gone = reply.send(match answer {
+            Answer::Done => Ok(self.grant(id, request)),
+            Answer::Stopping => Err(ApiError::Stopping),
+            Answer::Unloaded => Err(ApiError::Unloaded),
+            Answer::BadReload => Err(ApiError::Conflict { code: "bad_config", message: self.reload_error.clone() }),
+            Answer::StartFailed => {
+                let retry_at = self.timer.and_then(|(_, deadline)| deadline).filter(|_| self.machine.is_backing_off());
+                let cause = self.last_error.clone().unwrap_or_default();
+                Err(ApiError::EngineStartFailed { cause, retry_after: retry_at.map(|at| at - Instant::now()) })
+            }
+            Answer::Stuck => {
+                let cause = "the old engine has not exited after SIGKILL; a driver or a disk is probably stuck".into();
+                Err(ApiError::EngineStartFailed { cause, retry_after: Some(REAP_LIMIT) })
+            }
+        });
+    }
+
+    fn grant(&mut self, id: Id, request: Request) -> Grant {
+        let (Request::Generate(submission), Some(engine)) = (request, &self.engine) else { return Grant::Done };
+        match submission.filter(|submission| Arc::ptr_eq(&submission.model, &engine.model)) {
+            Some(submission) => engine.process.send(ToEngine::Generate(id, self.jobs.add(id, submission))),
+            None => return Grant::OtherModel(engine.model.clone()),
+        }
+        Grant::Done
+    }
+
+    fn end_jobs(&mut self, reason: Reason) {
+        let died = ApiError::EngineDied(match reason {
+            Reason::Crash => self.last_error.clone().unwrap_or_default(),
+            Reason::Forced => "the engine was ended for an unload or a reload".into(),
+            Reason::Stop => "the engine was ended because the server is stopping".into(),
+        });
+        self.jobs.end_all(&died, if reason == Reason::Stop { &ApiError::Stopping } else { &died });
+    }
+
+    fn send(&self, message: ToEngine) {
+        if let Some(engine) = &self.engine {
+            engine.process.send(message);
+        }
+    }
+
+    fn signal(&mut self, signal: Signal) {
+        if let Some(engine) = &mut self.engine {
+            engine.doomed = true;
+            engine.process.signal(signal);
+        }
+    }
+
+    fn notify(&mut self, notice: Notice) {
+        match notice {
+            Notice::Ready => http::greet(self.address, &self.setup.settings),
+            Notice::Reloading => tracing::info!("reloading"),
+            Notice::Stopping => tracing::info!("stopping"),
+        }
+        self.notifier.notice(notice);
+    }
+
+    fn publish(&mut self) {
+        let (settings, engine, state) = (&self.setup.settings, self.engine.as_ref(), self.machine.state());
+        let waiting = self.waiters.values().filter(|(request, _)| matches!(request, Request::Generate(_))).count();
+        let status = Status {
+            state,
+            model: settings.served_name().into(),
+            aliases: settings.aliases.clone(),
+            max_context: None,
+            address: self.address.to_string(),
+            api_key: !settings.api_key.is_empty(),
+            pid: std::process::id(),
+            engine_pid: engine.map(|engine| engine.process.pid),
+            starts: self.starts,
+            last_error: self.last_error.clone(),
+            progress: self.setup.meter.read().filter(|_| state != State::Stopping),
+            device: engine.and_then(|engine| engine.device.clone()),
+            parallel: settings.parallel.into(),
+            running: self.jobs.running(),
+            queued: self.jobs.queued() + waiting,
+            engine: engine.and_then(|engine| engine.stats.clone()),
+            version: env!("CARGO_PKG_VERSION").into(),
+        };
+        let failed = state == State::Failed || self.exit == Some(false);
+        self.notifier.status(match (&status.progress, &status.last_error) {
+            (_, Some(error)) if failed => format!("failed: {error}"),
+            (Some(progress), _) => format!("{}: {}", state.name(), describe(progress)),
+            (None, _) => format!("{}: {} on {}", state.name(), status.model, status.address),
+        });
+        if status.progress != self.view.borrow().status.progress {
+            log::show_progress(status.progress.clone());
+        }
+        self.view.send_replace(View { status, setup: self.setup.clone() });
+    }
+}
+
+/// Never resolves without a future.
+async fn when<F: Future>(future: Option<F>) -> F::Output {
+    match future {
+        Some(future) => future.await,
+        None => std::future::pending().await,
+    }
+}

@@ -1,0 +1,124 @@
+//! The log of recent requests, with how each one really ended.
+
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, ready};
+use std::time::Instant;
+
+use axum::body::{Body, Bytes, HttpBody};
+use axum::extract::{Request, State};
+use axum::http::Method;
+use axum::middleware::Next;
+use axum::response::Response;
+use hyper::body::Frame;
+use strata_core::protocol::admin::{Failure, LoggedRequest, Outcome, Usage};
+
+use crate::error::ApiError;
+
+const KEPT: usize = 200;
+/// Routes and error messages can quote the client.
+const TEXT_CHARS: usize = 400;
+/// nginx's status for a client that left before it got one.
+const CLIENT_LEFT: u16 = 499;
+
+#[derive(Clone, Default)]
+pub struct RequestLog(Arc<Mutex<VecDeque<LoggedRequest>>>);
+
+/// Where a handler notes what the response's status cannot tell.
+#[derive(Clone, Default)]
+pub struct Record(Arc<Mutex<(Usage, Option<Failure>)>>);
+
+/// A request that is not over. Dropping it writes the entry, so no way out of a request goes unlogged.
+struct Open {
+    log: RequestLog,
+    record: Record,
+    route: String,
+    time: jiff::Timestamp,
+    arrival: Instant,
+    status: u16,
+    complete: bool,
+}
+
+impl RequestLog {
+    pub fn newest_first(&self) -> Vec<LoggedRequest> {
+        self.0.lock().expect("no holder panics").iter().cloned().collect()
+    }
+}
+
+impl Record {
+    pub fn fail(&self, error: &ApiError) {
+        let failure = Failure { code: error.code().into(), message: shortened(&error.to_string()) };
+        self.0.lock().expect("no holder panics").1 = Some(failure);
+    }
+
+    pub fn count(&self, usage: Usage) {
+        self.0.lock().expect("no holder panics").0 = usage;
+    }
+}
+
+/// Middleware that logs every POST.
+pub async fn track(State(log): State<RequestLog>, mut request: Request, next: Next) -> Response {
+    if request.method() != Method::POST {
+        return next.run(request).await;
+    }
+    let (record, route) = (Record::default(), shortened(request.uri().path()));
+    request.extensions_mut().insert(record.clone());
+    let (time, arrival) = (jiff::Timestamp::now(), Instant::now());
+    let mut open = Open { log, record, route, time, arrival, status: CLIENT_LEFT, complete: false };
+    let response = next.run(request).await;
+    open.status = response.status().as_u16();
+    if let Some(error) = response.extensions().get() {
+        open.record.fail(error);
+    }
+    open.complete = response.body().size_hint().exact().is_some();
+    if open.complete { response } else { response.map(|body| Body::new(Streaming { body, open: Some(open) })) }
+}
+
+struct Streaming {
+    body: Body,
+    open: Option<Open>,
+}
+
+impl HttpBody for Streaming {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
+        if let Some(mut open) = self.open.take_if(|_| frame.is_none()) {
+            open.complete = true;
+        }
+        Poll::Ready(frame)
+    }
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        let (usage, error) = self.record.0.lock().expect("no holder panics").clone();
+        let outcome = match (&error, self.complete) {
+            (Some(_), _) => Outcome::Error,
+            (None, false) => Outcome::Disconnected,
+            (None, true) => Outcome::Ok,
+        };
+        let (route, status, seconds) =
+            (std::mem::take(&mut self.route), self.status, self.arrival.elapsed().as_secs_f64());
+        let Usage { prompt_tokens, cached_tokens, generated_tokens, .. } = usage;
+        // The message stays out of the journal, because it may quote the prompt.
+        let ending = error.as_ref().map_or(outcome.name(), |error| &error.code);
+        let tokens = match prompt_tokens {
+            0 => String::new(),
+            _ => format!(": {prompt_tokens} tokens in ({cached_tokens} cached), {generated_tokens} out"),
+        };
+        tracing::info!("POST {route} {status} {ending} in {seconds:.2} s{tokens}");
+
+        let time = format!("{:.3}", self.time);
+        let mut entries = self.log.0.lock().expect("no holder panics");
+        entries.truncate(KEPT - 1);
+        entries.push_front(LoggedRequest { time, route, outcome, status, error, duration_ms: seconds * 1000.0, usage });
+    }
+}
+
+fn shortened(text: &str) -> String {
+    text.chars().take(TEXT_CHARS).collect()
+}

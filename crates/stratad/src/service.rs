@@ -1,0 +1,140 @@
+//! What the HTTP APIs can do: look at the model and the state, and have tokens generated.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
+
+use strata_core::protocol::admin::{Status, Usage};
+use strata_core::protocol::engine::{Finish, Job, JobEvent, Logprobs, Token};
+
+use crate::error::ApiError;
+use crate::lifecycle::{Grant, Handle, Inlet, Request, Submission, Ticket};
+use crate::requests::Record;
+use crate::setup::Model;
+
+#[derive(Clone)]
+pub struct Service {
+    lifecycle: Handle,
+    places_taken: Arc<AtomicUsize>,
+}
+
+/// One of the `--parallel` + `--max-queue` places, given back by `Drop`.
+pub struct Place(Arc<AtomicUsize>);
+
+/// A job in the engine. Dropping it cancels the job.
+pub struct Generation {
+    events: Inlet,
+    record: Record,
+    usage: Usage,
+    /// When the job left the queue, and from the first token on, when that came.
+    mark: Instant,
+    _ticket: Ticket,
+}
+
+pub enum Step {
+    Started,
+    Token { token: Token, logprobs: Option<Logprobs> },
+    Finished(Finish),
+}
+
+impl Service {
+    pub fn new(lifecycle: Handle) -> Self {
+        Self { lifecycle, places_taken: Arc::default() }
+    }
+
+    pub fn status(&self) -> Status {
+        self.lifecycle.status()
+    }
+
+    /// Never starts an engine, but may wait for a download.
+    pub async fn model(&self) -> Result<Arc<Model>, ApiError> {
+        self.lifecycle.setup().model().await.map_err(|cause| ApiError::EngineStartFailed { cause, retry_after: None })
+    }
+
+    /// Resolves once a ready engine has the job. `prepare` runs on a blocking thread, and again if the model is
+    /// replaced in the meantime, so that no engine ever gets another model's tokens.
+    pub async fn submit<T: Send + 'static>(
+        &self,
+        record: &Record,
+        prepare: impl Fn(&Arc<Model>) -> Result<(Job, T), ApiError> + Send + Sync + 'static,
+    ) -> Result<(Generation, T), ApiError> {
+        if self.status().state == strata_core::protocol::admin::State::Stopping {
+            return Err(ApiError::Stopping);
+        }
+        let (place, prepare) = (Arc::new(self.take_place()?), Arc::new(prepare));
+        let mut model = self.lifecycle.setup().known_model();
+        loop {
+            let (mut submission, mut prepared) = (None, None);
+            if let Some(model) = model.take() {
+                let (prepare, place) = (prepare.clone(), place.clone());
+                let work = tokio::task::spawn_blocking(move || prepare(&model).map(|made| (model, place, made)));
+                let (model, place, (job, extra)) =
+                    work.await.map_err(|error| ApiError::Internal(error.to_string()))??;
+                let usage = Usage { prompt_tokens: job.prompt.len(), ..Usage::default() };
+                record.count(usage);
+                let (made, events) = Submission::new(model, job, place);
+                (submission, prepared) = (Some(made), Some((events, usage, extra)));
+            }
+            match (self.lifecycle.ask(Request::Generate(submission)).await?, prepared) {
+                ((Grant::Done, ticket), Some((events, usage, extra))) => {
+                    let (record, mark) = (record.clone(), Instant::now());
+                    return Ok((Generation { events, record, usage, mark, _ticket: ticket }, extra));
+                }
+                ((Grant::OtherModel(loaded), _), _) => model = Some(loaded),
+                ((Grant::Done, _), None) => unreachable!("only a submission can be taken"),
+            }
+        }
+    }
+
+    fn take_place(&self) -> Result<Place, ApiError> {
+        let settings = &self.lifecycle.setup().settings;
+        let limit = usize::from(settings.parallel) + usize::from(settings.max_queue);
+        (self
+            .places_taken
+            .try_update(Ordering::Relaxed, Ordering::Relaxed, |taken| (taken < limit).then_some(taken + 1)))
+        .map(|_| Place(self.places_taken.clone()))
+        .map_err(|_| ApiError::QueueFull { limit })
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+impl Generation {
+    /// Cancel-safe. `Finished` or an error is the last.
+    pub async fn next(&mut self) -> Result<Step, ApiError> {
+        let delivery = self.events.recv().await.unwrap_or(Err(ApiError::Stopping));
+        let step = delivery.and_then(|(arrival, event)| self.count(arrival, event));
+        self.record.count(self.usage);
+        step.inspect_err(|error| self.record.fail(error))
+    }
+
+    /// Of the steps taken so far, timed by when the engine reported them.
+    pub fn usage(&self) -> Usage {
+        self.usage
+    }
+
+    fn count(&mut self, arrival: Instant, event: JobEvent) -> Result<Step, ApiError> {
+        let elapsed_ms = arrival.saturating_duration_since(self.mark).as_secs_f64() * 1000.0;
+        match event {
+            JobEvent::Started { cached_tokens } => {
+                (self.usage.cached_tokens, self.mark) = (cached_tokens, arrival);
+                Ok(Step::Started)
+            }
+            JobEvent::Token { token, logprobs } => {
+                if self.usage.generated_tokens == 0 {
+                    (self.usage.prompt_ms, self.mark) = (elapsed_ms, arrival);
+                } else {
+                    self.usage.generation_ms = elapsed_ms;
+                }
+                self.usage.generated_tokens += 1;
+                Ok(Step::Token { token, logprobs })
+            }
+            JobEvent::Finished(finish) => Ok(Step::Finished(finish)),
+            JobEvent::Failed(error) => Err(error.into()),
+        }
+    }
+}

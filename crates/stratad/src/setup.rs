@@ -1,0 +1,148 @@
+//! One reading of the settings, and the model that they name. A reload replaces both at once.
+
+use std::ffi::OsString;
+use std::ops::ControlFlow;
+use std::sync::{Arc, Mutex};
+
+use crate::shim::{MemoryNeed, memory_need};
+use strata_core::chat::ChatModel;
+use strata_core::model::Spec;
+use strata_core::protocol::engine::EngineConfig;
+use strata_core::store::Header;
+use strata_core::store::name::{Located, Watcher, locate};
+use tokio::sync::watch;
+use tokio::task::spawn_blocking;
+
+use crate::config::{self, ReplyDefaults, Settings};
+use crate::progress::Meter;
+
+/// All that the daemon knows of a model without an engine.
+pub struct Model {
+    pub name: String,
+    pub max_context: usize,
+    pub vocab_size: usize,
+    pub chat: ChatModel,
+    pub defaults: ReplyDefaults,
+    pub engine: EngineConfig,
+    pub need: MemoryNeed,
+    files: Located,
+}
+
+pub struct Setup {
+    pub settings: Settings,
+    pub meter: Meter,
+    command_line: Arc<[OsString]>,
+    /// What the flags and the file name. It differs from `settings.model` after a switch.
+    configured_model: String,
+    model: Mutex<Option<Arc<Model>>>,
+    /// Held while the model is read, so that a crowd of callers reads it once.
+    reading: tokio::sync::Mutex<()>,
+}
+
+impl Setup {
+    pub fn read(command_line: Arc<[OsString]>, meter: Meter) -> Result<Self, String> {
+        let settings = config::load(&command_line)?;
+        let configured_model = settings.model.clone();
+        Ok(Self {
+            settings,
+            meter,
+            command_line,
+            configured_model,
+            model: Mutex::default(),
+            reading: Default::default(),
+        })
+    }
+
+    /// The next setup, with its model checked. A switch lasts until the configured model changes.
+    pub async fn reread(self: Arc<Self>, switch: Option<String>) -> Result<Arc<Self>, String> {
+        let (command_line, meter) = (self.command_line.clone(), self.meter.clone());
+        let mut next =
+            spawn_blocking(|| Self::read(command_line, meter)).await.map_err(|error| error.to_string())??;
+        let (old, new) = (&self.settings, &mut next.settings);
+        let kept = (next.configured_model == self.configured_model).then(|| old.model.clone());
+        if let Some(model) = switch.or(kept).filter(|model| *model != new.model) {
+            (new.model, new.model_name, new.aliases) = (model, None, Vec::new());
+        }
+        if (&old.host, old.port, &old.socket, old.lazy) != (&new.host, new.port, &new.socket, new.lazy) {
+            tracing::warn!("host, port, socket and lazy change only when stratad is restarted");
+        }
+        let next = Arc::new(next);
+        next.refresh_model().await?;
+        Ok(next)
+    }
+
+    pub fn known_model(&self) -> Option<Arc<Model>> {
+        self.model.lock().expect("no holder panics").clone()
+    }
+
+    /// Reads the model unless it is known.
+    pub async fn model(self: &Arc<Self>) -> Result<Arc<Model>, String> {
+        match self.known_model() {
+            Some(model) => Ok(model),
+            None => self.refresh_model().await,
+        }
+    }
+
+    /// Fetches the model if need be, and reads it again if its files have changed. Dropping this ends a download.
+    pub async fn refresh_model(self: &Arc<Self>) -> Result<Arc<Model>, String> {
+        let _turn = self.reading.lock().await;
+        let (sender, mut reports) = watch::channel(None);
+        let setup = self.clone();
+        let mut work = spawn_blocking(move || {
+            setup.read_model(&mut |progress| match sender.send(Some(progress)) {
+                Ok(()) => ControlFlow::Continue(()),
+                Err(_) => ControlFlow::Break(()),
+            })
+        });
+        let mut reporter = self.meter.reporter();
+        let model = loop {
+            tokio::select! {
+                result = &mut work => break result.map_err(|error| format!("reading the model failed: {error}"))?,
+                Ok(()) = reports.changed() => reports.borrow().iter().for_each(|latest| reporter.report(latest.clone())),
+            }
+        };
+        let model = model.map_err(|error| error.to_string())?;
+        *self.model.lock().expect("no holder panics") = Some(model.clone());
+        Ok(model)
+    }
+
+    fn read_model(&self, watcher: Watcher) -> Result<Arc<Model>, Box<dyn std::error::Error + Send + Sync>> {
+        let settings = &self.settings;
+        let files = locate(&settings.model, settings.offline, watcher)?;
+        if let Some(unchanged) = self.known_model().filter(|model| model.files == files) {
+            return Ok(unchanged);
+        }
+        let header = Header::read(&files.path)?;
+        let spec = Spec::read(&header)?;
+        let asked = settings.max_context.map_or(spec.context_length, |tokens| tokens as usize);
+        let max_context = asked.min(spec.context_length);
+        if max_context < asked {
+            tracing::warn!(
+                "--max-context is {asked}, but the model was trained for {max_context} tokens, so that is used"
+            );
+        }
+        let engine = EngineConfig {
+            model: files.path.clone(),
+            quantize: files.quantize.clone(),
+            device: settings.device,
+            threads: settings.threads.map(usize::from),
+            parallel: settings.parallel.into(),
+            max_context,
+            kv: settings.kv_format(),
+            cache_ram_bytes: settings.cache_ram,
+            expert_cache: settings.expert_cache,
+            vram_reserve_bytes: settings.vram_reserve,
+            vram_limit_bytes: settings.vram_limit,
+        };
+        Ok(Arc::new(Model {
+            name: settings.served_name().into(),
+            max_context,
+            vocab_size: spec.vocab_size,
+            chat: ChatModel::load(&header, settings.template_text.as_deref())?,
+            defaults: settings.replies.clone(),
+            need: memory_need(&header, &engine)?,
+            engine,
+            files,
+        }))
+    }
+}

@@ -1,0 +1,31 @@
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from harness import Daemon
+
+
+@pytest.fixture
+def launch() -> Iterator[Callable[..., Daemon]]:
+    """Starts daemons, with the arguments of `Daemon`, and ends them after the test. A failed test shows their logs."""
+    daemons: list[Daemon] = []
+
+    def start(model: str | Path | None, *flags: str | Path, before: str = "", **options: Any) -> Daemon:
+        daemons.append(daemon := Daemon(model, *flags, **options))
+        daemon.write_program(before)
+        return daemon.start()
+
+    yield start
+    for daemon in daemons:
+        print(daemon.log()[-20_000:])
+        daemon.close()
+
+
+@pytest.fixture
+def serve(launch: Callable[..., Daemon]) -> Callable[..., Daemon]:
+    """As `launch`, but waits for READY=1."""
+    return lambda *arguments, **options: launch(*arguments, **options).ready()
