@@ -12,7 +12,6 @@ mod progress;
 mod requests;
 mod service;
 mod setup;
-mod shim;
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};

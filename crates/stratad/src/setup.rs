@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::ops::ControlFlow;
 use std::sync::{Arc, Mutex};
 
-use crate::shim::{MemoryNeed, memory_need};
 use strata_core::chat::ChatModel;
+use strata_core::engine::{MemoryNeed, memory_need};
 use strata_core::model::Spec;
 use strata_core::protocol::engine::EngineConfig;
 use strata_core::store::Header;
@@ -126,6 +126,7 @@ impl Setup {
             quantize: files.quantize.clone(),
             device: settings.device,
             threads: settings.threads.map(usize::from),
+            isa: None,
             parallel: settings.parallel.into(),
             max_context,
             kv: settings.kv_format(),

@@ -53,7 +53,8 @@ impl Cpu {
     pub(super) fn attention(&self, layer: usize, queries: &Rows, scale: f32, selection: Option<&Selection>) -> Rows {
         let (batch, blocks, layout) = (&*self.batch.borrow(), &*self.blocks.borrow(), self.layout);
         let (dim, group) = (layout.head_dim, queries.width() / (layout.kv_heads * layout.head_dim));
-        let work = Attention { isa: self.isa, layout, layer, batch, blocks, queries: queries.view(), group, scale, selection };
+        let work =
+            Attention { isa: self.isa, layout, layer, batch, blocks, queries: queries.view(), group, scale, selection };
         let (mut units, step) = (Vec::new(), UNIT_QUERIES.div_ceil(group));
         for (run, head) in batch.runs.iter().flat_map(|run| (0..layout.kv_heads).map(move |head| (run, head))) {
             // The latest tokens have the most to do, so they go first.
@@ -80,7 +81,8 @@ impl Cpu {
             let (unit, mut merged, mut own) = (&units[task], Rows::new(1, size), Rows::new(1, size));
             let merged = &mut merged.values_mut()[..unit.rows.len() * group * (dim + 2)];
             for span in 0..unit.spans() {
-                let partial = partials.map_or_else(|| work.span(unit, span, own.values_mut()), |all| all.row(task * spans + span));
+                let partial = partials
+                    .map_or_else(|| work.span(unit, span, own.values_mut()), |all| all.row(task * spans + span));
                 if span == 0 { merged.copy_from_slice(&partial[..merged.len()]) } else { merge(merged, partial, dim) }
             }
             for (query, merged) in merged.chunks_exact(dim + 2).enumerate() {
@@ -136,11 +138,17 @@ impl Attention<'_> {
                 .map(|page| (page, places.map(|(row, _)| self.visible(unit.run, row, page))))
                 .filter(|(_, visible)| *visible != [0; R]);
             for (slot, (page, visible)) in pages.iter_mut().zip(seen) {
-                *slot = Some((Head::<E>::new(&self.blocks.get(table[page])[offset..][..self.layout.head_bytes()], dim), visible));
+                *slot = Some((
+                    Head::<E>::new(&self.blocks.get(table[page])[offset..][..self.layout.head_bytes()], dim),
+                    visible,
+                ));
             }
             let queries = places.map(|(row, column)| &self.queries.row(row)[column..][..dim]);
             let partial = &mut partial[first * (dim + 2)..][..R * (dim + 2)];
-            simd.run(#[inline(always)] || attend_span(simd, queries, &pages, self.scale, first == 0, partial));
+            simd.run(
+                #[inline(always)]
+                || attend_span(simd, queries, &pages, self.scale, first == 0, partial),
+            );
         });
     }
 }
@@ -201,7 +209,8 @@ fn softmax<E: KvElement, const R: usize>(
     for ((head, visible), scores) in pages.iter().flatten().zip(&mut *scores) {
         let key_scales = if E::SCALED { head.scales[0] } else { [1.0; PAGE_TOKENS] };
         for (token, score) in scores[query].iter_mut().enumerate() {
-            *score = if visible[query] & (1 << token) != 0 { *score * scale * key_scales[token] } else { f32::NEG_INFINITY };
+            *score =
+                if visible[query] & (1 << token) != 0 { *score * scale * key_scales[token] } else { f32::NEG_INFINITY };
             lanes[token] = if *score > lanes[token] { *score } else { lanes[token] };
         }
     }
@@ -234,7 +243,8 @@ fn accumulate<S: Simd, E: KvElement, const R: usize>(
             prefetch(start.wrapping_add(i * stride).cast(), PAGE_TOKENS * size_of::<E>());
         }
         // SAFETY: the last row was checked above.
-        let row = unsafe { [simd.load(rows.as_ptr().add(i * stride)), simd.load(rows.as_ptr().add(i * stride + S::LANES))] };
+        let row =
+            unsafe { [simd.load(rows.as_ptr().add(i * stride)), simd.load(rows.as_ptr().add(i * stride + S::LANES))] };
         for r in 0..R {
             let factor = simd.floats(factors[r][i]);
             sums[r] = [row[0].mul_add(factor, sums[r][0]), row[1].mul_add(factor, sums[r][1])];

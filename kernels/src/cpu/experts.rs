@@ -65,24 +65,34 @@ impl Cpu {
 
         let gates_then_ups = multiply(self, x, &products(0, &tokens).chain(products(1, &tokens)).collect::<Vec<_>>());
         let (both, pairs) = (gates_then_ups.view(), order.len());
-        let hidden = self.map_rows(pairs, both.width, #[inline(always)] |pair, hidden| {
-            for ((hidden, gate), up) in hidden.iter_mut().zip(both.row(pair)).zip(both.row(pairs + pair)) {
-                *hidden = silu(*gate) * up;
-            }
-        });
+        let hidden = self.map_rows(
+            pairs,
+            both.width,
+            #[inline(always)]
+            |pair, hidden| {
+                for ((hidden, gate), up) in hidden.iter_mut().zip(both.row(pair)).zip(both.row(pairs + pair)) {
+                    *hidden = silu(*gate) * up;
+                }
+            },
+        );
         drop(gates_then_ups);
         let own_rows: Vec<u32> = (0..pairs as u32).collect();
         let outputs = multiply(self, &hidden, &products(2, &own_rows).collect::<Vec<_>>());
 
         let (outputs, mut places) = (outputs.view(), vec![None; choices.len()]);
         order.iter().enumerate().for_each(|(pair, &at)| places[at] = Some(pair));
-        self.map_rows(x.rows(), x.width(), #[inline(always)] |row, sum| {
-            sum.fill(0.0);
-            for at in row * used..(row + 1) * used {
-                for (sum, output) in sum.iter_mut().zip(places[at].map_or(&[][..], |pair| outputs.row(pair))) {
-                    *sum += choices[at].weight * output;
+        self.map_rows(
+            x.rows(),
+            x.width(),
+            #[inline(always)]
+            |row, sum| {
+                sum.fill(0.0);
+                for at in row * used..(row + 1) * used {
+                    for (sum, output) in sum.iter_mut().zip(places[at].map_or(&[][..], |pair| outputs.row(pair))) {
+                        *sum += choices[at].weight * output;
+                    }
                 }
-            }
-        })
+            },
+        )
     }
 }

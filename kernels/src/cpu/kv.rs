@@ -73,10 +73,12 @@ impl Cpu {
         let (dim, mut key) = (layout.head_dim, vec![E::zeroed(); layout.head_dim]);
         for (run, row) in batch.runs.iter().flat_map(|run| run.rows.clone().map(move |row| (run, row))) {
             let (page, token) = (run.position_of(row) / PAGE_TOKENS, run.position_of(row) % PAGE_TOKENS);
-            let heads = &mut blocks.get_mut(batch.table(run)[page])[layout.head_offset(layer, 0)..layout.index_offset(layer)];
+            let heads =
+                &mut blocks.get_mut(batch.table(run)[page])[layout.head_offset(layer, 0)..layout.index_offset(layer)];
             for (head, bytes) in heads.chunks_exact_mut(layout.head_bytes()).enumerate() {
                 let (elements, scales) = bytes.split_at_mut(2 * PAGE_TOKENS * dim * size_of::<E>());
-                let (stored_keys, stored_values) = bytemuck::cast_slice_mut::<_, E>(elements).split_at_mut(PAGE_TOKENS * dim);
+                let (stored_keys, stored_values) =
+                    bytemuck::cast_slice_mut::<_, E>(elements).split_at_mut(PAGE_TOKENS * dim);
                 let both = [
                     E::encode(&keys.row(row)[head * dim..][..dim], &mut key),
                     E::encode(&values.row(row)[head * dim..][..dim], &mut stored_values[token * dim..][..dim]),

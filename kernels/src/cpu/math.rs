@@ -11,7 +11,8 @@ pub fn exp(x: f32) -> f32 {
     let rounded = capped * std::f32::consts::LOG2_E + ROUNDER;
     let power = rounded - ROUNDER;
     let r = capped - power * LN_2[0] - power * LN_2[1];
-    let series = 1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * (1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0))))));
+    let series =
+        1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * (1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0))))));
     let result = series * f32::from_bits(rounded.to_bits().wrapping_add(127) << 23);
     if x < -87.0 { 0.0 } else { result }
 }

@@ -7,10 +7,10 @@ use std::ops::Range;
 use super::pool::Disjoint;
 use super::rows::{Int8Group, View};
 use super::{Cpu, Rows, matmul_float, matmul_int8};
+use crate::Matrix;
 use crate::quant::Visitor;
 use crate::quant::block::Block;
 use crate::simd::{Element, Isa, MAX_LANES, with_simd};
-use crate::Matrix;
 
 /// A matrix, and the rows of the input that it multiplies.
 pub(super) struct Product<'a> {

@@ -9,26 +9,29 @@ const ROWS: usize = 4;
 
 pub(super) fn multiply<S: Simd, E: Element>(simd: S, task: &mut Task) {
     let matrix = task.matrix;
-    simd.run(#[inline(always)] || {
-        for top in task.rows.clone().step_by(ROWS) {
-            let rows = top..task.rows.end.min(top + ROWS);
-            let mut weights = [&[][..]; ROWS];
-            for (r, weights) in weights.iter_mut().enumerate() {
-                // Past the end, the last row is computed again and dropped.
-                let row = (top + r).min(rows.end - 1);
-                *weights = &matrix.bytes()[matrix.span(row..row + 1)];
+    simd.run(
+        #[inline(always)]
+        || {
+            for top in task.rows.clone().step_by(ROWS) {
+                let rows = top..task.rows.end.min(top + ROWS);
+                let mut weights = [&[][..]; ROWS];
+                for (r, weights) in weights.iter_mut().enumerate() {
+                    // Past the end, the last row is computed again and dropped.
+                    let row = (top + r).min(rows.end - 1);
+                    *weights = &matrix.bytes()[matrix.span(row..row + 1)];
+                }
+                tiles!(task.tokens.len(), S::TILE / 2, |first, T| {
+                    let mut x = [&[][..]; T];
+                    for (x, &token) in x.iter_mut().zip(&task.tokens[first..]) {
+                        *x = task.floats.row(token as usize);
+                    }
+                    for (t, sums) in tile::<S, E, T>(simd, weights, x).iter().enumerate() {
+                        task.out(first + t, rows.clone()).copy_from_slice(&sums[..rows.len()]);
+                    }
+                });
             }
-            tiles!(task.tokens.len(), S::TILE / 2, |first, T| {
-                let mut x = [&[][..]; T];
-                for (x, &token) in x.iter_mut().zip(&task.tokens[first..]) {
-                    *x = task.floats.row(token as usize);
-                }
-                for (t, sums) in tile::<S, E, T>(simd, weights, x).iter().enumerate() {
-                    task.out(first + t, rows.clone()).copy_from_slice(&sums[..rows.len()]);
-                }
-            });
-        }
-    });
+        },
+    );
 }
 
 #[inline(always)]

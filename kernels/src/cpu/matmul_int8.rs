@@ -147,12 +147,16 @@ fn multiply_one<S: Simd, B: Block>(simd: S, panel: &[u8], x: &[Int8Group]) -> [f
         }
     }
 
-    simd.run(#[inline(always)] || {
-        let (mut sink, mut sums) = (Multiply(Stream::<S, B>::new(simd, panel, 0), x.iter(), [simd.floats(0.0)]), [0.0; MAX_LANES]);
-        Panel::<S, B>::unpack(simd, panel, 0..x.len(), &mut sink);
-        sink.2[0].store(&mut sums);
-        sums
-    })
+    simd.run(
+        #[inline(always)]
+        || {
+            let (mut sink, mut sums) =
+                (Multiply(Stream::<S, B>::new(simd, panel, 0), x.iter(), [simd.floats(0.0)]), [0.0; MAX_LANES]);
+            Panel::<S, B>::unpack(simd, panel, 0..x.len(), &mut sink);
+            sink.2[0].store(&mut sums);
+            sums
+        },
+    )
 }
 
 fn unpack<S: Simd, B: Block>(simd: S, panel: &[u8], start: usize, slice: &mut [Weights<S>]) {
@@ -165,34 +169,51 @@ fn unpack<S: Simd, B: Block>(simd: S, panel: &[u8], start: usize, slice: &mut [W
         }
     }
 
-    simd.run(#[inline(always)] || {
-        let groups = start..start + slice.len();
-        Panel::<S, B>::unpack(simd, panel, groups, &mut Keep(Stream::<S, B>::new(simd, panel, start), slice.iter_mut()));
-    });
+    simd.run(
+        #[inline(always)]
+        || {
+            let groups = start..start + slice.len();
+            Panel::<S, B>::unpack(
+                simd,
+                panel,
+                groups,
+                &mut Keep(Stream::<S, B>::new(simd, panel, start), slice.iter_mut()),
+            );
+        },
+    );
 }
 
 /// Continues every token's sums with the groups from `start` on.
-fn multiply_slice<S: Simd, C: CodeKind>(simd: S, task: &mut Task, slice: &[Weights<S>], start: usize, rows: std::ops::Range<usize>) {
+fn multiply_slice<S: Simd, C: CodeKind>(
+    simd: S,
+    task: &mut Task,
+    slice: &[Weights<S>],
+    start: usize,
+    rows: std::ops::Range<usize>,
+) {
     let groups = task.matrix.cols() / GROUP;
-    simd.run(#[inline(always)] || {
-        tiles!(task.tokens.len(), S::TILE, |first, T| {
-            let (mut inputs, mut sums) = ([&task.groups[..0]; T], [simd.floats(0.0); T]);
-            for t in 0..T {
-                inputs[t] = &task.groups[task.tokens[first + t] as usize * groups + start..][..slice.len()];
-                if start > 0 {
-                    sums[t] = simd.load_some(task.out(first + t, rows.clone()));
-                }
-            }
-            for (group, weights) in slice.iter().enumerate() {
-                let mut x = [&inputs[0][group]; T];
+    simd.run(
+        #[inline(always)]
+        || {
+            tiles!(task.tokens.len(), S::TILE, |first, T| {
+                let (mut inputs, mut sums) = ([&task.groups[..0]; T], [simd.floats(0.0); T]);
                 for t in 0..T {
-                    x[t] = &inputs[t][group];
+                    inputs[t] = &task.groups[task.tokens[first + t] as usize * groups + start..][..slice.len()];
+                    if start > 0 {
+                        sums[t] = simd.load_some(task.out(first + t, rows.clone()));
+                    }
                 }
-                weights.accumulate::<C, T>(simd, x, &mut sums);
-            }
-            for (t, sums) in sums.into_iter().enumerate() {
-                simd.store_some(sums, task.out(first + t, rows.clone()));
-            }
-        });
-    });
+                for (group, weights) in slice.iter().enumerate() {
+                    let mut x = [&inputs[0][group]; T];
+                    for t in 0..T {
+                        x[t] = &inputs[t][group];
+                    }
+                    weights.accumulate::<C, T>(simd, x, &mut sums);
+                }
+                for (t, sums) in sums.into_iter().enumerate() {
+                    simd.store_some(sums, task.out(first + t, rows.clone()));
+                }
+            });
+        },
+    );
 }

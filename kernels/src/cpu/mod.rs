@@ -49,9 +49,12 @@ impl Cpu {
     fn each_row(&self, values: &mut [f32], width: usize, work: impl Fn(usize, &mut [f32]) + Sync) {
         let isa = self.isa;
         self.pool.rows(values, width, |first, rows| {
-            vectorized!(isa, for (row, values) in rows.chunks_exact_mut(width).enumerate() {
-                work(first + row, values);
-            });
+            vectorized!(
+                isa,
+                for (row, values) in rows.chunks_exact_mut(width).enumerate() {
+                    work(first + row, values);
+                }
+            );
         });
     }
 
@@ -118,68 +121,91 @@ impl Device for Cpu {
     fn norm(&self, x: &Rows, weights: &Vec<f32>, size: usize, epsilon: f32) -> Rows {
         assert!(x.width().is_multiple_of(weights.len()) && weights.len().is_multiple_of(size));
         let (rows, x) = (x.rows(), x.view());
-        self.map_rows(rows, x.width, #[inline(always)] |row, y| {
-            for ((y, x), weights) in y.chunks_exact_mut(size).zip(x.row(row).chunks_exact(size)).zip(weights.chunks_exact(size).cycle()) {
-                let factor = (dot(x, x) / size as f32 + epsilon).sqrt().recip();
-                for ((y, x), weight) in y.iter_mut().zip(x).zip(weights) {
-                    *y = x * factor * weight;
+        self.map_rows(
+            rows,
+            x.width,
+            #[inline(always)]
+            |row, y| {
+                for ((y, x), weights) in
+                    y.chunks_exact_mut(size).zip(x.row(row).chunks_exact(size)).zip(weights.chunks_exact(size).cycle())
+                {
+                    let factor = (dot(x, x) / size as f32 + epsilon).sqrt().recip();
+                    for ((y, x), weight) in y.iter_mut().zip(x).zip(weights) {
+                        *y = x * factor * weight;
+                    }
                 }
-            }
-        })
+            },
+        )
     }
 
     fn add(&self, x: &mut Rows, y: &Rows, factor: f32) {
         assert_eq!(x.width(), y.width());
         let y = y.view();
-        self.update_rows(x, #[inline(always)] |row, x| {
-            for (x, y) in x.iter_mut().zip(y.row(row)) {
-                *x += factor * y;
-            }
-        });
+        self.update_rows(
+            x,
+            #[inline(always)]
+            |row, x| {
+                for (x, y) in x.iter_mut().zip(y.row(row)) {
+                    *x += factor * y;
+                }
+            },
+        );
     }
 
     fn gate(&self, x: &mut Rows, gates: &Rows, activation: Activation) {
         assert!([1, x.width()].contains(&gates.width()));
         let (gates, is_silu) = (gates.view(), activation == Activation::Silu);
-        self.update_rows(x, #[inline(always)] |row, x| match *gates.row(row) {
-            [gate] => {
-                let factor = if is_silu { silu(gate) } else { sigmoid(gate) };
-                x.iter_mut().for_each(|x| *x *= factor);
-            }
-            ref gates => {
-                for (x, &gate) in x.iter_mut().zip(gates) {
-                    *x *= sigmoid(gate) * if is_silu { gate } else { 1.0 };
+        self.update_rows(
+            x,
+            #[inline(always)]
+            |row, x| match *gates.row(row) {
+                [gate] => {
+                    let factor = if is_silu { silu(gate) } else { sigmoid(gate) };
+                    x.iter_mut().for_each(|x| *x *= factor);
                 }
-            }
-        });
+                ref gates => {
+                    for (x, &gate) in x.iter_mut().zip(gates) {
+                        *x *= sigmoid(gate) * if is_silu { gate } else { 1.0 };
+                    }
+                }
+            },
+        );
     }
 
     fn silu(&self, x: &mut Rows, factor: f32) {
-        self.update_rows(x, #[inline(always)] |_, x| {
-            for x in x {
-                *x = silu(factor * *x);
-            }
-        });
+        self.update_rows(
+            x,
+            #[inline(always)]
+            |_, x| {
+                for x in x {
+                    *x = silu(factor * *x);
+                }
+            },
+        );
     }
 
     fn rotate(&self, x: &mut Rows, angles: &Rows, rotation: Rotation) {
         assert!(angles.width() <= rotation.head_dim && x.width().is_multiple_of(rotation.head_dim));
         let (pairs, angles) = (angles.width() / 2, angles.view());
-        self.update_rows(x, #[inline(always)] |row, x| {
-            let (cosines, sines) = angles.row(row).split_at(pairs);
-            for head in x.chunks_exact_mut(rotation.head_dim) {
-                if rotation.adjacent {
-                    for (([a, b], cos), sin) in head.as_chunks_mut().0.iter_mut().zip(cosines).zip(sines) {
-                        (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
-                    }
-                } else {
-                    let (first, second) = head.split_at_mut(pairs);
-                    for (((a, b), cos), sin) in first.iter_mut().zip(second).zip(cosines).zip(sines) {
-                        (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+        self.update_rows(
+            x,
+            #[inline(always)]
+            |row, x| {
+                let (cosines, sines) = angles.row(row).split_at(pairs);
+                for head in x.chunks_exact_mut(rotation.head_dim) {
+                    if rotation.adjacent {
+                        for (([a, b], cos), sin) in head.as_chunks_mut().0.iter_mut().zip(cosines).zip(sines) {
+                            (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+                        }
+                    } else {
+                        let (first, second) = head.split_at_mut(pairs);
+                        for (((a, b), cos), sin) in first.iter_mut().zip(second).zip(cosines).zip(sines) {
+                            (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+                        }
                     }
                 }
-            }
-        });
+            },
+        );
     }
 
     fn attend(&self, layer: usize, [q, k, v]: [&Rows; 3], scale: f32, selection: Option<&Self::Selection>) -> Rows {
@@ -202,47 +228,64 @@ impl Device for Cpu {
 
     fn repeat(&self, x: &Rows, streams: usize) -> Rows {
         let (rows, x) = (x.rows(), x.view());
-        self.map_rows(rows, streams * x.width, |row, y| y.chunks_exact_mut(x.width).for_each(|y| y.copy_from_slice(x.row(row))))
+        self.map_rows(rows, streams * x.width, |row, y| {
+            y.chunks_exact_mut(x.width).for_each(|y| y.copy_from_slice(x.row(row)))
+        })
     }
 
     fn mix_streams(&self, x: &Rows, gates: &Rows, streams: usize) -> Rows {
         assert_eq!(x.width(), gates.width());
         let (rows, width, x, gates) = (x.rows(), x.width() / streams, x.view(), gates.view());
-        self.map_rows(rows, width, #[inline(always)] |row, y| {
-            y.fill(0.0);
-            for (x, gates) in x.row(row).chunks_exact(width).zip(gates.row(row).chunks_exact(width)) {
-                for ((y, x), &gate) in y.iter_mut().zip(x).zip(gates) {
-                    *y += sigmoid(gate) * x * (streams as f32).recip();
+        self.map_rows(
+            rows,
+            width,
+            #[inline(always)]
+            |row, y| {
+                y.fill(0.0);
+                for (x, gates) in x.row(row).chunks_exact(width).zip(gates.row(row).chunks_exact(width)) {
+                    for ((y, x), &gate) in y.iter_mut().zip(x).zip(gates) {
+                        *y += sigmoid(gate) * x * (streams as f32).recip();
+                    }
                 }
-            }
-        })
+            },
+        )
     }
 
     fn inject(&self, x: &mut Rows, y: &Rows, gates: &Rows) {
         assert_eq!(x.width(), gates.width() * y.width());
         let (y, gates) = (y.view(), gates.view());
-        self.update_rows(x, #[inline(always)] |row, x| {
-            for (x, gate) in x.chunks_exact_mut(y.width).zip(gates.row(row)) {
-                let factor = 2.0 * sigmoid(gate / gates.width as f32);
-                for (x, y) in x.iter_mut().zip(y.row(row)) {
-                    *x += factor * y;
+        self.update_rows(
+            x,
+            #[inline(always)]
+            |row, x| {
+                for (x, gate) in x.chunks_exact_mut(y.width).zip(gates.row(row)) {
+                    let factor = 2.0 * sigmoid(gate / gates.width as f32);
+                    for (x, y) in x.iter_mut().zip(y.row(row)) {
+                        *x += factor * y;
+                    }
                 }
-            }
-        });
+            },
+        );
     }
 
     fn match_streams(&self, keys: &Rows, queries: &Rows, value: &Rows) -> Rows {
         assert!(keys.width() == queries.width() && keys.width().is_multiple_of(value.width()));
-        let (rows, width, keys, queries, value) = (keys.rows(), value.width(), keys.view(), queries.view(), value.view());
-        self.map_rows(rows, keys.width, #[inline(always)] |row, y| {
-            for (stream, y) in y.chunks_exact_mut(width).enumerate() {
-                let part = stream * width..(stream + 1) * width;
-                let score = dot(&keys.row(row)[part.clone()], &queries.row(row)[part]) / (width as f32).sqrt();
-                let factor = sigmoid(score.abs().sqrt().copysign(score));
-                for (y, value) in y.iter_mut().zip(value.row(row)) {
-                    *y = factor * value;
+        let (rows, width, keys, queries, value) =
+            (keys.rows(), value.width(), keys.view(), queries.view(), value.view());
+        self.map_rows(
+            rows,
+            keys.width,
+            #[inline(always)]
+            |row, y| {
+                for (stream, y) in y.chunks_exact_mut(width).enumerate() {
+                    let part = stream * width..(stream + 1) * width;
+                    let score = dot(&keys.row(row)[part.clone()], &queries.row(row)[part]) / (width as f32).sqrt();
+                    let factor = sigmoid(score.abs().sqrt().copysign(score));
+                    for (y, value) in y.iter_mut().zip(value.row(row)) {
+                        *y = factor * value;
+                    }
                 }
-            }
-        })
+            },
+        )
     }
 }

@@ -21,19 +21,24 @@ impl Cpu {
                 Some(new) => x.row(run.rows.start + new),
                 None => &remembered[at * width..][..width],
             };
-            self.each_row(&mut y.values_mut()[run.rows.start * width..run.rows.end * width], width, #[inline(always)] |row, y| {
-                y.fill(0.0);
-                for (tap, weights) in weights.chunks_exact(width).enumerate() {
-                    for ((y, weight), x) in y.iter_mut().zip(weights).zip(input(row + tap * convolution.dilation)) {
-                        *y += weight * x;
+            self.each_row(
+                &mut y.values_mut()[run.rows.start * width..run.rows.end * width],
+                width,
+                #[inline(always)]
+                |row, y| {
+                    y.fill(0.0);
+                    for (tap, weights) in weights.chunks_exact(width).enumerate() {
+                        for ((y, weight), x) in y.iter_mut().zip(weights).zip(input(row + tap * convolution.dilation)) {
+                            *y += weight * x;
+                        }
                     }
-                }
-                if convolution.silu {
-                    for y in y {
-                        *y = silu(*y);
+                    if convolution.silu {
+                        for y in y {
+                            *y = silu(*y);
+                        }
                     }
-                }
-            });
+                },
+            );
             let fresh = run.rows.len().min(history);
             past.copy_within(fresh * width.., 0);
             for (row, past) in (run.rows.end - fresh..).zip(past[(history - fresh) * width..].chunks_exact_mut(width)) {
@@ -45,9 +50,16 @@ impl Cpu {
 
     /// A task takes one head's columns through the whole chunk of tokens, so that they stay in the L1 cache. The sums
     /// are then the same for a prompt as for its tokens one by one.
-    pub(super) fn delta(&self, qkv: &Rows, [alpha, beta]: [&Rows; 2], [rate, bias]: [&[f32]; 2], rule: DeltaRule) -> Rows {
+    pub(super) fn delta(
+        &self,
+        qkv: &Rows,
+        [alpha, beta]: [&Rows; 2],
+        [rate, bias]: [&[f32]; 2],
+        rule: DeltaRule,
+    ) -> Rows {
         let (batch, mut blocks, isa) = (&*self.batch.borrow(), self.blocks.borrow_mut(), self.isa);
-        let (width, columns) = (rule.value_heads * rule.value_dim, if rule.value_dim.is_multiple_of(64) { 64 } else { 8 });
+        let (width, columns) =
+            (rule.value_heads * rule.value_dim, if rule.value_dim.is_multiple_of(64) { 64 } else { 8 });
         assert!(qkv.width() == 2 * rule.key_heads * rule.key_dim + width && rule.value_dim.is_multiple_of(columns));
         let mut y = Rows::new(qkv.rows(), width);
         let (qkv, alpha, beta, out) = (qkv.view(), alpha.view(), beta.view(), Disjoint::new(y.values_mut()));
@@ -58,10 +70,14 @@ impl Cpu {
                 for row in run.rows.clone() {
                     let time = alpha.row(row)[head] + bias[head];
                     let softplus = if time > 20.0 { time } else { time.exp().ln_1p() };
-                    let token = Token::new(qkv, row, rule, column, exp(rate[head] * softplus), sigmoid(beta.row(row)[head]));
+                    let token =
+                        Token::new(qkv, row, rule, column, exp(rate[head] * softplus), sigmoid(beta.row(row)[head]));
                     // SAFETY: each task has its own columns.
                     let out = unsafe { out.part(row * width + column, columns) };
-                    vectorized!(isa, if columns == 64 { token.step::<64>(state, out) } else { token.step::<8>(state, out) });
+                    vectorized!(
+                        isa,
+                        if columns == 64 { token.step::<64>(state, out) } else { token.step::<8>(state, out) }
+                    );
                 }
             });
         }

@@ -65,9 +65,12 @@ impl Rows {
         let groups = self.groups.get_or_init(|| {
             let mut groups = reuse(&SPARE_GROUPS, values.len());
             cpu.pool.pieces(&mut groups[..values.len()], 256, |piece, groups| {
-                vectorized!(isa, for (group, values) in groups.iter_mut().zip(&values[piece * 256..]) {
-                    *group = Int8Group::new(values);
-                });
+                vectorized!(
+                    isa,
+                    for (group, values) in groups.iter_mut().zip(&values[piece * 256..]) {
+                        *group = Int8Group::new(values);
+                    }
+                );
             });
             groups
         });

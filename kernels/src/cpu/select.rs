@@ -48,13 +48,16 @@ impl Cpu {
             self.pool.pieces(scores.values_mut(), BLOCKS, |task, scores| {
                 let row = tile * ROWS + task / pieces;
                 let table = batch.table(batch.run_of(row));
-                vectorized!(isa, for (block, score) in (task % pieces * BLOCKS..complete(row)).zip(scores) {
-                    let keys: &[f32] = bytemuck::cast_slice(&blocks.get(table[block / PAGE_BLOCKS])[offset..]);
-                    *score = 0.0;
-                    for query in queries.row(row).chunks_exact(dim) {
-                        *score += dot(query, &keys[block % PAGE_BLOCKS * dim..][..dim]).max(0.0);
+                vectorized!(
+                    isa,
+                    for (block, score) in (task % pieces * BLOCKS..complete(row)).zip(scores) {
+                        let keys: &[f32] = bytemuck::cast_slice(&blocks.get(table[block / PAGE_BLOCKS])[offset..]);
+                        *score = 0.0;
+                        for query in queries.row(row).chunks_exact(dim) {
+                            *score += dot(query, &keys[block % PAGE_BLOCKS * dim..][..dim]).max(0.0);
+                        }
                     }
-                });
+                );
             });
             let scores = scores.view();
             self.pool.pieces(selected, pages, |row, selected| {

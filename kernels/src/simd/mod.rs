@@ -206,7 +206,11 @@ pub(crate) use with_simd;
 /// Lets the compiler vectorize plain loops for the chosen instruction set.
 macro_rules! vectorized {
     ($isa:expr, $work:expr) => {
-        $crate::simd::with_simd!($isa, |simd| $crate::simd::Simd::run(simd, #[inline(always)] || $work))
+        $crate::simd::with_simd!($isa, |simd| $crate::simd::Simd::run(
+            simd,
+            #[inline(always)]
+            || $work
+        ))
     };
 }
 pub(crate) use vectorized;

@@ -1,5 +1,15 @@
 //! Where a model's weights live and who computes with them.
 
+mod cpu;
+mod host;
+mod load;
+mod plan;
+mod runner;
+mod start;
+
+pub use plan::{MemoryNeed, memory_need};
+pub(crate) use runner::{Runner, Step};
+pub(crate) use start::{LoadError, start};
 use strata_kernels::{Device, Routing};
 
 use crate::protocol::engine::GpuStats;
@@ -13,6 +23,9 @@ pub(crate) trait Backend {
     type Pending;
 
     fn device(&self) -> &Self::Device;
+
+    /// The most tokens in one pass.
+    fn chunk_tokens(&self) -> usize;
 
     /// Called before each pass, while the device is idle.
     fn prepare(&self, _rows: usize) {}

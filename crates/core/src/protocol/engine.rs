@@ -43,6 +43,8 @@ pub struct EngineConfig {
     pub device: Device,
     /// `None` means the physical cores that the process may use.
     pub threads: Option<usize>,
+    /// The CPU's instruction set, by name. `None` means the fastest.
+    pub isa: Option<String>,
     pub parallel: usize,
     pub max_context: usize,
     pub kv: KvFormat,

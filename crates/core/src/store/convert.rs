@@ -16,8 +16,23 @@ pub fn target_format(name: &str) -> Result<Format, Error> {
     })
 }
 
+impl Header {
+    /// How the converted model's header will look. Its tensors cannot be read.
+    pub(crate) fn converted(&self, target: Format) -> Self {
+        let mut header = self.clone();
+        for (name, tensor) in &mut header.tensors {
+            let format = converted_format(name, tensor, target);
+            if format != tensor.format {
+                *tensor = Tensor::absent(&tensor.shape);
+                tensor.format = format;
+            }
+        }
+        header
+    }
+}
+
 /// The type that a tensor gets in a model converted to `target`.
-pub(crate) fn converted_format(name: &str, tensor: &Tensor, target: Format) -> Format {
+fn converted_format(name: &str, tensor: &Tensor, target: Format) -> Format {
     // Routers decide between near ties, and the others are a few kilobytes.
     if tensor.shape.len() < 2 || name.contains("ffn_gate_inp") || name.contains("conv1d") {
         Format::F32

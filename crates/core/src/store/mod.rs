@@ -1,6 +1,7 @@
 //! Models on disk: finding, reading and converting them.
 
 mod checkpoint;
+mod convert;
 mod gguf;
 mod header;
 mod hub;
@@ -11,6 +12,7 @@ pub(crate) mod vocab;
 
 use std::path::{Path, PathBuf};
 
+pub use convert::{convert, target_format};
 pub use header::Header;
 pub(crate) use metadata::Setting;
 pub use metadata::{Metadata, Value};

@@ -187,6 +187,16 @@ impl Tensor {
         Ok(values)
     }
 
+    /// Lets the system forget its cached copy of the tensor's part of the file.
+    pub(crate) fn uncache(&self) {
+        for Extent { origin, range } in &self.extents {
+            if let Origin::File(source) = origin {
+                let len = std::num::NonZero::new(range.len() as u64);
+                let _ = rustix::fs::fadvise(&source.file, range.start as u64, len, rustix::fs::Advice::DontNeed);
+            }
+        }
+    }
+
     /// The rows where they lie on disk, as one matrix for each unbroken run.
     pub(crate) fn map(&self) -> Result<Vec<Matrix>, Error> {
         let map = |Extent { origin, range }: &Extent| match origin {

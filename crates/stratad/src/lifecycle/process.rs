@@ -59,7 +59,7 @@ pub fn run_as_engine(reservation: &Path) -> ExitCode {
     log::start_engine();
     let _cosmetic = rustix::thread::set_name(c"strata-engine");
     match reservation::hold_for_life(reservation).and_then(|()| io::stdin().as_fd().try_clone_to_owned()) {
-        Ok(socket) => crate::shim::run(socket.into()),
+        Ok(socket) => strata_core::engine::run(socket.into()),
         Err(error) => {
             tracing::error!("cannot lock {}: {error}", reservation.display());
             ExitCode::FAILURE

@@ -1,0 +1,111 @@
+//! How much host memory a model needs, and what is done when there is less.
+
+use strata_kernels::{BlockKind, KvType, Layout, PAGE_TOKENS};
+
+use crate::model::Spec;
+use crate::protocol::engine::{EngineConfig, KvFormat};
+use crate::store::{self, Error, Header, Tensor};
+
+/// The most tokens in one pass on the CPU.
+pub const CPU_CHUNK_TOKENS: usize = 512;
+/// The program itself, the header and a grammar's tables.
+const OVERHEAD_BYTES: usize = 64 << 20;
+/// Pages are taken as they are needed, but a load makes sure of this much context.
+pub const ASSURED_CONTEXT: usize = 4096;
+
+/// Host memory for running on the CPU. With a GPU the engine needs less.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct MemoryNeed {
+    /// With the experts left on disk.
+    pub required_bytes: u64,
+    /// With the experts in RAM.
+    pub wanted_bytes: u64,
+}
+
+pub fn memory_need(header: &Header, config: &EngineConfig) -> Result<MemoryNeed, Error> {
+    let converted = config.quantize.as_ref().map(|to| Ok(header.converted(store::target_format(&to.format)?)));
+    let converted = converted.transpose()?;
+    let sizes = Sizes::of(&Spec::read(converted.as_ref().unwrap_or(header))?, config.kv, config.parallel);
+    let required = sizes.required(config.max_context.min(ASSURED_CONTEXT));
+    Ok(MemoryNeed { required_bytes: required as u64, wanted_bytes: (required + sizes.experts) as u64 })
+}
+
+/// A model's parts, in bytes.
+#[derive(Debug, Clone, Copy)]
+pub struct Sizes {
+    /// The weights that every token uses, the head included.
+    pub dense: usize,
+    /// The embedding table, unless it is also the head.
+    pub embedding: usize,
+    pub experts: usize,
+    /// Tables that are always read from disk.
+    pub mapped: usize,
+    /// Buffers, for each token of a pass.
+    pub token_buffers: usize,
+    pub logits: usize,
+    /// The recurrent state of every running sequence.
+    pub states: usize,
+    pub(crate) layout: Layout,
+}
+
+impl Sizes {
+    pub fn of(spec: &Spec, kv: KvFormat, parallel: usize) -> Self {
+        let kv = match kv {
+            KvFormat::F32 => KvType::F32,
+            KvFormat::F16 => KvType::F16,
+            KvFormat::Int8 => KvType::Int8,
+        };
+        let (manifest, layout) = (&spec.manifest, Layout { kv, ..spec.layout });
+        let embedding = manifest.tables[spec.embedding.0].bytes();
+        let vectors: usize = manifest.vectors.iter().map(|vector| 4 * vector.rows() * vector.cols()).sum();
+        Self {
+            dense: manifest.matrices.iter().map(Tensor::bytes).sum::<usize>() + vectors,
+            embedding: if spec.tied_output.is_some() { 0 } else { embedding },
+            experts: manifest.experts.iter().map(|layer| layer.bytes()).sum(),
+            mapped: manifest.tables.iter().map(Tensor::bytes).sum::<usize>() - embedding,
+            token_buffers: 4 * spec.activation_floats(),
+            logits: 4 * spec.vocab_size * parallel,
+            states: layout.bytes(BlockKind::State).saturating_mul(parallel),
+            layout,
+        }
+    }
+
+    /// Keys and values for one sequence of this length.
+    pub fn kv(&self, tokens: usize) -> usize {
+        tokens.div_ceil(PAGE_TOKENS) * self.layout.bytes(BlockKind::Page)
+    }
+
+    /// Host memory on the CPU for one sequence of this length, without the experts.
+    pub fn required(&self, tokens: usize) -> usize {
+        self.fixed(false) + self.states + self.kv(tokens)
+    }
+
+    /// Host memory for everything but experts, pages and states.
+    pub(crate) fn fixed(&self, on_gpu: bool) -> usize {
+        let dense = if on_gpu { 0 } else { self.dense };
+        dense + self.embedding + CPU_CHUNK_TOKENS * self.token_buffers + 2 * self.logits + OVERHEAD_BYTES
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct HostPlan {
+    /// Otherwise all of them stay mapped, and the system keeps the ones in use.
+    pub experts_in_ram: bool,
+    /// Whether there is room for the system's cached copy of the file beside ours.
+    pub keep_file_cached: bool,
+    /// For pages, states and snapshots.
+    pub block_bytes: usize,
+}
+
+impl HostPlan {
+    pub fn new(sizes: &Sizes, on_gpu: bool, max_context: usize, available: usize) -> Self {
+        let least = sizes.states + if on_gpu { 0 } else { sizes.kv(max_context.min(ASSURED_CONTEXT) + PAGE_TOKENS) };
+        let spare = available.saturating_sub(sizes.fixed(on_gpu));
+        let experts_in_ram = sizes.experts == 0 || spare >= sizes.experts + least;
+        Self {
+            experts_in_ram,
+            keep_file_cached: available >= 2 * (sizes.dense + sizes.embedding + sizes.experts),
+            block_bytes: if experts_in_ram { spare - sizes.experts } else { spare / 4 * 3 }.max(least),
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! The engine's end of the socket to the daemon.
+
+use std::collections::VecDeque;
+use std::io::BufReader;
+use std::ops::ControlFlow;
+use std::os::unix::net::UnixStream;
+use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::scheduler::Client;
+use crate::protocol::engine::{
+    EngineStats, FromEngine, HEARTBEAT_INTERVAL, Heartbeat, JobEvent, JobId, Progress, ToEngine, VERSION,
+};
+use crate::protocol::frame;
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+
+/// What the compute thread shares with the one that sends heartbeats.
+struct Outbox {
+    socket: UnixStream,
+    heartbeat: Heartbeat,
+}
+
+impl Outbox {
+    fn send(&mut self, message: &FromEngine) {
+        frame::write(&mut self.socket, message).unwrap_or_else(|error| leave(Some(error)));
+    }
+}
+
+pub struct Link {
+    outbox: Arc<Mutex<Outbox>>,
+    incoming: Receiver<ToEngine>,
+    /// Messages that came during a pass.
+    held: VecDeque<ToEngine>,
+    last_progress: Option<Instant>,
+}
+
+/// Without its daemon the engine has no use, whatever it is doing.
+#[allow(clippy::exit)]
+fn leave(error: Option<std::io::Error>) -> ! {
+    error.iter().for_each(|error| tracing::error!("lost the connection to the daemon: {error}"));
+    std::process::exit(error.is_some().into())
+}
+
+fn lock(outbox: &Mutex<Outbox>) -> MutexGuard<'_, Outbox> {
+    outbox.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Link {
+    pub fn open(socket: UnixStream) -> std::io::Result<Self> {
+        let (mut input, (sender, incoming)) = (BufReader::new(socket.try_clone()?), mpsc::channel());
+        let outbox = Arc::new(Mutex::new(Outbox { socket, heartbeat: Heartbeat::default() }));
+        lock(&outbox).send(&FromEngine::Hello { version: VERSION });
+        std::thread::Builder::new().name("listen".into()).spawn(move || {
+            loop {
+                match frame::read(&mut input) {
+                    Ok(Some(message)) => drop(sender.send(message)),
+                    end => leave(end.err()),
+                }
+            }
+        })?;
+        let shared = outbox.clone();
+        std::thread::Builder::new().name("heartbeat".into()).spawn(move || {
+            loop {
+                std::thread::sleep(HEARTBEAT_INTERVAL);
+                let mut outbox = lock(&shared);
+                let heartbeat = FromEngine::Heartbeat(outbox.heartbeat.clone());
+                outbox.send(&heartbeat);
+            }
+        })?;
+        Ok(Self { outbox, incoming, held: VecDeque::new(), last_progress: None })
+    }
+
+    pub fn tell(&self, message: &FromEngine) {
+        lock(&self.outbox).send(message);
+    }
+
+    pub fn receive(&mut self, wait: bool) -> Option<ToEngine> {
+        self.held.pop_front().or_else(|| if wait { self.incoming.recv().ok() } else { self.incoming.try_recv().ok() })
+    }
+
+    pub fn progress(&mut self, stage: &str, done_bytes: u64, total_bytes: u64) {
+        lock(&self.outbox).heartbeat.work_done += 1;
+        if done_bytes == total_bytes || self.last_progress.is_none_or(|last| last.elapsed() >= PROGRESS_INTERVAL) {
+            self.last_progress = Some(Instant::now());
+            self.tell(&FromEngine::Progress(Progress { stage: stage.into(), done_bytes, total_bytes }));
+        }
+    }
+
+    /// The next heartbeat carries these, or one at once if `now`.
+    pub fn publish(&self, stats: EngineStats, now: bool) {
+        let mut outbox = lock(&self.outbox);
+        outbox.heartbeat.stats = stats;
+        if now {
+            let heartbeat = FromEngine::Heartbeat(outbox.heartbeat.clone());
+            outbox.send(&heartbeat);
+        }
+    }
+}
+
+impl Client for Link {
+    fn send(&mut self, job: JobId, event: JobEvent) {
+        self.tell(&FromEngine::Job(job, event));
+    }
+
+    fn proceed(&mut self, jobs: &[JobId]) -> ControlFlow<()> {
+        lock(&self.outbox).heartbeat.work_done += 1;
+        self.held.extend(self.incoming.try_iter());
+        let cancelled = |job: &JobId| self.held.contains(&ToEngine::Cancel(*job));
+        if jobs.iter().all(cancelled) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    }
+}

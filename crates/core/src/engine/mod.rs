@@ -1,0 +1,93 @@
+//! The engine process: loads one model, then turns jobs into tokens until its socket closes.
+
+mod context;
+pub(crate) mod grammar;
+mod link;
+mod prefix_cache;
+mod sampler;
+mod scheduler;
+mod sequence;
+
+use std::error::Error;
+use std::os::unix::net::UnixStream;
+use std::process::ExitCode;
+
+use grammar::{Constraint, Grammars};
+use link::Link;
+use scheduler::{Client, Scheduler};
+use sequence::Sequence;
+
+use crate::backend::{self, LoadError};
+pub use crate::backend::{MemoryNeed, memory_need};
+use crate::protocol::engine::{EngineConfig, FromEngine, Job, JobError, JobEvent, ToEngine};
+use crate::store::{self, Header};
+
+/// Returns only after a failure, which the daemon has been told of.
+pub fn run(socket: UnixStream) -> ExitCode {
+    match Link::open(socket) {
+        Ok(mut link) => {
+            let Err(error) = serve(&mut link);
+            link.tell(&FromEngine::Failed(error.to_string()));
+        }
+        Err(error) => tracing::error!("cannot talk to the daemon: {error}"),
+    }
+    ExitCode::FAILURE
+}
+
+fn serve(link: &mut Link) -> Result<std::convert::Infallible, Box<dyn Error>> {
+    let Some(ToEngine::Load(config)) = link.receive(true) else {
+        return Err("the first message must be a load".into());
+    };
+    let header = prepare(&config, link)?;
+    let started = backend::start(&header, &config, &mut |done, total| link.progress("reading weights", done, total))?;
+    let (vocab_size, mut grammars) = (started.runner.vocab_size(), None);
+    let mut scheduler = Scheduler::new(started.runner, config.parallel, started.cache_bytes);
+    link.tell(&FromEngine::Ready(started.info));
+    loop {
+        link.publish(scheduler.stats(), scheduler.is_idle());
+        while let Some(message) = link.receive(scheduler.is_idle()) {
+            match message {
+                ToEngine::Generate(id, job) => match constrain(&job, &mut grammars, &header, vocab_size) {
+                    Ok(constraint) => scheduler.submit(Sequence::new(id, *job, constraint)),
+                    Err(error) => link.send(id, JobEvent::Failed(error)),
+                },
+                ToEngine::Cancel(id) => {
+                    scheduler.cancel(id);
+                    link.publish(scheduler.stats(), false);
+                }
+                ToEngine::Load(_) => return Err("an engine loads one model".into()),
+            }
+        }
+        scheduler.admit(link);
+        link.publish(scheduler.stats(), false);
+        scheduler.step(link)?;
+    }
+}
+
+/// The header to load from, after converting the model if that is asked for and not yet done.
+fn prepare(config: &EngineConfig, link: &mut Link) -> Result<Header, LoadError> {
+    let Some(quantize) = &config.quantize else { return Ok(Header::read(&config.model)?) };
+    if !quantize.file.exists() {
+        let (format, stage) = (store::target_format(&quantize.format)?, format!("quantizing to {}", quantize.format));
+        let mut progress = |done, total| link.progress(&stage, done, total);
+        store::convert(&Header::read(&config.model)?, format, &quantize.file, &mut progress)?;
+    }
+    Ok(Header::read(&quantize.file)?)
+}
+
+/// The tables for grammars are only built for the first job that has one.
+fn constrain(
+    job: &Job,
+    grammars: &mut Option<Grammars>,
+    header: &Header,
+    vocab_size: usize,
+) -> Result<Option<Constraint>, JobError> {
+    let Some(grammar) = &job.grammar else { return Ok(None) };
+    let grammars = match grammars {
+        Some(grammars) => grammars,
+        None => {
+            grammars.insert(Grammars::load(header, vocab_size).map_err(|error| JobError::Grammar(error.to_string()))?)
+        }
+    };
+    grammars.start(grammar, &job.stop_tokens).map(Some)
+}

@@ -1,0 +1,77 @@
+//! One job, from the queue to its last token.
+
+use super::context::Context;
+use super::grammar::Constraint;
+use super::sampler::{self, Sampler};
+use crate::protocol::engine::{Finish, Job, JobError, JobEvent, JobId, Token};
+
+pub struct Sequence {
+    pub id: JobId,
+    /// The prompt, then the answer.
+    pub tokens: Vec<Token>,
+    pub prompt_tokens: usize,
+    pub turn_ends: Vec<usize>,
+    pub context: Context,
+    /// The lengths at which the context is offered to the prefix cache. A pass never runs across one.
+    pub checkpoints: Vec<usize>,
+    pub announced: bool,
+    max_tokens: usize,
+    stop_tokens: Vec<Token>,
+    logprobs: Option<usize>,
+    sampler: Sampler,
+    constraint: Option<Constraint>,
+}
+
+impl Sequence {
+    pub fn new(id: JobId, job: Job, constraint: Option<Constraint>) -> Self {
+        Self {
+            id,
+            prompt_tokens: job.prompt.len(),
+            sampler: Sampler::new(job.sampling, job.prompt.len()),
+            tokens: job.prompt,
+            turn_ends: job.turn_ends,
+            context: Context::default(),
+            checkpoints: Vec::new(),
+            announced: false,
+            max_tokens: job.max_tokens,
+            stop_tokens: job.stop_tokens,
+            logprobs: job.logprobs,
+            constraint,
+        }
+    }
+
+    /// Tokens that the model has yet to see.
+    pub fn pending(&self) -> usize {
+        self.tokens.len() - self.context.len
+    }
+
+    /// The most tokens that the next pass may take.
+    pub fn until_checkpoint(&self) -> usize {
+        let ahead = self.checkpoints.iter().filter_map(|&at| at.checked_sub(self.context.len));
+        ahead.filter(|&tokens| tokens > 0).fold(self.pending(), usize::min)
+    }
+
+    /// Chooses the next token. Returns its event, and whether the job is over.
+    pub fn advance(&mut self, logits: &mut [f32]) -> Result<(JobEvent, Option<Finish>), JobError> {
+        if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
+            return Err(JobError::NotFinite);
+        }
+        let raw = self.logprobs.map(|alternatives| (logits.to_vec(), alternatives));
+        self.sampler.adjust(logits, &self.tokens);
+        if let Some(constraint) = &mut self.constraint {
+            constraint.mask(logits)?;
+        }
+        let token = self.sampler.sample(logits);
+        if let Some(constraint) = &mut self.constraint {
+            constraint.accept(token)?;
+        }
+        self.tokens.push(token);
+        let finish = if self.stop_tokens.contains(&token) {
+            Some(Finish::StopToken)
+        } else {
+            (self.tokens.len() - self.prompt_tokens >= self.max_tokens).then_some(Finish::MaxTokens)
+        };
+        let logprobs = raw.map(|(logits, alternatives)| sampler::logprobs(&logits, token, alternatives));
+        Ok((JobEvent::Token { token, logprobs }, finish))
+    }
+}
