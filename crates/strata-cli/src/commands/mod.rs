@@ -1,6 +1,7 @@
 //! One file per command.
 
 mod chat;
+mod connect;
 mod load;
 mod reload;
 mod requests;
@@ -21,6 +22,8 @@ pub enum Command {
     Status(status::Arguments),
     /// Talk to the model
     Chat(chat::Arguments),
+    /// Print the settings that point a client at this daemon
+    Connect(connect::Arguments),
     /// Load the model, or switch to another
     Load(load::Arguments),
     /// End the engine and free its memory
@@ -38,6 +41,7 @@ impl Command {
         match self {
             Self::Status(arguments) => status::run(&target.connect().await?, arguments).await,
             Self::Chat(arguments) => chat::run(&target.connect().await?, arguments).await,
+            Self::Connect(arguments) => connect::run(&target.connect().await?, arguments).await,
             Self::Load(arguments) => load::run(&target.connect().await?, arguments).await,
             Self::Unload(arguments) => unload::run(&target.connect().await?, arguments).await,
             Self::Reload(arguments) => reload::run(&target.connect().await?, arguments).await,

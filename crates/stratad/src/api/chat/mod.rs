@@ -1,0 +1,91 @@
+//! OpenAI's Chat Completions.
+
+mod request;
+
+use serde_json::{Value, json};
+
+use super::ask::{Ask, Input, MAX_TOP_LOGPROBS};
+use super::field::Field;
+use super::openai::Envelope;
+use super::reply::{Dialect, Frames, Kind, Moment, Part, Reply, merged};
+use super::run::Score;
+use crate::error::ApiError;
+
+pub struct Chat {
+    envelope: Envelope,
+    has_logprobs: bool,
+    started_calls: usize,
+}
+
+impl Dialect for Chat {
+    fn read(request: &Field) -> Result<(Ask, Self), ApiError> {
+        let mut ask = Ask::read(request, Input::Conversation(request::conversation(request)?.into()))?;
+        let top = request.get("top_logprobs").count(MAX_TOP_LOGPROBS)?.unwrap_or(0);
+        let has_logprobs = request.get("logprobs").is_on()? || top > 0;
+        ask.logprobs = has_logprobs.then_some(top);
+        let object = if ask.stream { "chat.completion.chunk" } else { "chat.completion" };
+        Ok((ask, Self { envelope: Envelope::read(request, "chatcmpl", object)?, has_logprobs, started_calls: 0 }))
+    }
+
+    fn whole(&self, reply: &Reply) -> Value {
+        let (reasoning, text) = (reply.text(&Kind::Reasoning), reply.text(&Kind::Text));
+        let calls: Vec<_> = reply.parts.iter().filter_map(call).collect();
+        let content = Some(text).filter(|text| !text.is_empty() || calls.is_empty());
+        let mut message = json!({ "role": "assistant", "content": content });
+        if !reasoning.is_empty() {
+            message["reasoning_content"] = reasoning.into();
+        }
+        if !calls.is_empty() {
+            message["tool_calls"] = calls.into();
+        }
+        self.envelope.whole(reply, json!({ "message": message, "logprobs": self.logprobs(&reply.scores, reply) }))
+    }
+
+    fn stream(&mut self, moment: Moment, reply: &Reply, out: &mut Frames) {
+        let delta = match moment {
+            Moment::Open => json!({ "role": "assistant", "content": "" }),
+            Moment::PartStart(_, part) => {
+                let Some(call) = call(part) else { return };
+                self.started_calls += 1;
+                self.call_delta(call)
+            }
+            Moment::Delta(_, part, text) => match part.kind {
+                Kind::Reasoning => json!({ "reasoning_content": text }),
+                Kind::Text => json!({ "content": text }),
+                Kind::Call(_) => self.call_delta(json!({ "function": { "arguments": text } })),
+            },
+            Moment::End => json!({}),
+            Moment::PartEnd(..) => return,
+            Moment::KeepAlive => return out.comment(),
+            Moment::Failed(error) => return out.data(json!({ "error": error.body()["error"] })),
+        };
+        let scores = self.envelope.new_scores(reply);
+        let logprobs = self.logprobs(scores, reply).filter(|_| !scores.is_empty());
+        self.envelope.chunk(reply, json!({ "delta": delta, "logprobs": logprobs }), out);
+    }
+}
+
+impl Chat {
+    fn call_delta(&self, call: Value) -> Value {
+        json!({ "tool_calls": [merged(json!({ "index": self.started_calls - 1 }), call)] })
+    }
+
+    fn logprobs(&self, scores: &[Score], reply: &Reply) -> Option<Value> {
+        let entry = |&(token, logprob): &(_, f32)| {
+            let bytes = reply.model.chat.tokenizer.bytes(token);
+            json!({ "token": self.envelope.token_name(token, reply), "logprob": logprob, "bytes": bytes })
+        };
+        let with_top = |Score { token, logprobs, .. }: &Score| {
+            let top: Vec<_> = logprobs.top.iter().map(entry).collect();
+            merged(entry(&(*token, logprobs.chosen)), json!({ "top_logprobs": top }))
+        };
+        let content = scores.iter().filter(|score| !score.is_stop).map(with_top);
+        self.has_logprobs.then(|| json!({ "content": Vec::from_iter(content), "refusal": null }))
+    }
+}
+
+fn call(part: &Part) -> Option<Value> {
+    let Kind::Call(name) = &part.kind else { return None };
+    let function = json!({ "name": name, "arguments": part.text });
+    Some(json!({ "id": format!("call_{}", part.id), "type": "function", "function": function }))
+}

@@ -1,0 +1,65 @@
+//! A Chat Completions request as a conversation.
+
+use serde_json::json;
+use strata_core::chat::{Call, Conversation, Message, Tool, Turn};
+
+use crate::api::field::Field;
+use crate::api::{ask, content, tools};
+use crate::error::ApiError;
+
+pub fn conversation(request: &Field) -> Result<Conversation, ApiError> {
+    request.get("functions").refuse((), "use `tools`")?;
+    request.get("audio").refuse((), "this server answers in text")?;
+    request.get("modalities").refuse(json!(["text"]), "this server answers in text")?;
+    request.get("echo").refuse((), "use /v1/completions")?;
+
+    let mut conversation = ask::conversation(request)?;
+    let messages = request.get("messages");
+    conversation.messages = messages.items()?.map(|each| message(&each)).collect::<Result<_, _>>()?;
+    if request.get("continue_final_message").is_on()? {
+        conversation.prefill = content::take_prefill(&mut conversation.messages);
+    } else if request.get("add_generation_prompt").flag()? == Some(false) {
+        return Err(request.get("add_generation_prompt").error("can be false only with `continue_final_message`"));
+    }
+    if conversation.messages.is_empty() {
+        return Err(messages.error("must hold at least one message"));
+    }
+    for each in request.get("tools").items()? {
+        conversation.tools.extend(tool(&each)?);
+    }
+    tools::choose_as_openai(&mut conversation, request, |tool| tools::name(&tool.get("function").get("name")))?;
+    conversation.format = tools::format(&request.get("response_format"))?;
+    Ok(conversation)
+}
+
+fn message(field: &Field) -> Result<Message, ApiError> {
+    let (role, body) = (field.get("role"), field.get("content"));
+    match role.value.as_str() {
+        Some("system" | "developer") => Ok(Message::System(content::text(&body)?)),
+        Some("user") => Ok(Message::User(content::text(&body)?)),
+        Some("tool" | "function") => {
+            Ok(Message::ToolResult { call_id: field.get("tool_call_id").string()?, text: content::result(&body)? })
+        }
+        Some("assistant") => {
+            let reasoning = field.any(&["reasoning_content", "reasoning"]).value.as_str().unwrap_or_default().into();
+            let calls = field.get("tool_calls").items()?.map(|each| call(&each)).collect::<Result<_, _>>()?;
+            Ok(Message::Assistant(Turn { reasoning, text: content::text(&body)?, calls }))
+        }
+        _ => Err(role.must_be("\"system\", \"developer\", \"user\", \"assistant\" or \"tool\"")),
+    }
+}
+
+fn call(field: &Field) -> Result<Call, ApiError> {
+    let function = field.any(&["function", "custom"]);
+    let arguments = content::arguments(&function.any(&["arguments", "input"]));
+    Ok(Call { id: field.get("id").string()?, name: function.get("name").string()?, arguments })
+}
+
+/// `None` for a hosted tool.
+fn tool(field: &Field) -> Result<Option<Tool>, ApiError> {
+    match field.kind() {
+        None | Some("function") => tools::function(&field.get("function"), "parameters").map(Some),
+        Some("custom") => Err(field.error("is a custom tool, which only /v1/responses takes")),
+        Some(_) => Ok(None),
+    }
+}

@@ -1,0 +1,88 @@
+//! OpenAI's Completions: a raw prompt, with no template and no parsing.
+
+use serde_json::{Map, Value, json};
+
+use super::ask::{Ask, Input, MAX_TOP_LOGPROBS, token_ids};
+use super::field::Field;
+use super::openai::Envelope;
+use super::reply::{Dialect, Frames, Kind, Moment, Reply};
+use super::run::Score;
+use crate::error::ApiError;
+
+pub struct Completions {
+    envelope: Envelope,
+    has_logprobs: bool,
+    /// The characters in the tokens whose scores have been sent.
+    offset: usize,
+}
+
+impl Dialect for Completions {
+    fn read(request: &Field) -> Result<(Ask, Self), ApiError> {
+        request.get("suffix").refuse("", "put the model's fill-in-the-middle tokens in the prompt")?;
+        request.get("response_format").refuse(json!({ "type": "text" }), "use /v1/chat/completions")?;
+        let mut ask = Ask::read(request, prompt(&request.get("prompt"))?)?;
+        let logprobs = request.get("logprobs");
+        ask.logprobs =
+            logprobs.value.as_bool().map_or_else(|| logprobs.count(MAX_TOP_LOGPROBS), |on| Ok(on.then_some(0)))?;
+        ask.echo = request.get("echo").is_on()?;
+        if ask.echo && ask.logprobs.is_some() {
+            return Err(request.get("echo").error("cannot go with `logprobs`, which cover generated tokens only"));
+        }
+        let envelope = Envelope::read(request, "cmpl", "text_completion")?;
+        let has_logprobs = ask.logprobs.is_some();
+        Ok((ask, Self { envelope, has_logprobs, offset: 0 }))
+    }
+
+    fn whole(&self, reply: &Reply) -> Value {
+        self.envelope.whole(reply, self.choice(&reply.text(&Kind::Text), &reply.scores, reply).0)
+    }
+
+    fn stream(&mut self, moment: Moment, reply: &Reply, out: &mut Frames) {
+        let text = match moment {
+            Moment::Delta(_, _, text) => text,
+            Moment::End => "",
+            Moment::KeepAlive => return out.comment(),
+            Moment::Failed(error) => return out.data(json!({ "error": error.body()["error"] })),
+            Moment::Open | Moment::PartStart(..) | Moment::PartEnd(..) => return,
+        };
+        let scores = self.envelope.new_scores(reply);
+        let (choice, offset) = self.choice(text, scores, reply);
+        self.offset = offset;
+        self.envelope.chunk(reply, choice, out);
+    }
+}
+
+impl Completions {
+    /// A choice, and the offset after it.
+    fn choice(&self, text: &str, scores: &[Score], reply: &Reply) -> (Value, usize) {
+        let name = |token| self.envelope.token_name(token, reply);
+        let top = |score: &Score| {
+            Map::from_iter(score.logprobs.top.iter().map(|&(token, value)| (name(token), value.into())))
+        };
+        let (mut offset, mut offsets) = (self.offset, Vec::new());
+        for score in scores {
+            offsets.push(offset);
+            let starts_character = |byte: &&u8| !(0x80..0xC0).contains(*byte);
+            offset += reply.model.chat.tokenizer.bytes(score.token).iter().filter(starts_character).count();
+        }
+        let logprobs = self.has_logprobs.then(|| {
+            json!({
+                "tokens": Vec::from_iter(scores.iter().map(|score| name(score.token))),
+                "token_logprobs": Vec::from_iter(scores.iter().map(|score| score.logprobs.chosen)),
+                "top_logprobs": Vec::from_iter(scores.iter().map(top)),
+                "text_offset": offsets,
+            })
+        });
+        (json!({ "text": text, "logprobs": logprobs }), offset)
+    }
+}
+
+fn prompt(field: &Field) -> Result<Input, ApiError> {
+    match field.value {
+        Value::String(text) => Ok(Input::Text(text.clone())),
+        Value::Array(items) if items.first().is_none_or(Value::is_number) => Ok(Input::Tokens(token_ids(field)?)),
+        Value::Array(items) if items.len() == 1 => field.items()?.map(|only| prompt(&only)).next().expect("one item"),
+        Value::Array(_) => Err(field.error("holds several prompts; send one request for each")),
+        _ => Err(field.must_be("a string or a list of token ids")),
+    }
+}

@@ -1,0 +1,82 @@
+//! Message content, which is a string or a list of parts in every dialect.
+
+use serde_json::{Map, Value};
+use strata_core::chat::{Call, Message, Turn};
+
+use super::field::Field;
+use crate::error::ApiError;
+
+const IMAGES: [&str; 3] = ["image", "image_url", "input_image"];
+const MEDIA: [&str; 9] =
+    ["audio", "audio_url", "input_audio", "video", "video_url", "input_video", "file", "input_file", "document"];
+
+pub fn text(content: &Field) -> Result<String, ApiError> {
+    match content.value {
+        Value::Null | Value::String(_) => content.string(),
+        Value::Array(_) => content.items()?.try_fold(String::new(), |all, each| Ok(joined(all, &part(&each)?))),
+        _ => Err(content.must_be("a string or a list of parts")),
+    }
+}
+
+/// A tool's result. Scripts often pass the tool's JSON as it is.
+pub fn result(content: &Field) -> Result<String, ApiError> {
+    if content.value.is_object() && content.kind().is_none() { Ok(content.value.to_string()) } else { text(content) }
+}
+
+pub fn part(part: &Field) -> Result<String, ApiError> {
+    let source = part.get("source");
+    match part.kind() {
+        Some("text" | "input_text" | "output_text" | "summary_text" | "reasoning_text") => part.get("text").string(),
+        Some("refusal") => part.get("refusal").string(),
+        Some("document") if source.kind() == Some("text") => source.get("data").string(),
+        Some("document") if source.kind() == Some("content") => text(&source.get("content")),
+        Some(kind) if IMAGES.contains(&kind) => Err(part.error("is an image, and this server reads only text")),
+        Some(kind) if MEDIA.contains(&kind) => {
+            Err(part.error(format_args!("is `{kind}`, and this server reads only text")))
+        }
+        // A kind of part that is newer than this server still reaches the model.
+        Some(_) => Ok(part.value.to_string()),
+        None => {
+            let text = part.value.as_str().or(part.value["text"].as_str());
+            text.map(String::from).ok_or_else(|| part.must_be("a part with a `type`"))
+        }
+    }
+}
+
+/// Parts are joined by a line break.
+pub fn joined(all: String, part: &str) -> String {
+    let gap = if all.is_empty() || part.is_empty() { "" } else { "\n" };
+    all + gap + part
+}
+
+pub fn append(all: &mut String, part: &str) {
+    *all = joined(std::mem::take(all), part);
+}
+
+/// A past call's arguments, as an object or as JSON in a string.
+pub fn arguments(field: &Field) -> Map<String, Value> {
+    match field.value {
+        Value::Null => Map::new(),
+        Value::Object(arguments) => arguments.clone(),
+        Value::String(text) => Call::parse_arguments(text),
+        other => Call::parse_arguments(&other.to_string()),
+    }
+}
+
+/// The assistant's turn at the end of `messages`, which is started if there is none.
+pub fn open_turn(messages: &mut Vec<Message>) -> &mut Turn {
+    if !matches!(messages.last(), Some(Message::Assistant(_))) {
+        messages.push(Message::Assistant(Turn::default()));
+    }
+    let Some(Message::Assistant(turn)) = messages.last_mut() else { unreachable!("just pushed") };
+    turn
+}
+
+/// Takes a last message of the assistant's that holds only text, for the model to continue.
+pub fn take_prefill(messages: &mut Vec<Message>) -> String {
+    let is_text = |last: &mut Message| matches!(last, Message::Assistant(turn) if turn.calls.is_empty());
+    match messages.pop_if(is_text) {
+        Some(Message::Assistant(turn)) => turn.text,
+        _ => String::new(),
+    }
+}

@@ -1,0 +1,98 @@
+//! A Messages request as a conversation.
+
+use serde_json::Value;
+use strata_core::chat::{Call, Conversation, Message, ToolChoice};
+
+use crate::api::field::Field;
+use crate::api::{ask, content, tools};
+use crate::error::ApiError;
+
+/// Claude Code's first line of system text. It changes with every request, so no prefix would ever be reused.
+const BILLING_HEADER: &str = "x-anthropic-billing-header:";
+
+pub fn conversation(request: &Field) -> Result<Conversation, ApiError> {
+    request.get("thread").refuse((), "this server stores nothing, so send the whole history")?;
+    request.get("compaction").refuse((), "ask for a summary in a message")?;
+
+    let mut conversation = ask::conversation(request)?;
+    // In this API a model reasons only when asked to, and scripts take the first block for the text.
+    let thinking = &mut conversation.thinking;
+    thinking.enabled = thinking.enabled.or(Some(thinking.effort.is_some() || thinking.budget_tokens.is_some()));
+
+    let messages = request.get("messages");
+    for each in messages.items()? {
+        add_message(&each, &mut conversation.messages)?;
+    }
+    conversation.prefill = content::take_prefill(&mut conversation.messages);
+    if conversation.messages.is_empty() {
+        return Err(messages.error("must hold at least one message from the user"));
+    }
+    let system = content::text(&request.get("system"))?;
+    let system: String = system.split_inclusive('\n').filter(|line| !line.starts_with(BILLING_HEADER)).collect();
+    if !system.is_empty() {
+        conversation.messages.insert(0, Message::System(system));
+    }
+
+    for each in request.get("tools").items()?.filter(|each| matches!(each.kind(), None | Some("custom"))) {
+        conversation.tools.push(tools::function(&each, "input_schema")?);
+    }
+    let field = request.get("tool_choice");
+    let choice = match field.kind() {
+        _ if field.object()?.is_none() => ToolChoice::Auto,
+        Some("auto") => ToolChoice::Auto,
+        Some("any") => ToolChoice::Required,
+        Some("none") => ToolChoice::None,
+        Some("tool") => ToolChoice::Named(tools::name(&field.get("name"))?),
+        _ => return Err(field.get("type").must_be("\"auto\", \"any\", \"none\" or \"tool\"")),
+    };
+    tools::choose(&mut conversation, choice, request)?;
+    conversation.single_call = field.get("disable_parallel_tool_use").is_on()?;
+    let format = request.get("output_config").get("format");
+    conversation.format = tools::format(&if format.is_given() { format } else { request.get("output_format") })?;
+    Ok(conversation)
+}
+
+fn add_message(field: &Field, messages: &mut Vec<Message>) -> Result<(), ApiError> {
+    let (role, body) = (field.get("role"), field.get("content"));
+    match (role.value.as_str(), body.value) {
+        (Some("system" | "developer"), _) => messages.push(Message::System(content::text(&body)?)),
+        (Some("user"), Value::Array(blocks)) if !blocks.is_empty() => add_user_blocks(&body, messages)?,
+        (Some("user"), _) => messages.push(Message::User(content::text(&body)?)),
+        (Some("assistant"), Value::Array(_)) => add_assistant_blocks(&body, messages)?,
+        (Some("assistant"), _) => content::append(&mut content::open_turn(messages).text, &content::text(&body)?),
+        _ => return Err(role.must_be("\"user\", \"assistant\" or \"system\"")),
+    }
+    Ok(())
+}
+
+/// Results come first, because templates want them straight after their calls.
+fn add_user_blocks(blocks: &Field, messages: &mut Vec<Message>) -> Result<(), ApiError> {
+    let mut said = None;
+    for block in blocks.items()? {
+        if block.kind() == Some("tool_result") {
+            let label = if block.get("is_error").is_on()? { "Error: " } else { "" };
+            let text = [label, &content::result(&block.get("content"))?].concat();
+            messages.push(Message::ToolResult { call_id: block.get("tool_use_id").string()?, text });
+        } else {
+            content::append(said.get_or_insert_default(), &content::part(&block)?);
+        }
+    }
+    messages.extend(said.map(Message::User));
+    Ok(())
+}
+
+fn add_assistant_blocks(blocks: &Field, messages: &mut Vec<Message>) -> Result<(), ApiError> {
+    let turn = content::open_turn(messages);
+    for block in blocks.items()? {
+        match block.kind() {
+            Some("thinking") => content::append(&mut turn.reasoning, &block.get("thinking").string()?),
+            Some("redacted_thinking") => {}
+            Some("tool_use") => {
+                let arguments = content::arguments(&block.get("input"));
+                turn.calls.push(Call { id: block.get("id").string()?, name: block.get("name").string()?, arguments });
+            }
+            _ => content::append(&mut turn.text, &content::part(&block)?),
+        }
+    }
+    Ok(())
+}

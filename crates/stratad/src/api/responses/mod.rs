@@ -1,0 +1,234 @@
+//! OpenAI's Responses, without stored state.
+
+mod request;
+mod sealed;
+mod toolbox;
+
+use serde_json::{Value, json};
+
+use self::toolbox::Toolbox;
+use super::ask::{Ask, Input};
+use super::field::Field;
+use super::reply::{Dialect, Frames, Kind, Moment, Part, Reply, Status, merged};
+use super::run::End;
+use crate::error::ApiError;
+
+/// The request's fields that a response repeats.
+const REPEATED: [&str; 8] = [
+    "instructions",
+    "max_output_tokens",
+    "metadata",
+    "parallel_tool_calls",
+    "temperature",
+    "tool_choice",
+    "tools",
+    "top_p",
+];
+
+pub struct Responses {
+    toolbox: Toolbox,
+    settings: Value,
+    /// A client that asks for a summary shows nothing else, so it gets the reasoning in that place.
+    reasoning_as_summary: bool,
+    seals_reasoning: bool,
+    sent_events: usize,
+}
+
+/// The names under which one kind of item is streamed.
+struct Channel {
+    id_prefix: &'static str,
+    /// `response.{events}.delta` and `.done`.
+    events: &'static str,
+    /// The field of the `.done` event that holds the whole text.
+    whole: &'static str,
+    /// For text that sits in a part of its item: `response.{0}.added` and `.done`, the field with the part's index,
+    /// and the part's type.
+    part: Option<(&'static str, &'static str, &'static str)>,
+}
+
+const TEXT: Channel = Channel {
+    id_prefix: "msg",
+    events: "output_text",
+    whole: "text",
+    part: Some(("content_part", "content_index", "output_text")),
+};
+const REASONING: Channel = Channel {
+    id_prefix: "rs",
+    events: "reasoning_text",
+    whole: "text",
+    part: Some(("content_part", "content_index", "reasoning_text")),
+};
+const SUMMARY: Channel = Channel {
+    id_prefix: "rs",
+    events: "reasoning_summary_text",
+    whole: "text",
+    part: Some(("reasoning_summary_part", "summary_index", "summary_text")),
+};
+const FUNCTION: Channel =
+    Channel { id_prefix: "fc", events: "function_call_arguments", whole: "arguments", part: None };
+const CUSTOM: Channel = Channel { id_prefix: "ctc", events: "custom_tool_call_input", whole: "input", part: None };
+
+impl Dialect for Responses {
+    fn read(request: &Field) -> Result<(Ask, Self), ApiError> {
+        let mut toolbox = Toolbox::default();
+        let ask = Ask::read(request, Input::Conversation(request::conversation(request, &mut toolbox)?.into()))?;
+        let given = REPEATED.into_iter().filter(|&key| request.get(key).is_given());
+        let defaults = json!({ "parallel_tool_calls": true, "tool_choice": "auto", "tools": [], "store": false });
+        let summary = request.value["reasoning"]["summary"].as_str();
+        let dialect = Self {
+            toolbox,
+            settings: merged(defaults, given.map(|key| (key, request.value[key].clone())).collect()),
+            reasoning_as_summary: summary.is_some_and(|summary| summary != "none"),
+            seals_reasoning: request.get("include").items()?.any(|item| item.value == "reasoning.encrypted_content"),
+            sent_events: 0,
+        };
+        Ok((ask, dialect))
+    }
+
+    fn whole(&self, reply: &Reply) -> Value {
+        merged(self.response(reply), json!({ "timings": reply.timings() }))
+    }
+
+    fn stream(&mut self, moment: Moment, reply: &Reply, out: &mut Frames) {
+        for (name, mut fields) in self.events(moment, reply) {
+            fields["sequence_number"] = self.sent_events.into();
+            self.sent_events += 1;
+            out.named(&format!("response.{name}"), fields);
+        }
+    }
+}
+
+impl Responses {
+    fn events(&self, moment: Moment, reply: &Reply) -> Vec<(String, Value)> {
+        let about_all = |name: &str| (name.to_string(), json!({ "response": self.response(reply) }));
+        let about_item = |stage, index, part| {
+            (format!("output_item.{stage}"), json!({ "output_index": index, "item": self.item(part) }))
+        };
+        match moment {
+            Moment::Open => vec![about_all("created"), about_all("in_progress")],
+            // Codex's idle timer counts events, not comments.
+            Moment::KeepAlive => vec![about_all("in_progress")],
+            Moment::PartStart(index, part) => {
+                [about_item("added", index, part)].into_iter().chain(self.about_part("added", index, part)).collect()
+            }
+            Moment::Delta(index, part, text) => vec![self.about_text("delta", "delta", text, index, part)],
+            Moment::PartEnd(index, part) => {
+                let text = self.about_text("done", self.channel(part).whole, &part.text, index, part);
+                [text]
+                    .into_iter()
+                    .chain(self.about_part("done", index, part))
+                    .chain([about_item("done", index, part)])
+                    .collect()
+            }
+            Moment::End => {
+                let (name, fields) = about_all(status(reply));
+                vec![(name, merged(fields, json!({ "timings": reply.timings() })))]
+            }
+            Moment::Failed(error) => {
+                let failure = json!({ "status": "failed", "error": error.body()["error"] });
+                vec![("failed".into(), json!({ "response": merged(self.response(reply), failure) }))]
+            }
+        }
+    }
+
+    fn about_text(&self, stage: &str, key: &str, text: &str, index: usize, part: &Part) -> (String, Value) {
+        let mut fields = self.place(index, part);
+        fields[key] = text.into();
+        if part.kind == Kind::Text {
+            fields["logprobs"] = json!([]);
+        }
+        (format!("{}.{stage}", self.channel(part).events), fields)
+    }
+
+    fn about_part(&self, stage: &str, index: usize, part: &Part) -> Option<(String, Value)> {
+        let (events, ..) = self.channel(part).part?;
+        Some((format!("{events}.{stage}"), merged(self.place(index, part), json!({ "part": self.text_part(part) }))))
+    }
+
+    fn place(&self, index: usize, part: &Part) -> Value {
+        let mut place = json!({ "item_id": self.item_id(part), "output_index": index });
+        if let Some((_, index_key, _)) = self.channel(part).part {
+            place[index_key] = 0.into();
+        }
+        place
+    }
+
+    fn response(&self, reply: &Reply) -> Value {
+        let usage = reply.end.as_ref().map(|_| {
+            json!({
+                "input_tokens": reply.usage.prompt_tokens,
+                "input_tokens_details": { "cached_tokens": reply.usage.cached_tokens, "cache_write_tokens": 0 },
+                "output_tokens": reply.usage.generated_tokens,
+                "output_tokens_details": { "reasoning_tokens": reply.reasoning_tokens },
+                "total_tokens": reply.usage.prompt_tokens + reply.usage.generated_tokens,
+            })
+        });
+        let finished = reply.parts.iter().filter(|part| part.status != Status::Growing);
+        let response = json!({
+            "id": format!("resp_{}", reply.id),
+            "object": "response",
+            "created_at": reply.created,
+            "status": status(reply),
+            "model": reply.model.name,
+            "output": Vec::from_iter(finished.map(|part| self.item(part))),
+            "error": null,
+            "incomplete_details": (reply.end == Some(End::Length)).then(|| json!({ "reason": "max_output_tokens" })),
+            "usage": usage,
+        });
+        merged(response, self.settings.clone())
+    }
+
+    fn item(&self, part: &Part) -> Value {
+        let status = match part.status {
+            Status::Growing => "in_progress",
+            Status::Whole => "completed",
+            Status::Cut => "incomplete",
+        };
+        let is_done = part.status != Status::Growing;
+        let parts = Vec::from_iter(self.text_part(part).filter(|_| is_done));
+        let mut item = match &part.kind {
+            Kind::Text => json!({ "type": "message", "role": "assistant", "content": parts }),
+            Kind::Reasoning if self.reasoning_as_summary => json!({ "type": "reasoning", "summary": parts }),
+            Kind::Reasoning => json!({ "type": "reasoning", "summary": [], "content": parts }),
+            Kind::Call(name) => {
+                let origin = self.toolbox.origin(name);
+                let kind = if origin.is_custom { "custom_tool_call" } else { "function_call" };
+                let mut call = json!({ "type": kind, "call_id": format!("call_{}", part.id), "name": origin.name });
+                call[self.channel(part).whole] = part.text.as_str().into();
+                merged(call, origin.namespace.map(|namespace| json!({ "namespace": namespace })).into())
+            }
+        };
+        if part.kind == Kind::Reasoning && self.seals_reasoning && is_done {
+            item["encrypted_content"] = sealed::seal(&part.text).into();
+        }
+        merged(json!({ "id": self.item_id(part), "status": status }), item)
+    }
+
+    fn text_part(&self, part: &Part) -> Option<Value> {
+        let (.., kind) = self.channel(part).part?;
+        let annotations = (part.kind == Kind::Text).then(|| json!({ "annotations": [] }));
+        Some(merged(json!({ "type": kind, "text": part.text }), annotations.into()))
+    }
+
+    fn item_id(&self, part: &Part) -> String {
+        format!("{}_{}", self.channel(part).id_prefix, part.id)
+    }
+
+    fn channel(&self, part: &Part) -> &'static Channel {
+        match &part.kind {
+            Kind::Text => &TEXT,
+            Kind::Reasoning if self.reasoning_as_summary => &SUMMARY,
+            Kind::Reasoning => &REASONING,
+            Kind::Call(name) if self.toolbox.origin(name).is_custom => &CUSTOM,
+            Kind::Call(_) => &FUNCTION,
+        }
+    }
+}
+
+fn status(reply: &Reply) -> &'static str {
+    match reply.end {
+        None => "in_progress",
+        Some(End::Length) => "incomplete",
+        Some(End::Stop | End::StopString(_) | End::Calls) => "completed",
+    }
+}

@@ -1,0 +1,100 @@
+//! Tool definitions, the choice among them, and output formats.
+
+use serde_json::{Value, json};
+use strata_core::chat::{Conversation, Tool, ToolChoice, ToolInput};
+
+use super::field::Field;
+use crate::error::ApiError;
+
+const MAX_NAME_BYTES: usize = 256;
+
+/// A function whose schema is under `schema_key`.
+pub fn function(field: &Field, schema_key: &str) -> Result<Tool, ApiError> {
+    let schema = field.get(schema_key).object()?.filter(|schema| !schema.is_empty());
+    let schema = schema.map_or_else(|| json!({ "type": "object", "properties": {} }), |schema| schema.clone().into());
+    named(field, ToolInput::Json(schema))
+}
+
+pub fn named(field: &Field, input: ToolInput) -> Result<Tool, ApiError> {
+    let description = field.get("description").text()?.map(String::from);
+    Ok(Tool { name: name(&field.get("name"))?, description, input, strict: field.get("strict").is_on()? })
+}
+
+/// A name that a model can write in every call syntax.
+pub fn name(field: &Field) -> Result<String, ApiError> {
+    let name = field.string()?;
+    let is_odd = |character: char| character.is_control() || "<>".contains(character);
+    if name.is_empty() || name.len() > MAX_NAME_BYTES || name.contains(is_odd) || name.trim() != name {
+        return Err(
+            field.must_be(format_args!("a name of 1 to {MAX_NAME_BYTES} bytes without `<`, `>` or line breaks"))
+        );
+    }
+    Ok(name)
+}
+
+/// Sets the tool choice. Hosted tools are left out of the conversation, so a call of one cannot be forced.
+pub fn choose(conversation: &mut Conversation, choice: ToolChoice, request: &Field) -> Result<(), ApiError> {
+    let (field, declared) = (request.get("tool_choice"), request.value["tools"].as_array());
+    let declares = |name: &str| declared.into_iter().flatten().any(|tool| tool["name"] == name);
+    conversation.tool_choice = match choice {
+        ToolChoice::Named(name) if !conversation.tools.iter().any(|tool| tool.name == name) => {
+            if !declares(&name) {
+                return Err(field.error(format_args!("names the tool `{name}`, which is not in `tools`")));
+            }
+            ToolChoice::Auto
+        }
+        ToolChoice::Required if conversation.tools.is_empty() => {
+            if declared.is_none_or(Vec::is_empty) {
+                return Err(field.error("requires a tool call, but there are no `tools`"));
+            }
+            ToolChoice::Auto
+        }
+        choice => choice,
+    };
+    Ok(())
+}
+
+/// Reads OpenAI's `tool_choice` and `parallel_tool_calls`. `name_of` reads a reference to a tool.
+pub fn choose_as_openai(
+    conversation: &mut Conversation,
+    request: &Field,
+    name_of: impl Fn(&Field) -> Result<String, ApiError>,
+) -> Result<(), ApiError> {
+    let mode = |field: &Field| match field.text() {
+        Ok(None | Some("auto")) => Ok(ToolChoice::Auto),
+        Ok(Some("none")) => Ok(ToolChoice::None),
+        Ok(Some("required" | "any")) => Ok(ToolChoice::Required),
+        _ => Err(field.must_be("\"auto\", \"none\", \"required\" or a tool")),
+    };
+    let field = request.get("tool_choice");
+    let choice = match field.kind() {
+        None => mode(&field)?,
+        Some("function" | "custom") => ToolChoice::Named(name_of(&field)?),
+        Some("auto" | "none" | "required" | "any") => mode(&field.get("type"))?,
+        Some("allowed_tools") => {
+            let allowed = if field.get("allowed_tools").is_given() { field.get("allowed_tools") } else { field };
+            let ours = allowed.get("tools").items()?.filter(|tool| matches!(tool.kind(), Some("function" | "custom")));
+            let names = ours.map(|tool| name_of(&tool)).collect::<Result<std::collections::HashSet<_>, _>>()?;
+            conversation.tools.retain(|tool| names.contains(&tool.name));
+            mode(&allowed.get("mode"))?
+        }
+        Some(_hosted) => ToolChoice::Auto,
+    };
+    conversation.single_call = request.get("parallel_tool_calls").flag()? == Some(false);
+    choose(conversation, choice, request)
+}
+
+/// The schema that a `response_format`, `text.format` or `output_config.format` asks for.
+pub fn format(field: &Field) -> Result<Option<Value>, ApiError> {
+    field.object()?;
+    let schema =
+        if field.get("json_schema").is_given() { field.get("json_schema") } else { field.clone() }.get("schema");
+    let given = schema.object()?.map(|schema| Value::Object(schema.clone()));
+    match field.kind() {
+        _ if !field.is_given() => Ok(None),
+        Some("text") => Ok(None),
+        Some("json_object") => Ok(given.or_else(|| Some(json!({ "type": "object" })))),
+        Some("json_schema") => given.map(Some).ok_or_else(|| schema.must_be("a JSON schema")),
+        _ => Err(field.get("type").must_be("\"text\", \"json_object\" or \"json_schema\"")),
+    }
+}
