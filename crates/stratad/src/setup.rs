@@ -126,14 +126,15 @@ impl Setup {
             quantize: files.quantize.clone(),
             device: settings.device,
             threads: settings.threads.map(usize::from),
-            isa: None,
+            isa: settings.isa_name(),
             parallel: settings.parallel.into(),
             max_context,
             kv: settings.kv_format(),
             cache_ram_bytes: settings.cache_ram,
             expert_cache: settings.expert_cache,
-            vram_reserve_bytes: settings.vram_reserve,
+            vram_reserve_bytes: u64::from(settings.vram_reserve_mib) << 20,
             vram_limit_bytes: settings.vram_limit,
+            speculation: settings.speculate,
         };
         Ok(Arc::new(Model {
             name: settings.served_name().into(),

@@ -55,6 +55,7 @@ pub struct EngineConfig {
     pub vram_reserve_bytes: u64,
     /// Treats the card as if it had no more memory than this.
     pub vram_limit_bytes: Option<u64>,
+    pub speculation: Speculation,
 }
 
 /// Run from this GGUF, converting the model into it first if it does not exist.
@@ -86,6 +87,15 @@ pub enum ExpertCache {
     Off,
     Bytes(u64),
     Experts(usize),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Speculation {
+    /// Whatever pays on this model and device.
+    Auto,
+    Off,
+    /// Drafts are copied from earlier in the same sequence.
+    Lookup,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -41,6 +41,7 @@ fn rows(status: &Status) -> Vec<(&str, Option<String>)> {
         ("caches", caches.map(|(kv, prefixes)| format!("{kv} of KV, {prefixes} of prefixes"))),
         ("VRAM", gpu.map(|gpu| format!("{} of {}", size(gpu.vram_used_bytes), size(gpu.vram_total_bytes)))),
         ("experts", gpu.filter(|gpu| gpu.total_experts > 0).map(experts)),
+        ("per token", gpu.map(gpu_calls)),
         ("last error", status.last_error.clone()),
     ]
 }
@@ -51,4 +52,8 @@ fn experts(gpu: &GpuStats) -> String {
         0 => cached,
         uses => format!("{cached}, hit rate {:.1}%", 100.0 * gpu.hits as f64 / uses as f64),
     }
+}
+
+fn gpu_calls(GpuStats { launches_per_step, syncs_per_step, .. }: &GpuStats) -> String {
+    format!("{launches_per_step} launches, {syncs_per_step} synchronizations")
 }

@@ -11,7 +11,7 @@ use super::replies::SamplingDefaults;
 use super::{ReplyDefaults, SKIPPED_FLAGS, command, first_line};
 
 /// The Python server's keys and engine arguments that are flags here under another name.
-const RENAMED: [(&str, &str); 11] = [
+const RENAMED: [(&str, &str); 10] = [
     ("batch", "parallel"),
     ("conversation-cache-mib", "cache-ram"),
     ("cors-origins", "trusted-origins"),
@@ -22,7 +22,6 @@ const RENAMED: [(&str, &str); 11] = [
     ("pool-workers", "threads"),
     ("shutdown-timeout", "stop-timeout"),
     ("slots", "parallel"),
-    ("vram-reserve-mib", "vram-reserve"),
 ];
 
 /// Keys that are no flags.
@@ -123,6 +122,7 @@ impl Reader {
         };
         let items = match value {
             Value::Array(items) if matches!(flag.get_action(), ArgAction::Append) => items,
+            Value::Array(words) if long == "before-load" => vec![shell_command(&words).into()],
             other => vec![other],
         };
         for item in items.iter().filter(|item| !item.is_null() && item.as_str() != Some("")) {
@@ -145,7 +145,7 @@ impl Reader {
         match (name, text.parse::<u16>()) {
             // The Python server's engine computes on its main thread too.
             ("pool-workers", Ok(workers)) => (u32::from(workers) + 1).to_string(),
-            _ if name.ends_with("-mib") => text + "MiB",
+            ("conversation-cache-mib", _) => text + "MiB",
             _ if long == "model" => anchor(&text, &self.base),
             _ if PATH_FLAGS.contains(&long) => self.base.join(text).to_string_lossy().into_owned(),
             _ => text,
@@ -173,6 +173,12 @@ fn nearest<'a>(name: &str, names: impl IntoIterator<Item = &'a str>) -> Option<&
         .min_by_key(|&(distance, _)| distance)
         .filter(|&(distance, _)| distance <= name.len() / 4)
         .map(|(_, known)| known)
+}
+
+/// The Python server also takes a command as a list of its words.
+fn shell_command(words: &[Value]) -> String {
+    let quoted = words.iter().filter_map(scalar).map(|word| format!("'{}'", word.replace('\'', r"'\''")));
+    quoted.collect::<Vec<_>>().join(" ")
 }
 
 fn scalar(value: &Value) -> Option<String> {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Parser, value_parser};
-use strata_core::protocol::engine::{Device, ExpertCache};
+use strata_core::protocol::engine::{Device, ExpertCache, Speculation};
 
 use super::ReplyDefaults;
 use super::values::{self, Kv};
@@ -44,6 +44,9 @@ pub struct Settings {
     /// Threads for arithmetic [default: the physical cores that stratad may use]
     #[arg(long, help_heading = "Engine", value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
     pub threads: Option<u16>,
+    /// The CPU's instruction set; auto takes the fastest
+    #[arg(long, help_heading = "Engine", default_value = "auto", value_parser = values::ISAS)]
+    pub(super) isa: String,
     /// Requests that are served together
     #[arg(long, help_heading = "Engine", value_name = "N", default_value_t = 4)]
     #[arg(value_parser = value_parser!(u16).range(1..=256))]
@@ -62,14 +65,15 @@ pub struct Settings {
     #[arg(value_parser = values::expert_cache)]
     pub expert_cache: ExpertCache,
     /// VRAM that --expert-cache auto leaves to other programs
-    #[arg(long, help_heading = "Engine", value_name = "SIZE", default_value = "700MiB", value_parser = values::size)]
-    pub vram_reserve: u64,
-    /// Treat the GPU as if it had no more memory than this
+    #[arg(long, help_heading = "Engine", value_name = "MIB", default_value_t = 700)]
+    pub vram_reserve_mib: u32,
+    /// The most VRAM that the engine may use
     #[arg(long, help_heading = "Engine", value_name = "SIZE", value_parser = values::size)]
     pub vram_limit: Option<u64>,
-    /// Speculative decoding; this version has none, so auto is the same as off
-    #[arg(long, help_heading = "Engine", value_name = "MODE", default_value = "auto", value_parser = ["auto", "off"])]
-    speculate: String,
+    /// Speculative decoding: auto, off, or lookup, which drafts from the text so far
+    #[arg(long, help_heading = "Engine", value_name = "MODE", default_value = "auto")]
+    #[arg(value_parser = values::speculation)]
+    pub speculate: Speculation,
 
     /// The address to listen on
     #[arg(long, help_heading = "Network", default_value = "127.0.0.1")]

@@ -94,6 +94,11 @@ impl Settings {
         self.model_name.as_deref().unwrap_or(&self.model)
     }
 
+    /// `None` for the fastest.
+    pub fn isa_name(&self) -> Option<String> {
+        (self.isa != "auto").then(|| self.isa.clone())
+    }
+
     pub fn kv_format(&self) -> KvFormat {
         self.kv.format
     }

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use axum::http::Uri;
-use strata_core::protocol::engine::{Device, ExpertCache, KvFormat};
+use strata_core::protocol::engine::{Device, ExpertCache, KvFormat, Speculation};
 
+pub const ISAS: [&str; 5] = ["auto", "avx512-vnni", "avx512", "avx2", "portable"];
 const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
 
 #[derive(Debug, Clone)]
@@ -33,6 +34,15 @@ pub fn device(text: &str) -> Result<Device, &'static str> {
         other => other.strip_prefix("cuda:").and_then(|index| index.parse().ok()).map(Device::Cuda),
     }
     .ok_or("use auto, cpu, cuda or cuda:N")
+}
+
+pub fn speculation(text: &str) -> Result<Speculation, &'static str> {
+    match text.to_lowercase().as_str() {
+        "auto" => Ok(Speculation::Auto),
+        "off" => Ok(Speculation::Off),
+        "lookup" => Ok(Speculation::Lookup),
+        _ => Err("use auto, off or lookup"),
+    }
 }
 
 pub fn expert_cache(text: &str) -> Result<ExpertCache, &'static str> {

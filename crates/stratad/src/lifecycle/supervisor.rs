@@ -127,7 +127,12 @@ impl Supervisor {
                 result = when(self.admitting.as_mut()) => self.on_admission(result),
                 result = when(self.check.as_mut()) => self.on_check(result),
                 () = when(deadline.map(sleep_until)) => {
-                    self.timer = None;
+                    match self.timer.take() {
+                        Some((Timer::Idle, _)) => tracing::info!("unloading, because no request has come"),
+                        Some((Timer::Drain, _)) => tracing::warn!("ending the requests that outlast --drain-timeout"),
+                        Some((Timer::Terminate, _)) => tracing::warn!("killing the engine, which ignores SIGTERM"),
+                        _ => {}
+                    }
                     self.step(Event::Timer);
                 }
                 _ = ticks.tick() => self.on_tick(),
@@ -280,6 +285,9 @@ impl Supervisor {
         if self.machine.timer() != self.timer.map(|(timer, _)| timer) {
             self.timer =
                 self.machine.timer().map(|timer| (timer, self.duration(timer).map(|wait| Instant::now() + wait)));
+            if let Some((Timer::Drain, _)) = self.timer {
+                tracing::info!("waiting for running requests to finish before the engine is ended");
+            }
         }
         // Whoever gets an answer must already see the state that explains it.
         self.publish();
