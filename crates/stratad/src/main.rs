@@ -17,6 +17,7 @@ use std::ffi::OsString;
 use std::io::{self, ErrorKind};
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::time::Duration;
 
 use strata_core::protocol::runtime;
 use tokio::net::TcpListener;
@@ -40,8 +41,9 @@ fn main() -> ExitCode {
     log::start_daemon();
     let result = Setup::read(command_line, Meter::default()).and_then(|setup| {
         // The cores are the engine's. Heavy work, such as tokenizing, goes to blocking threads.
-        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
-        let runtime = runtime.map_err(|error| format!("cannot start threads: {error}"))?;
+        let mut builder = tokio::runtime::Builder::new_multi_thread();
+        builder.worker_threads(2).thread_keep_alive(Duration::from_secs(1)).enable_all();
+        let runtime = builder.build().map_err(|error| format!("cannot start threads: {error}"))?;
         let result = runtime.block_on(run(Arc::new(setup)));
         runtime.shutdown_background();
         result
@@ -68,13 +70,13 @@ async fn run(setup: Arc<Setup>) -> Result<ExitCode, String> {
     tracing::info!("listening on http://{address}, with the admin socket {}", path.display());
     http::warn_if_open(address, settings);
 
+    if settings.lazy {
+        tokio::spawn(look_ahead(setup.clone()));
+    }
     let (open, closed) = watch::channel(());
     let (public, private) = http::routers(&lifecycle);
     let port = tokio::spawn(http::serve(port, public, closed.clone()));
     let socket = tokio::spawn(http::serve(socket, private, closed));
-    if settings.lazy {
-        tokio::spawn(look_ahead(setup.clone()));
-    }
     drop(setup);
 
     let success = supervisor.run().await;

@@ -75,6 +75,11 @@ impl Setup {
         self.model.lock().expect("no holder panics").clone()
     }
 
+    /// Resolves once no reading of the model is under way.
+    pub async fn settled(&self) {
+        drop(self.reading.lock().await);
+    }
+
     /// Reads the model unless it is known.
     pub async fn model(self: &Arc<Self>) -> Result<Arc<Model>, String> {
         match self.known_model() {

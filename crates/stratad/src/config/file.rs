@@ -184,7 +184,9 @@ fn shell_command(words: &[Value]) -> String {
 fn scalar(value: &Value) -> Option<String> {
     match value {
         Value::String(text) => Some(text.clone()),
-        Value::Number(number) => number.as_f64().map(|number| number.to_string()),
+        // 4096.0 is as good a count as 4096.
+        Value::Number(number) if number.is_f64() => number.as_f64().map(|number| number.to_string()),
+        Value::Number(number) => Some(number.to_string()),
         _ => None,
     }
 }

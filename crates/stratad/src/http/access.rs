@@ -3,7 +3,7 @@
 //! A browser runs any site's code against localhost. It names that site in `Origin`, except in a GET to the site's
 //! own name, which DNS rebinding can point here; then `Host` gives it away.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use axum::extract::{Request, State};
 use axum::http::uri::Authority;
@@ -24,7 +24,7 @@ pub async fn guard(State(lifecycle): State<Handle>, request: Request, next: Next
     let setup = lifecycle.setup();
     let origin = request.headers().get(header::ORIGIN).cloned();
     if let Some(origin) = origin.as_ref().map(|origin| origin.to_str().unwrap_or_default().to_lowercase())
-        && !is_trusted(&origin, request.extensions().get::<LocalAddress>().map(|local| local.0), &setup.settings)
+        && !is_trusted(&origin, &request, &setup.settings)
     {
         let problem = format!("pages from {origin} may not call this server; add the origin to --trusted-origins");
         return refuse(request, ApiError::Forbidden(problem)).await;
@@ -45,17 +45,20 @@ pub async fn guard(State(lifecycle): State<Handle>, request: Request, next: Next
     response
 }
 
-fn is_trusted(origin: &str, local: Option<SocketAddr>, settings: &Settings) -> bool {
+fn is_trusted(origin: &str, request: &Request, settings: &Settings) -> bool {
     if settings.trusted_origins.iter().any(|trusted| trusted == origin || trusted == "*") {
         return true;
     }
     let Some(uri) = origin.parse::<Uri>().ok().filter(|uri| uri.scheme().is_some()) else { return false };
     let host = uri.host().unwrap_or_default();
     let port = uri.port_u16().unwrap_or(if uri.scheme_str() == Some("https") { 443 } else { 80 });
-    let local = local.filter(|local| local.port() == port);
+    let local = request.extensions().get::<LocalAddress>().map(|local| local.0).filter(|local| local.port() == port);
+    // Behind a forwarded port, only `Host` tells the address that a browser knows this machine by.
+    let called = request.headers().get(header::HOST).and_then(|named| Authority::try_from(named.as_bytes()).ok());
+    let own_page = called.is_some() && called.as_ref() == uri.authority();
     match ip_address(host) {
-        Some(ip) => ip.is_loopback() || local.is_some_and(|local| local.ip().to_canonical() == ip),
-        None => is_localhost(host) || (local.is_some() && is_listed(host, settings)),
+        Some(ip) => ip.is_loopback() || own_page || local.is_some_and(|local| local.ip().to_canonical() == ip),
+        None => is_localhost(host) || (own_page && is_listed(host, settings)),
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use axum::body::Bytes;
 use axum::extract::{self, Query, rejection::QueryRejection};
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::routing::{MethodRouter, get, post};
 use axum::{Json, Router};
 use serde::Deserialize;
@@ -19,6 +19,8 @@ pub const HEALTH_ROUTES: [&str; 2] = ["/health", "/api/health"];
 pub const LOAD_ROUTES: [&str; 2] = ["/load", "/v1/load"];
 pub const UNLOAD_ROUTES: [&str; 2] = ["/unload", "/v1/unload"];
 const STATUS_ROUTES: [&str; 2] = ["/status", "/v1/status"];
+/// Less than the second that supervisors commonly give a health check.
+const HEADER_PATIENCE: Duration = Duration::from_millis(800);
 
 type Lifecycle = extract::State<Handle>;
 
@@ -35,6 +37,10 @@ pub fn routes() -> Router<Handle> {
 }
 
 async fn health(lifecycle: Lifecycle) -> (StatusCode, Json<Value>) {
+    // A lazy daemon is healthy before it has read the model's header, but its first caller wants `max_context` too.
+    if let Status { state: State::Unloaded, max_context: None, .. } = lifecycle.status() {
+        let _downloading = tokio::time::timeout(HEADER_PATIENCE, lifecycle.setup().settled()).await;
+    }
     let status = lifecycle.status();
     let (code, problem) = match status.state {
         State::Unloaded | State::Ready => (StatusCode::OK, None),
@@ -68,7 +74,12 @@ fn report(lifecycle: &Handle) -> Json<Value> {
 }
 
 /// A network client may act on the served model only, and may not end others' requests.
-fn check_order(body: &[u8], status: &Status) -> Result<(), ApiError> {
+fn check_order(headers: &HeaderMap, body: &[u8], status: &Status) -> Result<(), ApiError> {
+    // The other types are those that a web form can send.
+    let kind = headers.get(header::CONTENT_TYPE).map(|kind| kind.as_bytes().to_ascii_lowercase());
+    if kind.is_some_and(|kind| !kind.starts_with(b"application/json")) {
+        return Err(ApiError::invalid("this route takes JSON only; send `Content-Type: application/json`"));
+    }
     match parse_json(body)? {
         Order { force: true, .. } => Err(ApiError::Forbidden("only `strata unload --force` may end requests".into())),
         Order { model: Some(model), .. } if model != status.model && !status.aliases.contains(&model) => {
@@ -78,8 +89,8 @@ fn check_order(body: &[u8], status: &Status) -> Result<(), ApiError> {
     }
 }
 
-async fn load(lifecycle: Lifecycle, body: Bytes) -> Result<Json<Value>, ApiError> {
-    check_order(&body, &lifecycle.status())?;
+async fn load(lifecycle: Lifecycle, headers: HeaderMap, body: Bytes) -> Result<Json<Value>, ApiError> {
+    check_order(&headers, &body, &lifecycle.status())?;
     lifecycle.ask(Request::Load).await?;
     Ok(report(&lifecycle))
 }
@@ -93,9 +104,10 @@ struct Patience {
 async fn unload(
     lifecycle: Lifecycle,
     patience: Result<Query<Patience>, QueryRejection>,
+    headers: HeaderMap,
     body: Bytes,
 ) -> Result<Json<Value>, ApiError> {
-    check_order(&body, &lifecycle.status())?;
+    check_order(&headers, &body, &lifecycle.status())?;
     let wait = patience.ok().and_then(|patience| Duration::try_from_secs_f64(patience.wait.unwrap_or(0.0)).ok());
     let wait = wait.ok_or_else(|| ApiError::invalid("wait must be a number of seconds"))?;
     let idle = lifecycle.until(|status| status.running.is_empty() && status.queued == 0);

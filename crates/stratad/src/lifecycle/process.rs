@@ -191,7 +191,7 @@ impl Watch {
             cause += &format!("; its last output: {}", Vec::from(lines).join(" | "));
         }
         drop(self.reservation);
-        let signalled = status.is_ok_and(|status| status.signal().is_some());
+        let signalled = status.is_ok_and(|status| fatal_signal(&status).is_some());
         let _stopped = self.reporter.send(Report::Exited { cause, signalled }).await;
     }
 
@@ -247,10 +247,15 @@ async fn relay_output(output: pipe::Receiver, exit: oneshot::Receiver<()>) -> Ve
     last_lines
 }
 
+/// A wrapper script that outlives the engine proper reports its signal as a shell does.
+fn fatal_signal(status: &ExitStatus) -> Option<Signal> {
+    status.signal().or_else(|| status.code().map(|code| code - 128)).and_then(Signal::from_named_raw)
+}
+
 fn explain(status: &ExitStatus) -> String {
-    match status.signal().map(Signal::from_named_raw) {
-        Some(Some(Signal::KILL)) => "the engine was killed by SIGKILL, most likely because memory ran out".into(),
-        Some(Some(Signal::BUS)) => "the engine died of SIGBUS, most likely because a model file was cut short".into(),
+    match fatal_signal(status) {
+        Some(Signal::KILL) => "the engine was killed by SIGKILL, most likely because memory ran out".into(),
+        Some(Signal::BUS) => "the engine died of SIGBUS, most likely because a model file was cut short".into(),
         _ => format!("the engine ended with {status}"),
     }
 }
