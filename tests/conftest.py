@@ -1,12 +1,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import pytest
-
-from harness import Daemon
+from harness import MODELS, Daemon
+from harness.hub import Hub
 
 
 @pytest.fixture
@@ -29,3 +30,20 @@ def launch() -> Iterator[Callable[..., Daemon]]:
 def serve(launch: Callable[..., Daemon]) -> Callable[..., Daemon]:
     """As `launch`, but waits for READY=1."""
     return lambda *arguments, **options: launch(*arguments, **options).ready()
+
+
+@pytest.fixture
+def pool() -> Iterator[ThreadPoolExecutor]:
+    """For calls that wait. Those that a failed test leaves behind end with its daemons."""
+    executor = ThreadPoolExecutor(80)
+    yield executor
+    executor.shutdown(wait=False)
+
+
+@pytest.fixture
+def hub(tmp_path: Path) -> Iterator[Hub]:
+    """Offers the tiny granitemoe folder as owner/tiny. Its `env` points a program at it and at an empty cache."""
+    server = Hub(tmp_path / "cache")
+    server.offer(MODELS / "granitemoe", "*config.json", "tokenizer.json", "model.safetensors")
+    yield server
+    server.close()

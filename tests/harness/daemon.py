@@ -18,11 +18,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(os.environ.get("STRATA_BIN", ROOT / "target/release")).resolve()
 MODELS = ROOT / "tests/fixtures/models"
+TINY = MODELS / "llama/model.gguf"
 PATIENCE = 60
 """Seconds before a wait fails. It only ends a test that would otherwise hang."""
 
@@ -38,11 +39,21 @@ def wait_for(condition: Callable[[], T | None], what: str, seconds: float = PATI
     return result
 
 
-def alive(pid: int) -> bool:
+def process_state(pid: int) -> str:
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
     except OSError:
-        return False
+        return "Z"
+
+
+def alive(pid: int) -> bool:
+    return process_state(pid) != "Z"
+
+
+def suspend(pid: int) -> None:
+    """Until a process has acted on SIGSTOP, SIGTERM still ends it."""
+    os.kill(pid, signal.SIGSTOP)
+    wait_for(lambda: process_state(pid) == "T", "the process to be suspended")
 
 
 def listening(port: int) -> bool:
@@ -141,7 +152,7 @@ class Daemon:
         """The pid of every engine so far."""
         return [int(line) for line in self._lines("starts")]
 
-    def start(self) -> Daemon:
+    def start(self) -> Self:
         """Returns once the port is open, or stratad has given up."""
         self.notes.clear()
         with open(self.folder / "log", "wb") as log:
@@ -198,11 +209,17 @@ class Daemon:
             command, input=stdin, cwd=cwd, env=self.env, capture_output=True, text=True, timeout=2 * PATIENCE
         )
 
+    def admin(self, *words: str | Path) -> str:
+        """The output of a command that must succeed."""
+        done = self.cli(*words)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
     def status(self) -> dict[str, Any]:
-        return dict(json.loads(self.cli("status", "--json").stdout))
+        return dict(json.loads(self.admin("status", "--json")))
 
     def requests(self) -> list[dict[str, Any]]:
-        return list(json.loads(self.cli("requests", "--json").stdout))
+        return list(json.loads(self.admin("requests", "--json")))
 
     def held(self) -> tuple[int, int]:
         """How many files and threads stratad has."""
@@ -222,7 +239,7 @@ class Daemon:
         self._notify.close()
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def __enter__(self) -> Daemon:
+    def __enter__(self) -> Self:
         return self.start()
 
     def __exit__(self, *_: object) -> None:

@@ -1,0 +1,106 @@
+"""From a repository's name to a running model, over a network that fails."""
+
+import signal
+
+import pytest
+from harness import MODELS, wait_for
+from harness.asking import ask, failure
+
+WEIGHTS = (MODELS / "granitemoe/model.safetensors").read_bytes()
+
+
+def cached_weights(hub):
+    return [path.read_bytes() for path in hub.home.glob("huggingface/hub/models--owner--tiny/snapshots/*/model.*s")]
+
+
+def partial_bytes(hub):
+    return sum(path.stat().st_size for path in hub.home.glob("huggingface/hub/*/blobs/" + "?" * 64 + ".incomplete"))
+
+
+def test_the_second_start_needs_neither_the_network_nor_a_conversion(serve, hub):
+    first = serve("owner/tiny:Q8_0", env=hub.env)
+    assert ask(first).status == 200 and cached_weights(hub) == [WEIGHTS]
+    first.logs("quantizing to Q8_0")
+    [converted] = (hub.home / "strata").iterdir()
+    before = hub.calls, converted.stat().st_mtime_ns
+    assert ask(serve("owner/tiny:q8_0", env=hub.env)).status == 200
+    assert (hub.calls, converted.stat().st_mtime_ns) == before
+
+
+def test_a_quant_picks_one_file_of_a_gguf_repository(serve, launch, hub):
+    hub.files = {"tiny-F16.gguf": (MODELS / "llama/model.gguf").read_bytes(), "tiny-Q4_0.gguf": b"not wanted"}
+    assert ask(serve("owner/tiny:F16", env=hub.env)).status == 200 and len(hub.offsets) == 1
+    wrong = launch("owner/tiny:Q5_K_M", env=hub.env)
+    assert wrong.exits() == 1 and "has no Q5_K_M file; it has F16, Q4_0" in wrong.log()
+
+
+@pytest.mark.parametrize(
+    ("number", "ranges"), [(signal.SIGTERM, True), (signal.SIGKILL, True), (signal.SIGKILL, False)]
+)
+def test_an_interrupted_download_is_not_taken_for_whole_and_resumes(launch, hub, number, ranges):
+    hub.stall_after = 100_000
+    daemon = launch("owner/tiny", env=hub.env)
+    wait_for(lambda: partial_bytes(hub) == 100_000, "a part of the weights")
+    assert wait_for(lambda: daemon.status()["progress"], "progress")["stage"] == "downloading"
+    assert daemon.get("/health").status == 503
+    daemon.process.send_signal(number)
+    assert daemon.exits() == (0 if number == signal.SIGTERM else -number)
+
+    offline = launch("owner/tiny", "--offline", env=hub.env)
+    assert offline.exits() == 1 and "is not whole" in offline.log()
+    hub.stall_after, hub.ignore_ranges = None, not ranges
+    assert ask(daemon.start().ready()).status == 200
+    assert (hub.offsets, cached_weights(hub)) == ([0, 100_000 * ranges], [WEIGHTS])
+
+
+def test_a_connection_that_keeps_breaking_still_gets_there(serve, hub):
+    hub.cut_after = len(WEIGHTS) // 5 + 1
+    serve("owner/tiny", env=hub.env)
+    assert (hub.offsets, cached_weights(hub)) == (list(range(0, len(WEIGHTS), hub.cut_after)), [WEIGHTS])
+
+
+@pytest.mark.parametrize(
+    ("fault", "value", "cause"), [("corrupt", True, "does not match its checksum"), ("status", 403, "403 Forbidden")]
+)
+def test_what_is_not_the_file_is_never_cached(launch, hub, fault, value, cause):
+    sound = getattr(hub, fault)
+    setattr(hub, fault, value)
+    daemon = launch("owner/tiny", env=hub.env)
+    assert daemon.exits() == 1 and cause in daemon.log()
+    assert (cached_weights(hub), partial_bytes(hub)) == ([], 0)
+    setattr(hub, fault, sound)
+    assert ask(daemon.start().ready()).status == 200
+
+
+def test_two_daemons_share_one_download(launch, hub):
+    hub.stall_after = 100_000
+    daemons = [launch("owner/tiny:Q8_0", env=hub.env) for _ in "ab"]
+    for daemon in daemons:
+        daemon.logs("downloading")
+    hub.released.set()
+    assert [ask(daemon.ready()).status for daemon in daemons] == [200, 200] and hub.offsets == [0]
+
+
+def test_a_gated_repository_asks_for_the_token(launch, hub):
+    hub.token = "hf_test"
+    refused = launch("owner/tiny", env=hub.env)
+    assert refused.exits() == 1 and "set HF_TOKEN" in refused.log()
+    assert ask(launch("owner/tiny", env=hub.env | {"HF_TOKEN": "hf_test"}).ready()).status == 200
+
+
+def test_a_wrong_name_and_a_missing_hub_are_told_apart(launch, hub):
+    unknown = launch("owner/other", env=hub.env)
+    assert unknown.exits() == 1 and "owner/other: the hub answered 404" in unknown.log()
+    hub.close()
+    cut_off = launch("owner/tiny", env=hub.env)
+    assert cut_off.exits() == 1 and "cannot be reached: Connection refused" in cut_off.log()
+
+
+@pytest.mark.parametrize(("trap", "cause"), [("", "SIGXFSZ"), ("trap '' XFSZ", "File too large")])
+def test_a_conversion_that_is_killed_or_has_no_room_leaves_nothing_that_looks_whole(serve, hub, trap, cause):
+    daemon = serve("owner/tiny:Q8_0", "--lazy", env=hub.env, before=f"{trap}\nulimit -c 0; ulimit -f 100")
+    assert cause in failure(ask(daemon))["message"]
+    assert not list(hub.home.glob("strata/*.gguf"))
+    daemon.write_program()
+    daemon.admin("load")
+    assert [path.suffix for path in (hub.home / "strata").iterdir()] == [".gguf"]

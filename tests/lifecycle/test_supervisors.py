@@ -1,0 +1,47 @@
+"""Under llama-swap and under systemd."""
+
+import contextlib
+import http.client
+import os
+import socket
+import subprocess
+
+import pytest
+from harness import MODELS, ROOT, alive, wait_for
+from harness.asking import ask, error_code, generating
+
+
+def healthy(daemon):
+    with contextlib.suppress(OSError, http.client.HTTPException):
+        return daemon.get("/health").status == 200
+
+
+def test_llama_swap_swaps_two_models_in_mid_stream(launch, tmp_path):
+    """It waits for /health, forwards its own alias and Host, and ends a model by signalling the group."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    engines = []
+    for name in ["llama", "granitemoe", "llama"]:
+        (config := tmp_path / f"{name}.json").write_text(f'{{"args": ["--native", "{MODELS / name}"]}}')
+        flags = ["--engine", "strata", "--config", config, "--port", str(port)]
+        daemon = launch(None, *flags, script={"hold_after": 3}, env={"XDG_RUNTIME_DIR": tmp_path})
+        wait_for(lambda daemon=daemon: healthy(daemon), "/health")
+        forwarded = {"model": "an alias", "headers": {"Host": "swap.example:8080"}}
+        assert ask(daemon, tokens=2, **forwarded).json()["timings"]["predicted_n"] == 2
+        stream = ask(daemon, tokens=100, stream=True, **forwarded)
+        generating(daemon)
+        daemon.signal_group()
+        assert (daemon.exits(), error_code(stream)) == (0, "engine_died")
+        engines += daemon.starts()
+        assert not any(map(alive, engines))
+    assert len(engines) == 3
+
+
+@pytest.mark.parametrize(("unit", "scope"), [("stratad.service", "--system"), ("stratad-user.service", "--user")])
+def test_systemd_has_no_complaint_about_the_units(tmp_path, unit, scope):
+    command = ["systemd-analyze", scope, "verify", ROOT / "systemd" / unit]
+    try:
+        done = subprocess.run(command, env=os.environ | {"XDG_RUNTIME_DIR": tmp_path}, capture_output=True, text=True)
+    except FileNotFoundError:
+        pytest.skip("systemd-analyze is not installed")
+    assert (done.returncode, done.stdout + done.stderr) == (0, "")
