@@ -1,11 +1,9 @@
 //! Arithmetic on slices and device buffers. Nothing here knows a model.
 #![allow(unsafe_code)]
 
-#[cfg(not(target_os = "linux"))]
-compile_error!("Strata runs on Linux only. On Windows, build and run it inside WSL2.");
-
 mod batch;
 pub mod cpu;
+pub mod cuda;
 mod device;
 mod matrix;
 mod memory;

@@ -23,7 +23,7 @@ impl Matrix {
     pub fn random(format: Format, rows: usize, cols: usize, rng: &mut fastrand::Rng) -> std::io::Result<Self> {
         let mut arena = crate::Arena::new(rows * format.bytes(cols))?;
         format.randomize(&mut arena, (cols as f32).sqrt().recip(), rng);
-        Ok(Self::new(format, rows, cols, arena.freeze()?))
+        Ok(Self::new(format, rows, cols, arena.freeze()))
     }
 
     pub fn format(&self) -> Format {

@@ -5,7 +5,7 @@ use std::io;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
-use memmap2::{Advice, Mmap, MmapMut};
+use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw};
 
 /// Zeroed, page-aligned memory that is taken from the system when first touched, and given back when dropped.
 pub struct Arena(MmapMut);
@@ -18,8 +18,9 @@ impl Arena {
         Ok(Self(memory))
     }
 
-    pub fn freeze(self) -> io::Result<Bytes> {
-        Ok(Bytes::whole(self.0.make_read_only()?, false))
+    /// The pages stay writable, or the GPU's driver might refuse to pin them.
+    pub fn freeze(self) -> Bytes {
+        Bytes::whole(self.0.into(), false)
     }
 }
 
@@ -40,7 +41,7 @@ impl DerefMut for Arena {
 /// A shared, read-only part of an arena or a file.
 #[derive(Clone)]
 pub struct Bytes {
-    memory: Arc<Mmap>,
+    memory: Arc<MmapRaw>,
     range: Range<usize>,
     on_disk: bool,
 }
@@ -48,18 +49,23 @@ pub struct Bytes {
 impl Bytes {
     /// Reading past the end of a file that was truncated meanwhile ends the process with SIGBUS.
     pub fn map(file: &File) -> io::Result<Self> {
-        // SAFETY: the bytes are only read as numbers, for which any value is valid, so a file that changes gives wrong
-        // results but no wrong addresses.
-        Ok(Self::whole(unsafe { Mmap::map(file)? }, true))
+        Ok(Self::whole(MmapOptions::new().map_raw_read_only(file)?, true))
     }
 
-    fn whole(memory: Mmap, on_disk: bool) -> Self {
+    fn whole(memory: MmapRaw, on_disk: bool) -> Self {
         Self { range: 0..memory.len(), memory: Arc::new(memory), on_disk }
     }
 
     pub fn slice(&self, range: Range<usize>) -> Self {
         let (start, len) = (self.range.start + range.start, self[range].len());
         Self { range: start..start + len, ..self.clone() }
+    }
+
+    /// Takes in `next` if it follows directly, and says whether it does.
+    pub(crate) fn extend(&mut self, next: &Self) -> bool {
+        let follows = Arc::ptr_eq(&self.memory, &next.memory) && self.range.end == next.range.start;
+        self.range.end += if follows { next.len() } else { 0 };
+        follows
     }
 
     pub fn on_disk(&self) -> bool {
@@ -83,6 +89,8 @@ impl Deref for Bytes {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.memory[self.range.clone()]
+        // SAFETY: the range lies in the mapping, which nothing here writes. The bytes are only read as numbers, for
+        // which any value is valid, so a file that changes gives wrong results but no wrong addresses.
+        unsafe { std::slice::from_raw_parts(self.memory.as_ptr().add(self.range.start), self.range.len()) }
     }
 }

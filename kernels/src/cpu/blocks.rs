@@ -2,7 +2,7 @@
 
 use crate::{Arena, BlockId};
 
-pub(super) struct Blocks {
+pub(crate) struct Blocks {
     arenas: Vec<Option<Arena>>,
     vacant: Vec<BlockId>,
     free_bytes: usize,

@@ -87,7 +87,7 @@ macro_rules! tiles {
     }};
     (@each $count:ident, $largest:expr, $first:ident, $size:ident, $body:expr, $($tile:literal)*) => {$(
         if const { $tile <= $largest } {
-            while $first + $tile <= $count {
+            while $count - $first >= $tile {
                 const $size: usize = $tile;
                 $body;
                 $first += $tile;

@@ -30,8 +30,8 @@ use crate::{
 pub struct Cpu {
     isa: Isa,
     pool: Pool,
-    layout: Layout,
-    blocks: RefCell<Blocks>,
+    pub(crate) layout: Layout,
+    pub(crate) blocks: RefCell<Blocks>,
     batch: RefCell<Batch>,
 }
 
@@ -46,7 +46,7 @@ impl Cpu {
     }
 
     /// `work` is compiled for each instruction set, if it is inlined.
-    fn each_row(&self, values: &mut [f32], width: usize, work: impl Fn(usize, &mut [f32]) + Sync) {
+    pub(crate) fn each_row(&self, values: &mut [f32], width: usize, work: impl Fn(usize, &mut [f32]) + Sync) {
         let isa = self.isa;
         self.pool.rows(values, width, |first, rows| {
             vectorized!(

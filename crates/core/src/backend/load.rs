@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 
 use strata_kernels::cpu::Pool;
-use strata_kernels::{Arena, Device, Expert, Matrix};
+use strata_kernels::{Arena, Bytes, Device, Expert, Matrix};
 
 use super::LoadError;
 use super::plan::{HostPlan, Sizes};
@@ -15,16 +15,19 @@ use crate::store::Tensor;
 const PIECE_BYTES: usize = 4 << 20;
 const PIECES_PER_REPORT: usize = 16;
 
+/// Hears what is being done, how many bytes of it are, and their total.
+pub type Progress<'a> = &'a mut dyn FnMut(&str, u64, u64);
+
 pub struct Loader<'a> {
     pool: &'a Pool,
     plan: &'a HostPlan,
-    progress: &'a mut dyn FnMut(u64, u64),
+    progress: Progress<'a>,
     done: u64,
     total: u64,
 }
 
 impl<'a> Loader<'a> {
-    pub fn new(pool: &'a Pool, plan: &'a HostPlan, sizes: &Sizes, progress: &'a mut dyn FnMut(u64, u64)) -> Self {
+    pub fn new(pool: &'a Pool, plan: &'a HostPlan, sizes: &Sizes, progress: Progress<'a>) -> Self {
         let total = sizes.dense + sizes.embedding + if plan.experts_in_ram { sizes.experts } else { 0 };
         Self { pool, plan, progress, done: 0, total: total as u64 }
     }
@@ -54,10 +57,15 @@ impl<'a> Loader<'a> {
         Ok(weights)
     }
 
-    /// The layer's experts, and the stacks in RAM that they are parts of, if any.
-    pub fn experts(&mut self, layer: &ExpertTensors) -> Result<(Vec<Expert>, Vec<Matrix>), LoadError> {
+    /// Each layer's experts. `in_ram` is shown every arena that they are read into.
+    pub fn experts(&mut self, spec: &Spec, mut in_ram: impl FnMut(&Bytes)) -> Result<Vec<Vec<Expert>>, LoadError> {
+        spec.manifest.experts.iter().map(|layer| self.layer(layer, &mut in_ram)).collect()
+    }
+
+    fn layer(&mut self, layer: &ExpertTensors, show: &mut impl FnMut(&Bytes)) -> Result<Vec<Expert>, LoadError> {
         let in_ram = layer.stacks.iter().filter(|_| self.plan.experts_in_ram);
         let stacks = in_ram.map(|stack| self.read(stack)).collect::<Result<Vec<_>, _>>()?;
+        stacks.iter().for_each(|stack| show(stack.bytes()));
         let matrix = |which: usize, expert: usize| -> Result<Matrix, LoadError> {
             let rows = layer.stacks[which].rows() / layer.count;
             let rows = expert * rows..(expert + 1) * rows;
@@ -67,7 +75,7 @@ impl<'a> Loader<'a> {
             })
         };
         let expert = |index| Ok(Expert { gate: matrix(0, index)?, up: matrix(1, index)?, down: matrix(2, index)? });
-        Ok(((0..layer.count).map(expert).collect::<Result<_, LoadError>>()?, stacks))
+        (0..layer.count).map(expert).collect()
     }
 
     fn read(&mut self, tensor: &Tensor) -> Result<Matrix, LoadError> {
@@ -85,11 +93,11 @@ impl<'a> Loader<'a> {
         if !self.plan.keep_file_cached {
             tensor.uncache();
         }
-        Ok(Matrix::new(tensor.format, tensor.rows(), tensor.cols(), arena.freeze().map_err(LoadError::System)?))
+        Ok(Matrix::new(tensor.format, tensor.rows(), tensor.cols(), arena.freeze()))
     }
 
     fn advance(&mut self, bytes: usize) {
         self.done += bytes as u64;
-        (self.progress)(self.done, self.total);
+        (self.progress)("reading weights", self.done, self.total);
     }
 }

@@ -1,16 +1,19 @@
 //! Where a model's weights live and who computes with them.
 
 mod cpu;
+mod cuda;
+mod expert_cache;
 mod host;
 mod load;
 mod plan;
 mod runner;
 mod start;
+mod vram;
 
-pub use plan::{MemoryNeed, memory_need};
+pub use plan::{MemoryNeed, Sizes, memory_need};
 pub(crate) use runner::{Runner, Step};
 pub(crate) use start::{LoadError, start};
-use strata_kernels::{Device, Routing};
+use strata_kernels::{Device, DeviceError, Routing};
 
 use crate::protocol::engine::GpuStats;
 
@@ -27,8 +30,11 @@ pub(crate) trait Backend {
     /// The most tokens in one pass.
     fn chunk_tokens(&self) -> usize;
 
-    /// Called before each pass, while the device is idle.
-    fn prepare(&self, _rows: usize) {}
+    /// Called before each pass, and after each that ran to its end. The device is idle.
+    fn prepare(&self, _rows: usize) -> Result<(), DeviceError> {
+        Ok(())
+    }
+    fn review(&self, _rows: usize) {}
 
     /// Routes the rows of `x` by `logits`. What is queued before `finish_experts` runs beside the experts.
     fn begin_experts(&self, layer: usize, x: &Buffer<Self>, logits: &Buffer<Self>, routing: Routing) -> Self::Pending;

@@ -2,6 +2,7 @@
 
 use strata_kernels::{BlockKind, KvType, Layout, PAGE_TOKENS};
 
+use crate::layers::ExpertTensors;
 use crate::model::Spec;
 use crate::protocol::engine::{EngineConfig, KvFormat};
 use crate::store::{self, Error, Header, Tensor};
@@ -31,13 +32,17 @@ pub fn memory_need(header: &Header, config: &EngineConfig) -> Result<MemoryNeed,
 }
 
 /// A model's parts, in bytes.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct Sizes {
     /// The weights that every token uses, the head included.
     pub dense: usize,
+    pub(crate) dense_tensors: usize,
     /// The embedding table, unless it is also the head.
     pub embedding: usize,
     pub experts: usize,
+    /// One expert's gate, up and down in each layer, and how many experts a layer has.
+    pub(crate) expert_matrices: Vec<[usize; 3]>,
+    pub(crate) expert_count: usize,
     /// Tables that are always read from disk.
     pub mapped: usize,
     /// Buffers, for each token of a pass.
@@ -62,6 +67,9 @@ impl Sizes {
             dense: manifest.matrices.iter().map(Tensor::bytes).sum::<usize>() + vectors,
             embedding: if spec.tied_output.is_some() { 0 } else { embedding },
             experts: manifest.experts.iter().map(|layer| layer.bytes()).sum(),
+            dense_tensors: manifest.matrices.len() + manifest.vectors.len(),
+            expert_matrices: manifest.experts.iter().map(ExpertTensors::matrix_bytes).collect(),
+            expert_count: manifest.experts.first().map_or(0, |layer| layer.count),
             mapped: manifest.tables.iter().map(Tensor::bytes).sum::<usize>() - embedding,
             token_buffers: 4 * spec.activation_floats(),
             logits: 4 * spec.vocab_size * parallel,

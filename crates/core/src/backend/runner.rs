@@ -40,6 +40,16 @@ pub trait Runner {
         logits: &mut Vec<f32>,
         proceed: &mut dyn FnMut() -> ControlFlow<()>,
     ) -> Result<ControlFlow<()>, DeviceError>;
+
+    fn try_one_token(&self) -> Result<(), DeviceError> {
+        let block = |kind| self.allocate(kind).ok_or_else(|| DeviceError("no memory for one token".into()));
+        let page = block(BlockKind::Page)?;
+        let state = (self.block_bytes(BlockKind::State) > 0).then(|| block(BlockKind::State)).transpose()?;
+        let step = Step { tokens: &[0], computed: 0, pages: &[page], state, wants_logits: true };
+        let ended = self.forward(&[step], &mut Vec::new(), &mut || ControlFlow::Continue(()));
+        state.into_iter().chain([page]).for_each(|block| self.free(block));
+        ended.map(drop)
+    }
 }
 
 pub struct Model<B: Backend> {
@@ -95,13 +105,14 @@ impl<B: Backend> Runner for Model<B> {
             batch.push(positions.clone(), step.pages.iter().copied(), step.state, step.wants_logits.into());
             histories.extend(positions.map(|position| &step.tokens[..=position]));
         }
+        self.backend.prepare(batch.rows())?;
         device.begin(&batch);
-        self.backend.prepare(batch.rows());
         let ended = self.spec.forward(&self.backend, &self.weights, &histories, batch.has_outputs(), proceed);
         let ControlFlow::Continue(output) = ended else {
             return device.read(None, logits).map(ControlFlow::Break);
         };
         device.read(output.as_ref(), logits)?;
+        self.backend.review(batch.rows());
         if self.spec.logit_scale != 1.0 {
             let factor = self.spec.logit_scale.recip();
             logits.iter_mut().for_each(|logit| *logit *= factor);

@@ -1,18 +1,25 @@
 //! Chooses a device and loads a model onto it.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use strata_kernels::DeviceError;
 use strata_kernels::cpu::{Cpu, Pool};
+use strata_kernels::cuda::{Case, Cuda, Experts, Gpu, Residence};
 
+use super::Backend;
 use super::cpu::CpuBackend;
+use super::cuda::CudaBackend;
 use super::host::{choose_isa, physical_cores};
-use super::load::Loader;
+use super::load::{Loader, Progress};
 use super::plan::{HostPlan, Sizes};
 use super::runner::{Model, Runner};
+use super::vram::VramPlan;
+use crate::layers::Weights;
 use crate::model::Spec;
-use crate::protocol::engine::{Device, EngineConfig, EngineInfo};
+use crate::protocol::engine::{Device, EngineConfig, EngineInfo, ExpertCache};
 use crate::store::{self, Header};
+use crate::terminal::size;
 
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
@@ -20,6 +27,8 @@ pub enum LoadError {
     Store(#[from] store::Error),
     #[error(transparent)]
     Device(#[from] DeviceError),
+    #[error("--device cuda: {0}")]
+    NoGpu(DeviceError),
     #[error("the system refused memory or a thread: {0}")]
     System(std::io::Error),
     #[error("this CPU cannot run --isa {wanted}; it has {available}")]
@@ -33,34 +42,127 @@ pub struct Started {
     pub cache_bytes: usize,
 }
 
-/// Calls `progress` with the bytes loaded and their total.
-pub fn start(header: &Header, config: &EngineConfig, progress: &mut dyn FnMut(u64, u64)) -> Result<Started, LoadError> {
-    if let Device::Cuda(_) = config.device {
-        return Err(DeviceError("this build has no CUDA backend; use --device cpu".into()).into());
-    }
-    let mut spec = Spec::read(header)?;
-    let sizes = Sizes::of(&spec, config.kv, config.parallel);
-    spec.layout = sizes.layout;
-    let plan = HostPlan::new(
-        &sizes,
-        false,
-        config.max_context,
-        crate::memory::available(&[]).map_or(usize::MAX, |memory| memory.bytes as usize),
-    );
-    let (isa, threads) = (choose_isa(config.isa.as_deref())?, config.threads.unwrap_or_else(physical_cores));
-    let cpu = Cpu::new(isa, Pool::new(threads).map_err(LoadError::System)?, sizes.layout, plan.block_bytes);
+pub fn start(header: &Header, config: &EngineConfig, progress: Progress) -> Result<Started, LoadError> {
+    let load = |on_gpu| Load::new(header, config, on_gpu);
+    let (reason, warning) = match config.device {
+        Device::Cpu => return load(false)?.onto_cpu(progress),
+        Device::Cuda(number) => return load(true)?.onto_gpu(&Gpu::open(number).map_err(LoadError::NoGpu)?, progress),
+        Device::Auto => match Gpu::open(0) {
+            Err(absent) => (absent, None),
+            Ok(gpu) => match load(true)?.checked(&gpu).and_then(|load| load.onto_gpu(&gpu, progress)) {
+                Err(LoadError::Device(error)) => {
+                    let warning = format!("{} is not used: {error}", gpu.name());
+                    (error, Some(warning))
+                }
+                started => return started.map(|started| started.because("it is the first GPU and passed its check")),
+            },
+        },
+    };
+    let mut started = load(false)?.onto_cpu(progress)?.because(&reason.0);
+    started.info.warnings.extend(warning);
+    Ok(started)
+}
 
-    let mut loader = Loader::new(cpu.pool(), &plan, &sizes, progress);
-    let weights = loader.dense(&spec, &cpu)?;
-    let experts =
-        spec.manifest.experts.iter().map(|layer| Ok(loader.experts(layer)?.0)).collect::<Result<_, LoadError>>()?;
-    let mut info = EngineInfo { device: format!("CPU ({}, {threads} threads)", isa.name()), warnings: Vec::new() };
-    if !plan.experts_in_ram {
-        let experts = crate::terminal::size(sizes.experts as u64);
-        info.warnings
-            .push(format!("{experts} of experts do not fit in RAM and are read from disk: expect slower answers"));
+impl Started {
+    fn because(mut self, reason: &str) -> Self {
+        self.info.device += &format!(", because {reason}");
+        self
     }
-    let runner = Rc::new(Model { spec, weights, backend: CpuBackend { cpu, experts }, batch: Default::default() });
-    let spare = plan.block_bytes / if plan.experts_in_ram { 2 } else { 8 };
-    Ok(Started { runner, info, cache_bytes: spare.min(config.cache_ram_bytes as usize) })
+}
+
+struct Load<'a> {
+    config: &'a EngineConfig,
+    spec: Spec,
+    sizes: Sizes,
+    plan: HostPlan,
+    warnings: Vec<String>,
+}
+
+impl<'a> Load<'a> {
+    fn new(header: &Header, config: &'a EngineConfig, on_gpu: bool) -> Result<Self, LoadError> {
+        let mut spec = Spec::read(header)?;
+        let sizes = Sizes::of(&spec, config.kv, config.parallel);
+        spec.layout = sizes.layout;
+        let available = crate::memory::available(&[]).map_or(usize::MAX, |memory| memory.bytes as usize);
+        let (plan, experts) =
+            (HostPlan::new(&sizes, on_gpu, config.max_context, available), size(sizes.experts as u64));
+        let on_disk = format!("{experts} of experts do not fit in RAM and are read from disk: expect slower answers");
+        Ok(Self { config, spec, sizes, warnings: Vec::from_iter((!plan.experts_in_ram).then_some(on_disk)), plan })
+    }
+
+    /// With its description.
+    fn cpu(&self) -> Result<(Cpu, String), LoadError> {
+        let (isa, threads) =
+            (choose_isa(self.config.isa.as_deref())?, self.config.threads.unwrap_or_else(physical_cores));
+        let cpu =
+            Cpu::new(isa, Pool::new(threads).map_err(LoadError::System)?, self.sizes.layout, self.plan.block_bytes);
+        Ok((cpu, format!("CPU ({}, {threads} threads)", isa.name())))
+    }
+
+    fn onto_cpu(self, progress: Progress) -> Result<Started, LoadError> {
+        let (cpu, device) = self.cpu()?;
+        let mut loader = Loader::new(cpu.pool(), &self.plan, &self.sizes, progress);
+        let weights = loader.dense(&self.spec, &cpu)?;
+        let experts = loader.experts(&self.spec, |_| ())?;
+        Ok(self.finish(CpuBackend { cpu, experts }, weights, device))
+    }
+
+    /// Compares the GPU with the CPU, in this model's weight formats and shape of attention.
+    fn checked(self, gpu: &Rc<Gpu>) -> Result<Self, LoadError> {
+        let manifest = &self.spec.manifest;
+        let tensors = manifest.matrices.iter().chain(manifest.experts.iter().flat_map(|layer| &layer.stacks));
+        let formats: BTreeSet<_> = tensors.map(|tensor| tensor.format).collect();
+        let linear = |format| [1, 40].map(|tokens| Case::Linear { format, rows: 40, cols: 512, tokens });
+        let attention = Case::Attention { group: 2, passes: vec![[40, 3], [1, 1]], budget: None };
+        for case in formats.into_iter().flat_map(linear).chain([attention]) {
+            case.check(gpu, self.sizes.layout)?;
+        }
+        Ok(self)
+    }
+
+    fn onto_gpu(mut self, gpu: &Rc<Gpu>, progress: Progress) -> Result<Started, LoadError> {
+        let (config, (cpu, helper)) = (self.config, self.cpu()?);
+        let free = gpu.memory().0.min(config.vram_limit_bytes.map_or(usize::MAX, |bytes| bytes as usize));
+        let available = free.saturating_sub(config.vram_reserve_bytes as usize);
+        gpu.set_budget(available);
+        let vram = VramPlan::new(&self.sizes, config, available)?;
+        let cuda = Cuda::new(gpu, cpu, vram.allotment)?;
+
+        let (mut loader, mut unpinned) = (Loader::new(cuda.cpu().pool(), &self.plan, &self.sizes, progress), 0);
+        let weights = loader.dense(&self.spec, &cuda)?;
+        let layers = loader.experts(&self.spec, |stack| unpinned += if gpu.pin(stack) { 0 } else { stack.len() })?;
+        let used = self.spec.manifest.experts.first().map_or(0, |layer| layer.used);
+        let experts = Experts::new(&cuda, Residence::new(&cuda, layers)?, used)?;
+
+        let (slot_bytes, layers) =
+            (self.sizes.experts / self.sizes.expert_count.max(1), self.sizes.expert_matrices.len());
+        if unpinned > 0 {
+            let unpinned = size(unpinned as u64);
+            self.warnings.push(format!("the system refused to pin {unpinned} of experts: expect slower prompts"));
+        }
+        if config.expert_cache != ExpertCache::Auto && vram.slots < vram.wanted_slots {
+            let [fits, wanted] = [vram.slots, vram.wanted_slots].map(|slots| size((slots * slot_bytes) as u64));
+            self.warnings.push(format!("the expert cache is {fits} and not {wanted}, because VRAM has no more room"));
+        }
+        let device = match layers * self.sizes.expert_count {
+            0 => format!("CUDA ({})", gpu.name()),
+            all => format!("CUDA ({}, {} of {all} experts) and {helper}", gpu.name(), layers * vram.slots),
+        };
+        let pinned = unpinned == 0 && self.plan.experts_in_ram;
+        let bytes = |experts: usize| (experts * slot_bytes / layers) as u64;
+        let mut progress = |done, total| progress("filling the expert cache", bytes(done), bytes(total));
+        let started = self.finish(CudaBackend::new(cuda, experts, vram, pinned, &mut progress)?, weights, device);
+        // A shape that the kernels cannot take, or a fault, should end the load and not the first request.
+        started.runner.try_one_token()?;
+        Ok(started)
+    }
+
+    fn finish<B: Backend + 'static>(self, backend: B, weights: Weights<B::Device>, device: String) -> Started {
+        let spare = self.plan.block_bytes / if self.plan.experts_in_ram { 2 } else { 8 };
+        Started {
+            runner: Rc::new(Model { spec: self.spec, weights, backend, batch: Default::default() }),
+            info: EngineInfo { device, warnings: self.warnings },
+            cache_bytes: spare.min(self.config.cache_ram_bytes as usize),
+        }
+    }
 }

@@ -39,7 +39,7 @@ fn serve(link: &mut Link) -> Result<std::convert::Infallible, Box<dyn Error>> {
         return Err("the first message must be a load".into());
     };
     let header = prepare(&config, link)?;
-    let started = backend::start(&header, &config, &mut |done, total| link.progress("reading weights", done, total))?;
+    let started = backend::start(&header, &config, &mut |stage, done, total| link.progress(stage, done, total))?;
     let (vocab_size, mut grammars) = (started.runner.vocab_size(), None);
     let mut scheduler = Scheduler::new(started.runner, config.parallel, started.cache_bytes);
     link.tell(&FromEngine::Ready(started.info));

@@ -23,7 +23,7 @@ pub struct DeltaNet {
 impl DeltaNet {
     /// Whether the current layer is one, in a model that mixes them with attention.
     pub fn is_next(w: &Wiring) -> Result<bool, Error> {
-        let by_interval = (w.layer.unwrap_or(0) + 1) % w.size_or("full_attention_interval", 4)? != 0;
+        let by_interval = !(w.layer.unwrap_or(0) + 1).is_multiple_of(w.size_or("full_attention_interval", 4)?);
         Ok(w.of_layer("attention.recurrent_layers")?.unwrap_or(by_interval))
     }
 

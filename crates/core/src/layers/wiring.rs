@@ -34,6 +34,11 @@ impl ExpertTensors {
     pub fn bytes(&self) -> usize {
         self.stacks.iter().map(Tensor::bytes).sum()
     }
+
+    /// Of one expert.
+    pub fn matrix_bytes(&self) -> [usize; 3] {
+        self.stacks.each_ref().map(|stack| stack.bytes() / self.count)
+    }
 }
 
 /// Everything that a backend must load. Layers refer to it by index.

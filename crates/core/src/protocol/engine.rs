@@ -58,6 +58,27 @@ pub struct EngineConfig {
     pub speculation: Speculation,
 }
 
+impl EngineConfig {
+    /// For running a model outside the daemon.
+    pub fn new(model: impl Into<PathBuf>) -> Self {
+        Self {
+            model: model.into(),
+            quantize: None,
+            device: Device::Auto,
+            threads: None,
+            isa: None,
+            parallel: 4,
+            max_context: 4096,
+            kv: KvFormat::F16,
+            cache_ram_bytes: 0,
+            expert_cache: ExpertCache::Auto,
+            vram_reserve_bytes: 700 << 20,
+            vram_limit_bytes: None,
+            speculation: Speculation::Off,
+        }
+    }
+}
+
 /// Run from this GGUF, converting the model into it first if it does not exist.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Quantize {

@@ -83,7 +83,8 @@ impl Tensor {
     ) -> Result<Self, Error> {
         let (block_weights, block_bytes) = format.block();
         let weights = shape.iter().try_fold(1usize, |weights, &size| weights.checked_mul(size));
-        let Some(weights) = weights.filter(|&n| n > 0 && shape.last().unwrap_or(&1) % block_weights == 0) else {
+        let Some(weights) = weights.filter(|&n| n > 0 && shape.last().unwrap_or(&1).is_multiple_of(block_weights))
+        else {
             return Err(source.corrupt(format!("tensor {name} has the shape {shape:?}, which {format} cannot have")));
         };
         let end = offset.saturating_add((weights / block_weights).saturating_mul(block_bytes) as u64);

@@ -1,0 +1,162 @@
+//! How VRAM is shared out.
+//!
+//! Dense weights and a small workspace are fixed. The expert cache takes the rest, and yields it for as long as a long
+//! prompt needs a larger workspace, or conversations need pages.
+
+use strata_kernels::cuda::{Allotment, Cuda, Gpu, SHARED_ROWS, stream_buffer_bytes, tier_bytes};
+use strata_kernels::{BlockKind, DeviceError, PAGE_TOKENS};
+
+use super::plan::{ASSURED_CONTEXT, Sizes};
+use crate::protocol::engine::{EngineConfig, ExpertCache};
+use crate::terminal::size;
+
+/// The longer a pass, the more tokens share each upload of the missing experts.
+const CHUNKS: [usize; 5] = [8192, 4096, 2048, 1024, 512];
+
+pub struct VramPlan {
+    pub allotment: Allotment,
+    pub chunk_tokens: usize,
+    /// In each layer: as many as were asked for, and as many of those as fit.
+    pub wanted_slots: usize,
+    pub slots: usize,
+    /// The cache leaves this much to pages and states, in use or not.
+    pub assured_block_bytes: usize,
+    pub workspace: Workspace,
+}
+
+#[derive(Clone, Copy)]
+pub struct Workspace {
+    token_bytes: usize,
+    logits_bytes: usize,
+    sequences: usize,
+    context: usize,
+    experts: usize,
+}
+
+impl Workspace {
+    pub fn bytes(&self, rows: usize) -> usize {
+        // A quarter more, for the gaps between buffers.
+        let own = Cuda::own_workspace_bytes(rows, self.sequences, self.context, self.experts);
+        rows * self.token_bytes / 4 * 5 + self.logits_bytes + own
+    }
+}
+
+impl VramPlan {
+    pub fn new(sizes: &Sizes, config: &EngineConfig, available: usize) -> Result<Self, DeviceError> {
+        let (layers, count) = (|| sizes.expert_matrices.iter().copied(), sizes.expert_count);
+        let workspace = Workspace {
+            token_bytes: sizes.token_buffers,
+            logits_bytes: sizes.logits,
+            sequences: config.parallel,
+            context: config.max_context,
+            experts: count,
+        };
+        let weights = sizes.dense + sizes.dense_tensors * Cuda::padded(4);
+        let mut allotment = Allotment { weights, workspace: workspace.bytes(SHARED_ROWS), blocks: 0 };
+        let fixed = Cuda::fixed_bytes(allotment) + Gpu::footprint(24 * layers().len() * count + 16);
+
+        let [page, state] = [BlockKind::Page, BlockKind::State].map(|kind| sizes.layout.bytes(kind));
+        let pages = |tokens: usize| Cuda::slab_bytes(tokens / PAGE_TOKENS + 2, page);
+        let states = Cuda::slab_bytes(config.parallel, state);
+        let least = states + pages(config.max_context.min(ASSURED_CONTEXT));
+        let Some(left) = available.checked_sub(fixed + least) else {
+            let [all, weights, buffers, least, available] =
+                [fixed + least, weights, fixed - weights, least, available].map(|bytes| size(bytes as u64));
+            return Err(DeviceError(format!(
+                "the model needs {all} of VRAM ({weights} of dense weights, {buffers} of buffers, {least} for its \
+                 context), but {available} is available; free some, lower --vram-reserve-mib or --parallel, or use \
+                 --device cpu"
+            )));
+        };
+
+        // The longest context comes before the speed of prefill, unless it would not fit anyway.
+        let for_prefill = (left + least).saturating_sub(states + pages(config.max_context)).max(left / 4);
+        let streaming = 2 * Gpu::footprint(stream_buffer_bytes(layers(), count));
+        let chunks = CHUNKS.map(|rows| (rows, Gpu::footprint(workspace.bytes(rows)) + streaming));
+        let (chunk_tokens, borrowed) =
+            chunks.into_iter().find(|&(_, bytes)| bytes <= for_prefill).unwrap_or((SHARED_ROWS, 0));
+        allotment.blocks = least + left - borrowed;
+
+        let tier = Gpu::footprint(tier_bytes(layers())).max(1);
+        let wanted_slots = match config.expert_cache {
+            ExpertCache::Auto => count,
+            ExpertCache::Off => 0,
+            ExpertCache::Bytes(bytes) => (bytes as usize / tier).min(count),
+            ExpertCache::Experts(experts) => experts.div_ceil(layers().len().max(1)).min(count),
+        };
+        let for_prefixes = (left / 10).min(config.cache_ram_bytes as usize);
+        let slots = wanted_slots.min((left - for_prefixes) / tier);
+        Ok(Self { allotment, chunk_tokens, wanted_slots, slots, assured_block_bytes: least + for_prefixes, workspace })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use strata_kernels::{KvType, Layout};
+
+    use super::*;
+
+    const GIB: usize = 1 << 30;
+
+    /// About Qwen3.8-Flash-Next in three bits, at its full context.
+    fn plan(available: usize, expert_cache: ExpertCache) -> Result<VramPlan, DeviceError> {
+        let layout = Layout {
+            kv: KvType::Int8,
+            attention_layers: 12,
+            kv_heads: 2,
+            head_dim: 256,
+            index_dim: 128,
+            state_floats: 29 << 20,
+        };
+        let sizes = Sizes {
+            dense: 3 * GIB,
+            dense_tensors: 1200,
+            embedding: 0,
+            experts: 47 * GIB,
+            expert_matrices: vec![[704_000, 704_000, 921_600]; 48],
+            expert_count: 512,
+            mapped: 0,
+            token_buffers: 330_000,
+            logits: 4 << 20,
+            states: 4 * layout.bytes(BlockKind::State),
+            layout,
+        };
+        VramPlan::new(&sizes, &EngineConfig { expert_cache, max_context: 262_144, ..EngineConfig::new("") }, available)
+    }
+
+    #[test]
+    fn a_12_gb_card_caches_experts_and_still_reaches_the_full_context() {
+        let plan = plan(11 * GIB, ExpertCache::Auto).unwrap();
+        assert_eq!((plan.chunk_tokens, plan.slots), (4096, 61));
+        assert!(plan.allotment.blocks > 262_144 * 14_000 + 4 * (116 << 20));
+    }
+
+    #[test]
+    fn the_cache_has_the_size_asked_for_or_as_much_as_fits() {
+        let slots = |cache| plan(11 * GIB, cache).map(|plan| (plan.wanted_slots, plan.slots)).unwrap();
+        assert_eq!(slots(ExpertCache::Off), (0, 0));
+        assert_eq!(slots(ExpertCache::Experts(480)), (10, 10));
+        assert_eq!(slots(ExpertCache::Bytes(GIB as u64)), (9, 9));
+        assert_eq!(slots(ExpertCache::Bytes(100 * GIB as u64)), (512, 61));
+    }
+
+    #[test]
+    fn less_memory_shrinks_the_cache_until_the_refusal_gives_the_figures() {
+        let mut most = usize::MAX;
+        for available in (4 * GIB..80 * GIB).step_by(GIB / 3).rev() {
+            let plan = plan(available, ExpertCache::Auto).unwrap();
+            let fixed = Cuda::fixed_bytes(plan.allotment);
+            assert!(plan.slots <= most && fixed + plan.assured_block_bytes + plan.slots * 48 * 2_329_600 <= available);
+            assert!(
+                plan.chunk_tokens == SHARED_ROWS
+                    || fixed + plan.allotment.blocks + plan.workspace.bytes(plan.chunk_tokens) < available
+            );
+            most = plan.slots;
+        }
+        let refusal = plan(3 * GIB, ExpertCache::Auto).err().unwrap().0;
+        assert!(
+            refusal.contains("3.00 GiB of dense weights") && refusal.contains("3.00 GiB is available"),
+            "{refusal}"
+        );
+    }
+}

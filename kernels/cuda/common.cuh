@@ -1,0 +1,86 @@
+// What the kernels share. The structures mirror those in src/cuda.
+#pragma once
+
+#include <intrinsics.cuh>
+
+#define UNROLL _Pragma("unroll")
+
+constexpr u32 PAGE_TOKENS = 32, INDEX_BLOCK = 4, PAGE_BLOCKS = PAGE_TOKENS / INDEX_BLOCK;
+constexpr u32 ONES = 0x01010101, NIBBLES = 0x0f0f0f0f;
+constexpr float LOWEST = -3e38f;
+
+// One token of the batch. Its sequence's tokens are the rows from `first` to `end`.
+struct Row {
+    u8* const* pages;
+    float* state;
+    u32 position, first, end, unused;
+};
+
+struct Choice {
+    u32 expert;
+    float weight;
+};
+
+DEVICE u32 thread_number() { return blockIdx.x * blockDim.x + threadIdx.x; }
+DEVICE float sigmoid(float x) { return 1.0f / (1.0f + __expf(-x)); }
+DEVICE float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
+
+// Over each run of `lanes` lanes, a power of two.
+template <class T> DEVICE T lanes_sum(T value, u32 lanes) {
+    UNROLL for (u32 distance = 16; distance > 0; distance /= 2) {
+        if (distance < lanes) value += shuffle_xor(value, distance);
+    }
+    return value;
+}
+
+DEVICE float lanes_max(float value, u32 lanes) {
+    UNROLL for (u32 distance = lanes / 2; distance > 0; distance /= 2) {
+        value = fmaxf(value, shuffle_xor(value, distance));
+    }
+    return value;
+}
+
+// Over each run of `threads` threads, a power of two. The whole block must call it.
+DEVICE float threads_sum(float value, u32 threads) {
+    __shared__ float warps[32];
+    value = lanes_sum(value, threads);
+    if (threads <= 32) return value;
+    __syncthreads();
+    if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
+    __syncthreads();
+    const u32 count = threads / 32;
+    return lanes_sum(warps[(threadIdx.x / 32 & -count) + (threadIdx.x & (count - 1))], count);
+}
+
+// Eight numbers for `mma`. Where f16 is not exact enough, `low` holds what rounding to `high` lost.
+struct Eight {
+    uint4 high, low;
+};
+
+DEVICE u32 rounding_error(float a, float b, u32 halves) {
+    return to_halves(a - from_half(halves), b - from_half(halves >> 16));
+}
+
+DEVICE Eight split(float4 a, float4 b) {
+    const uint4 high = {to_halves(a.x, a.y), to_halves(a.z, a.w), to_halves(b.x, b.y), to_halves(b.z, b.w)};
+    return {high,
+            {rounding_error(a.x, a.y, high.x), rounding_error(a.z, a.w, high.y), rounding_error(b.x, b.y, high.z),
+             rounding_error(b.z, b.w, high.w)}};
+}
+
+template <bool EXACT> DEVICE void multiply(float (&sums)[4], Eight top, Eight bottom, Eight right) {
+    if constexpr (EXACT) {
+        mma(sums, top.low, bottom.low, right.high);
+        mma(sums, top.high, bottom.high, right.low);
+    }
+    mma(sums, top.high, bottom.high, right.high);
+}
+
+// Eight signed bytes as f16. Under the high byte 0x64, a low byte n makes the f16 1024 + n.
+DEVICE uint4 bytes_to_halves(u32 first, u32 second) {
+    const auto pair = [](u32 bytes, u32 picks) {
+        constexpr u32 ONE = 0x3c003c00, MINUS_1152 = 0xe480e480;
+        return fma_halves(permute(bytes ^ 0x80 * ONES, 0x64, picks), ONE, MINUS_1152);
+    };
+    return {pair(first, 0x4140), pair(first, 0x4342), pair(second, 0x4140), pair(second, 0x4342)};
+}

@@ -1,0 +1,78 @@
+// Operations on rows of activations. Unless a kernel says otherwise, its blocks are [row][256 columns].
+#include "common.cuh"
+
+// Either side may be pinned host memory. Without `from`, this clears.
+KERNEL(copy, 256, 1, uint4* to, const uint4* from, u32 count) {
+    if (thread_number() < count) to[thread_number()] = from ? from[thread_number()] : uint4{};
+}
+
+#define EACH_COLUMN(width) \
+    const u32 row = blockIdx.y, col = thread_number(); \
+    const u64 at = u64(row) * (width) + col; \
+    if (col >= (width)) return
+
+// Row `picks[row]` of `x`, or without picks the same row, repeated to the width of `y`.
+KERNEL(gather, 256, 1, float* y, const float* x, const u32* picks, u32 width, u32 x_width) {
+    EACH_COLUMN(width);
+    y[at] = x[u64(picks ? picks[row] : row) * x_width + col % x_width];
+}
+
+// A block for each `size` values.
+KERNEL(rms_norm, 1024, 1, float* y, const float* x, const float* weights, u32 size, u32 groups, float epsilon) {
+    x += u64(blockIdx.x) * size, y += u64(blockIdx.x) * size, weights += blockIdx.x % groups * size;
+    float squares = 0;
+    for (u32 i = threadIdx.x; i < size; i += blockDim.x) squares += x[i] * x[i];
+    const float factor = rsqrtf(threads_sum(squares, blockDim.x) / size + epsilon);
+    for (u32 i = threadIdx.x; i < size; i += blockDim.x) y[i] = load<float>(x + i) * factor * load<float>(weights + i);
+}
+
+KERNEL(add, 256, 1, float* x, const float* y, u32 width, float factor) {
+    EACH_COLUMN(width);
+    x[at] += factor * y[at];
+}
+
+KERNEL(gate, 256, 1, float* x, const float* gates, u32 width, u32 gates_width, u32 is_silu) {
+    EACH_COLUMN(width);
+    const float gate = gates[gates_width == 1 ? row : at];
+    x[at] *= sigmoid(gate) * (is_silu ? gate : 1);
+}
+
+KERNEL(silu, 256, 1, float* x, u32 width, float factor) {
+    EACH_COLUMN(width);
+    x[at] = factor * x[at] * sigmoid(factor * x[at]);
+}
+
+// A column is one pair of one head.
+KERNEL(rotate, 256, 1, float* x, const float* angles, u32 heads, u32 dim, u32 pairs, u32 adjacent) {
+    EACH_COLUMN(heads * pairs);
+    const u32 pair = col % pairs;
+    float *a = x + at / pairs * dim + (adjacent ? 2 * pair : pair), *b = a + (adjacent ? 1 : pairs);
+    const float cosine = angles[2 * row * pairs + pair], sine = angles[(2 * row + 1) * pairs + pair], first = *a;
+    *a = first * cosine - *b * sine;
+    *b = *b * cosine + first * sine;
+}
+
+KERNEL(mix_streams, 256, 1, float* y, const float* x, const float* gates, u32 width, u32 streams) {
+    EACH_COLUMN(width);
+    float sum = 0;
+    _Pragma("unroll 4") for (u32 stream = 0; stream < streams; stream++) {
+        const u64 from = (u64(row) * streams + stream) * width + col;
+        sum += sigmoid(gates[from]) * x[from];
+    }
+    y[at] = sum / streams;
+}
+
+KERNEL(inject, 256, 1, float* x, const float* y, const float* gates, u32 width, u32 streams) {
+    EACH_COLUMN(streams * width);
+    x[at] += 2 * sigmoid(gates[row * streams + col / width] / streams) * y[u64(row) * width + col % width];
+}
+
+// Blocks: [row][stream].
+KERNEL(match_streams, 256, 1, float* y, const float* keys, const float* queries, const float* values, u32 width) {
+    const u64 start = (u64(blockIdx.y) * gridDim.x + blockIdx.x) * width;
+    float score = 0;
+    for (u32 i = threadIdx.x; i < width; i += 256) score += keys[start + i] * queries[start + i];
+    score = threads_sum(score, 256) * rsqrtf(width);
+    const float factor = sigmoid(copysignf(sqrtf(fabsf(score)), score));
+    for (u32 i = threadIdx.x; i < width; i += 256) y[start + i] = factor * values[u64(blockIdx.y) * width + i];
+}

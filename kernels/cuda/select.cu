@@ -1,0 +1,87 @@
+// The choice of key blocks for sparse attention. A page keeps its index keys as [dim / 4][block][4].
+#include "common.cuh"
+
+constexpr u32 SCORE_ROWS = 8, CHOOSE_THREADS = 512;
+
+DEVICE float4* index_key(const Row& row, u32 block, u32 offset) {
+    return reinterpret_cast<float4*>(row.pages[block / PAGE_BLOCKS] + offset) + block % PAGE_BLOCKS;
+}
+
+DEVICE u32 complete_blocks(const Row& row) { return (row.position + 1) / INDEX_BLOCK; }
+
+// A warp for each row.
+KERNEL(store_index_keys, 32, 1, const float4* keys, const Row* rows, u32 offset, u32 quads) {
+    const Row row = rows[blockIdx.x];
+    if ((row.position + 1) % INDEX_BLOCK != 0) return;
+    float4* key = index_key(row, row.position / INDEX_BLOCK, offset);
+    for (u32 i = threadIdx.x; i < quads; i += 32) key[i * PAGE_BLOCKS] = keys[blockIdx.x * quads + i];
+}
+
+// Blocks: [8 rows][128 key blocks]. `scores` has a row of `stride` for each row from `first` to `end`.
+KERNEL(score_blocks, 128, 1, float* scores, const float4* queries, const Row* rows, u32 first, u32 end, u32 stride,
+       u32 offset, u32 heads, u32 quads) {
+    const u32 block = thread_number(), tile_end = min(end, first + (blockIdx.y + 1) * SCORE_ROWS);
+    for (u32 top = first + blockIdx.y * SCORE_ROWS; top < tile_end; top = rows[top].end) {
+        const u32 count = min(tile_end, rows[top].end) - top;
+        if (block >= complete_blocks(rows[top + count - 1])) continue;
+        const float4* key = index_key(rows[top], block, offset);
+        float totals[SCORE_ROWS] = {};
+        for (u32 head = 0; head < heads; head++) {
+            float sums[SCORE_ROWS] = {};
+            _Pragma("unroll 4") for (u32 i = 0; i < quads; i++) {
+                const float4 four = load<float4>(key + i * PAGE_BLOCKS);
+                UNROLL for (u32 r = 0; r < SCORE_ROWS; r++) {
+                    if (r < count) sums[r] += dot(four, load<float4>(queries + ((top + r) * heads + head) * quads + i));
+                }
+            }
+            UNROLL for (u32 r = 0; r < SCORE_ROWS; r++) totals[r] += fmaxf(sums[r], 0);
+        }
+        UNROLL for (u32 r = 0; r < SCORE_ROWS; r++) {
+            if (r < count) scores[u64(top + r - first) * stride + block] = totals[r];
+        }
+    }
+}
+
+// A block for each row. Scores are not negative, so their bits sort as they do. A tie goes to the earlier block.
+KERNEL(choose_blocks, CHOOSE_THREADS, 1, u8* selection, const u32* scores, const Row* rows, u32 first, u32 pages,
+       u32 budget) {
+    __shared__ u32 counts[CHOOSE_THREADS], found[2];
+    const u32 complete = complete_blocks(rows[first + blockIdx.x]), thread = threadIdx.x;
+    scores += u64(blockIdx.x) * pages * PAGE_BLOCKS, selection += u64(first + blockIdx.x) * pages;
+
+    // The lowest chosen score, a byte at a time, and how many blocks with just that score are chosen.
+    u32 least = 0, ties = budget;
+    for (int shift = 24; shift >= 0 && complete > budget; shift -= 8) {
+        counts[thread] = 0;
+        __syncthreads();
+        for (u32 block = thread; block < complete; block += CHOOSE_THREADS) {
+            if ((scores[block] ^ least) >> shift < 256) atomicAdd(&counts[scores[block] >> shift & 255], 1);
+        }
+        __syncthreads();
+        if (thread < 256) {
+            u32 above = 0;
+            for (u32 digit = thread + 1; digit < 256; digit++) above += counts[digit];
+            if (above < ties && above + counts[thread] >= ties) found[0] = thread, found[1] = ties - above;
+        }
+        __syncthreads();
+        least |= found[0] << shift, ties = found[1];
+    }
+
+    const u32 share = (complete / PAGE_BLOCKS + CHOOSE_THREADS) / CHOOSE_THREADS;
+    const u32 start = thread * share, end = min(start + share, complete / PAGE_BLOCKS + 1);
+    u32 tied = 0;
+    for (u32 block = start * PAGE_BLOCKS; block < min(end * PAGE_BLOCKS, complete); block++) {
+        tied += scores[block] == least;
+    }
+    counts[thread] = tied;
+    __syncthreads();
+    u32 earlier = 0;
+    for (u32 other = 0; tied > 0 && other < thread; other++) earlier += counts[other];
+    for (u32 page = start; page < end; page++) {
+        u32 bits = 0;
+        for (u32 bit = 0, block = page * PAGE_BLOCKS; bit < PAGE_BLOCKS && block <= complete; bit++, block++) {
+            bits |= (block == complete || scores[block] > least || (scores[block] == least && earlier++ < ties)) << bit;
+        }
+        selection[page] = bits;
+    }
+}
