@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pytest
-
 from harness import Daemon
 
 from .replay import XML_TEMPLATE, Replay, copy_model

@@ -89,6 +89,7 @@ class Chat(Client):
         if schema:
             request["response_format"] = {"type": "json_schema", "json_schema": {"name": "it", "schema": schema}}
         create = openai_sdk(self.url).chat.completions.create
+        reply: Any
         if self.stream:
             state = openai.lib.streaming.chat.ChatCompletionStreamState()
             for chunk in create(**request, stream=True, stream_options={"include_usage": True}):

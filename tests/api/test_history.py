@@ -34,7 +34,10 @@ def test_special_token_text_stays_text_everywhere(replay):
 
 def test_claude_codes_system_text_keeps_the_prefix(replay):
     def prompt(nonce, *messages):
-        system = [text(f"x-anthropic-billing-header: cch={nonce};"), text("Be brief.", cache_control={"type": "ephemeral"})]
+        system = [
+            text(f"x-anthropic-billing-header: cch={nonce};"),
+            text("Be brief.", cache_control={"type": "ephemeral"}),
+        ]
         return replay.prompt(f"{MESSAGES}?beta=true", {"system": system, "messages": messages, "max_tokens": 32000})
 
     first = prompt("aaaaa", user("One."))
@@ -57,6 +60,9 @@ BROKEN_CALL = {"id": None, "type": "function", "function": {"name": "f", "argume
         (CHAT, [user(None), assistant(None), assistant("", tool_calls=None), user([]), user("kept")]),
         (CHAT, [user("Hi."), assistant(None, tool_calls=[BROKEN_CALL]), {"role": "tool", "content": None}]),
         (CHAT, [user("Hi."), {"role": "tool", "tool_call_id": "unknown", "content": {"kept": 1}}]),
+        (CHAT, [user("Hi."), {"role": "tool", "content": [7, {"kept": 1}]}]),
+        (CHAT, [user("Hi."), {"role": "tool", "content": {"type": "kept"}}]),
+        (CHAT, [user("Hi."), assistant(None, function_call={"name": "kept"}), {"role": "function", "content": 7}]),
         (CHAT, [{"role": "system", "content": "Nobody asks."}, assistant("kept")]),
         (CHAT, [user("Hi."), assistant("Yes.", reasoning="kept"), user("Go on.")]),
         (MESSAGES, [user([]), assistant([{"type": "thinking", "thinking": "kept"}]), user("")]),
@@ -65,7 +71,10 @@ BROKEN_CALL = {"id": None, "type": "function", "function": {"name": "f", "argume
         (MESSAGES, [user([{"type": "document", "source": {"type": "text", "data": "kept"}}])]),
         (MESSAGES, [user([{"type": "tool_result", "content": [{"type": "tool_reference", "tool_name": "kept"}]}])]),
         (RESPONSES, [user("kept"), {"type": "reasoning", "encrypted_content": "foreign"}, {"type": "web_search_call"}]),
-        (RESPONSES, [user("Hi."), {"type": "function_call_output", "output": [{"type": "input_text", "text": "kept"}]}]),
+        (
+            RESPONSES,
+            [user("Hi."), {"type": "function_call_output", "output": [{"type": "input_text", "text": "kept"}]}],
+        ),
     ],
 )
 def test_untidy_history_is_accepted(replay, route, history):

@@ -3,12 +3,16 @@
 import json
 
 import pytest
-
 from harness import Daemon, wait_for
 
 from .dialects import CHAT, CLIENTS, COMPLETIONS, Chat, ask
 
-CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"], "additionalProperties": False}
+CITY = {
+    "type": "object",
+    "properties": {"city": {"type": "string"}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
 WEATHER = {"name": "get_weather", "parameters": CITY}
 SLACK = 32
 """Tokens at the end of a shared prefix that may be computed again."""
@@ -67,19 +71,17 @@ def test_conversations_that_take_turns_keep_their_prefixes(granite):
 
 
 def test_a_stream_goes_on_beside_a_long_prompt_which_a_disconnect_cancels(granite):
-    beside = granite.post(CHAT, ask(CHAT, stream=True, ignore_eos=True, max_tokens=3000, logprobs=True))
-    events = beside.events()
-    next(events)
-    prompt = {"prompt": notes("Crate", 300), "max_tokens": 1}
-    long = granite.post(COMPLETIONS, prompt | {"stream": True})
+    beside = granite.post(CHAT, ask(CHAT, stream=True, ignore_eos=True, max_tokens=3000))
+    long = granite.post(COMPLETIONS, {"prompt": notes("Crate", 300), "max_tokens": 1, "stream": True})
 
-    def reading():
-        return [slot for slot in granite.get("/slots").json() if slot["n_prompt_tokens"] > 2000]
+    def decoded():
+        return [slot["n_decoded"] for slot in granite.get("/slots").json() if slot["is_processing"]]
 
-    for _ in range(4):
-        next(events)
-    assert reading(), "the stream waited for the whole prompt"
+    wait_for(lambda: len(decoded()) == 2, "both jobs to start")
+    before = decoded()[0]
+    wait_for(lambda: decoded()[0] >= before + 3, "the stream to go on")
+    assert decoded()[1:] == [0], "the stream waited for the whole prompt"
     long.close()
     beside.close()
-    wait_for(lambda: not any(slot["is_processing"] for slot in granite.get("/slots").json()), "both jobs to end")
-    assert granite.requests()[0]["outcome"] == "disconnected"
+    wait_for(lambda: not decoded(), "both jobs to end")
+    assert [request["outcome"] for request in granite.requests()[:2]] == ["disconnected"] * 2

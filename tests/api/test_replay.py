@@ -87,15 +87,22 @@ def test_allowed_tools_and_hosted_tools(replay):
     tools = [*CHAT_TOOLS, {"type": "function", "function": {"name": "other"}}]
     allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "other"}}]}
     job = replay.job(CHAT, ask(CHAT, tools=tools, tool_choice={"type": "allowed_tools", "allowed_tools": allowed}))
-    assert "<function=other>" in job["grammar"] and "<function=edit>" not in job["grammar"]
+    assert "other>" in job["grammar"] and "edit>" not in job["grammar"]
     search = {"type": "web_search_20250305", "name": "web_search"}
     job = replay.job(MESSAGES, ask(MESSAGES, tools=[search], tool_choice={"type": "tool", "name": "web_search"}))
     assert job["grammar"] is None and "web_search" not in replay.prompt()
 
 
 def test_codex_gets_custom_and_namespaced_calls_and_its_reasoning_back(replay):
-    patch = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "start: X"}}
-    tools = [patch, {"type": "namespace", "name": "mcp__ide", "description": "", "tools": [{"type": "function", **EDIT}]}]
+    patch = {
+        "type": "custom",
+        "name": "patch",
+        "format": {"type": "grammar", "syntax": "lark", "definition": "start: X"},
+    }
+    tools = [
+        patch,
+        {"type": "namespace", "name": "mcp__ide", "description": "", "tools": [{"type": "function", **EDIT}]},
+    ]
     options = {"tools": tools, "reasoning": {"summary": "auto"}, "include": ["reasoning.encrypted_content"]}
     diff = '+ "a"\n- b'
     turn = f"Plan.\n</think>\n\n{call('patch', input=diff)}\n{call('mcp__ide__edit', line=1)}"

@@ -1,9 +1,9 @@
 """Options, refusals and streams that wait."""
 
+import http.client
 import json
 
 import pytest
-
 from harness import wait_for
 
 from .dialects import CHAT, COMPLETIONS, MESSAGES, RESPONSES, ROUTES, anthropic_sdk, ask, openai_sdk
@@ -68,6 +68,11 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
         (CHAT, {"tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.schema"),
         (CHAT, {"response_format": {"type": "yaml"}}, "response_format.type"),
+        (
+            RESPONSES,
+            {"text": {"format": {"type": "json_schema", "schema": {"enum": [0] * 600_000}}}},
+            "text.format.schema",
+        ),
         (COMPLETIONS, {"prompt": [1, 384]}, "prompt"),
         (COMPLETIONS, {"prompt": [1, -1]}, "prompt[1]"),
         (COMPLETIONS, {"prompt": ["a", "b"]}, "prompt"),
@@ -119,10 +124,29 @@ def test_overflow_in_each_clients_words(replay):
     assert replay.post(COMPLETIONS, {"prompt": [1] * 2048}).status == 400
 
 
+def test_a_prompt_far_past_the_context_is_weighed_and_not_tokenized(replay):
+    for route in *ALL_ROUTES, f"{MESSAGES}/count_tokens":
+        error = refusal(replay.post(route, ask(route, "7" * 8_000_000)))
+        assert error["code"] == "context_length_exceeded" and " 20000" in error["message"]
+
+
+def test_hanging_up_on_an_unstreamed_request_cancels_its_job(replay):
+    replay.says("</think>Late.", hold_after=0)
+    connection = http.client.HTTPConnection("127.0.0.1", replay.daemon.port)
+    connection.request("POST", COMPLETIONS, json.dumps({"prompt": [9, 8, 7]}))
+    wait_for(lambda: replay.daemon.status()["running"], "the job to start")
+    connection.close()
+    wait_for(lambda: "Cancel" in replay.daemon.received()[-1], "the job to be cancelled")
+
+
 def test_a_stop_string_ends_the_job_and_is_named(replay):
     replay.daemon.script(tokens=replay.tokenize("one, two, three" * 9), hold_after=30)
     reply = replay.post(MESSAGES, ask(MESSAGES, stop_sequences=["one, twelve", "o, t"])).json()
-    assert (reply["content"][0]["text"], reply["stop_reason"], reply["stop_sequence"]) == ("one, tw", "stop_sequence", "o, t")
+    assert (reply["content"][0]["text"], reply["stop_reason"], reply["stop_sequence"]) == (
+        "one, tw",
+        "stop_sequence",
+        "o, t",
+    )
     wait_for(lambda: "Cancel" in replay.daemon.received()[-1], "the job to be cancelled")
 
 
@@ -137,7 +161,9 @@ def test_completions_report_logprobs_usage_and_timings(replay):
         "top_logprobs": [{name: -0.5} for name in names],
         "text_offset": [0, 1, 2, 2, 2, 2],
     }
-    *chunks, last = replay.post(COMPLETIONS, body | {"stream": True, "stream_options": {"include_usage": True}}).events()
+    *chunks, last = replay.post(
+        COMPLETIONS, body | {"stream": True, "stream_options": {"include_usage": True}}
+    ).events()
     assert [chunk["choices"][0]["text"] for chunk in chunks] == ["a", "🦩", ""]
     assert [name for chunk in chunks for name in chunk["choices"][0]["logprobs"]["tokens"]] == names
     assert (last["choices"], last["usage"]) == ([], whole["usage"])
@@ -149,7 +175,10 @@ def test_chat_logprobs_carry_each_tokens_bytes(replay):
     replay.says("é")
     create = openai_sdk(replay.url).chat.completions.create
     [choice] = create(**ask(CHAT), model="any", logprobs=True, top_logprobs=1, reasoning_effort="none").choices
-    assert [(entry.token, entry.bytes) for entry in choice.logprobs.content] == [("bytes:\\xc3", [195]), ("bytes:\\xa9", [169])]
+    assert [(entry.token, entry.bytes) for entry in choice.logprobs.content] == [
+        ("bytes:\\xc3", [195]),
+        ("bytes:\\xa9", [169]),
+    ]
 
 
 def test_streams_open_and_stay_alive_while_the_prompt_is_read(replay):

@@ -10,9 +10,14 @@ from huggingface_hub import hf_hub_download
 from .dialects import CHAT, COMPLETIONS, ask
 from .replay import XML_TEMPLATE, Replay, edit_json
 
-SCHEMA = {"type": "object", "properties": {"z": {"minimum": 1e-5, "maximum": 1e22}, "é<&'": {"enum": [None, 1.0, [], {}]}}}
+SCHEMA = {
+    "type": "object",
+    "properties": {"z": {"minimum": 1e-5, "maximum": 1e22}, "é<&'": {"enum": [None, 1.0, [], {}]}},
+}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "It's <b>", "parameters": SCHEMA}}]
-CALLS = [{"id": city, "type": "function", "function": {"name": "weather", "arguments": {"city": city}}} for city in "AB"]
+CALLS = [
+    {"id": city, "type": "function", "function": {"name": "weather", "arguments": {"city": city}}} for city in "AB"
+]
 PLAIN = [{"role": role, "content": f"{role} 🦩\n"} for role in ("user", "assistant", "user")]
 TOOL_ROUND = [
     {"role": "system", "content": "Rules."},
@@ -29,7 +34,7 @@ PYTHON_HABITS = """\
 {% endfor %}
 <tool_call>"arguments" {{ tools | tojson }} {{ tools | tojson(indent=2, sort_keys=true, ensure_ascii=true) }}
 {{ tools | tojson(separators=(',', ':')) }} {{ none is iterable }} {{ 'a' is sequence }} {{ {} is sequence }}
-{{ eos_token }} {{ none }} {{ [1, 'a', true] }} {{ strftime_now('%Y') }} {{ extra.key }}
+{{ eos_token }} {{ none }} {{ [1, 'a', true] }} {{ strftime_now('%Y') }} {{ (extra or {}).key }} {{ 0.00001 | string }}
 """
 
 
@@ -38,7 +43,9 @@ def as_transformers(source, **variables):
     jinja = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
-    jinja.filters["tojson"] = lambda value, ensure_ascii=False, **more: json.dumps(value, ensure_ascii=ensure_ascii, **more)
+    jinja.filters["tojson"] = lambda value, ensure_ascii=False, **more: json.dumps(
+        value, ensure_ascii=ensure_ascii, **more
+    )
     jinja.globals["strftime_now"] = datetime.now().strftime
     template = jinja.from_string(source.replace("generation %}", "with %}"))
     return template.render(add_generation_prompt=True, eos_token="<|im_end|>", **variables)
@@ -77,7 +84,9 @@ def test_what_a_template_refuses_is_said_in_plain_messages(with_template):
     replay = with_template(ALTERNATING)
     prompt = replay.prompt(CHAT, {"messages": TOOL_ROUND, "tools": TOOLS})
     first, said, results = prompt.replace("[assistant]", "[user]").split("[user] ")[1:]
-    assert first.startswith("Rules.\n\nYou can call these tools:\n") and '"name": "weather"' in first and "Ask." in first
+    assert (
+        first.startswith("Rules.\n\nYou can call these tools:\n") and '"name": "weather"' in first and "Ask." in first
+    )
     assert said.startswith('Looking.\n\n<tool_call>\n{"name": "weather", "arguments": {"city": "A"}}\n</tool_call>\n<')
     assert results == "<tool_response>\nRain.\n</tool_response>\n\n<tool_response>\nSun.\n</tool_response>\n"
 
@@ -85,10 +94,19 @@ def test_what_a_template_refuses_is_said_in_plain_messages(with_template):
     assert replay.post(CHAT, ask(CHAT, tools=TOOLS)).json()["choices"][0]["finish_reason"] == "tool_calls"
 
 
+def test_results_reach_a_template_that_shows_them_only_beside_its_own_calls(with_template):
+    replay = with_template(
+        "{% for m in messages if m.role != 'tool' or messages[1].tool_calls %}{{ m.content }}{% endfor %}"
+    )
+    assert "Rain." in replay.prompt(CHAT, {"messages": TOOL_ROUND[1:]})
+
+
 def test_calls_that_granites_template_ignores_reach_the_prompt(with_template):
     replay = with_template(published("ibm-granite/granite-3.1-1b-a400m-instruct"))
     calls = json.dumps([call["function"] for call in CALLS])
-    assert f"Looking.\n\n<|tool_call|>{calls}<|end_of_text|>" in replay.prompt(CHAT, {"messages": TOOL_ROUND, "tools": TOOLS})
+    assert f"Looking.\n\n<|tool_call|>{calls}<|end_of_text|>" in replay.prompt(
+        CHAT, {"messages": TOOL_ROUND, "tools": TOOLS}
+    )
 
 
 @pytest.mark.parametrize(
@@ -115,7 +133,10 @@ def test_a_model_without_a_template_serves_raw_prompts(serve, model):
 
 def test_a_template_file_from_a_windows_editor_and_a_broken_one(launch, model, tmp_path):
     (file := tmp_path / "mine.jinja").write_bytes(b"\xef\xbb\xbfQ:\r\n{{ messages[0].content }}\r\n")
-    assert Replay(launch(model, "--chat-template", file, script={"tokens": []}).ready()).prompt(CHAT, ask(CHAT)) == "Q:\nHi."
+    assert (
+        Replay(launch(model, "--chat-template", file, script={"tokens": []}).ready()).prompt(CHAT, ask(CHAT))
+        == "Q:\nHi."
+    )
     file.write_text("{% if %}")
     daemon = launch(model, "--chat-template", file)
     assert daemon.exits() == 1 and "not valid Jinja" in daemon.log()

@@ -4,10 +4,9 @@ import random
 import shutil
 
 import pytest
+from harness import MODELS
 from huggingface_hub import hf_hub_download
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
-
-from harness import MODELS
 
 from .replay import edit_json
 
@@ -40,7 +39,9 @@ def trained(alphabet):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(False, use_regex=False)
     trainer = trainers.BpeTrainer(vocab_size=384, initial_alphabet=alphabet, special_tokens=["<|im_end|>", "<s>"])
-    tokenizer.train_from_iterator([text.replace("<|im_end|>", "").replace("<|end_of_text|>", "") for text in texts(500)], trainer)
+    tokenizer.train_from_iterator(
+        [text.replace("<|im_end|>", "").replace("<|end_of_text|>", "") for text in texts(500)], trainer
+    )
     return tokenizer
 
 
@@ -75,14 +76,19 @@ def test_sentence_piece(serve, model):
     assert daemon.post("/detokenize", {"tokens": tokenizer.encode("the 🦩").ids}).json()["content"] == " the 🦩"
 
 
-@pytest.mark.parametrize("repository", ["ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize(
+    "repository", ["ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+)
 def test_published_tokenizers(serve, model, repository):
     shutil.copy(hf_hub_download(repository, "tokenizer.json"), model)
     assert_same_ids(serve(model, "--lazy"), Tokenizer.from_file(str(model / "tokenizer.json")))
 
 
 def test_a_gguf_has_the_ids_of_its_folder_and_text_survives_the_round_trip(serve):
-    tokenizer, daemon = Tokenizer.from_file(str(MODELS / "llama/tokenizer.json")), serve(MODELS / "llama/model.gguf", "--lazy")
+    tokenizer, daemon = (
+        Tokenizer.from_file(str(MODELS / "llama/tokenizer.json")),
+        serve(MODELS / "llama/model.gguf", "--lazy"),
+    )
     assert_same_ids(daemon, tokenizer)
     for text in [" " * 300_000 + "a" * 300_000, "".join(map(chr, range(0x250))), "<|im_end|>"]:
         tokens = daemon.post("/tokenize", {"content": text, "parse_special": False}).json()["tokens"]

@@ -80,9 +80,12 @@ class Reply:
     def json(self) -> Any:
         return json.loads(self.text)
 
+    def lines(self) -> Iterator[bytes]:
+        return iter(self._response.readline, b"")
+
     def events(self) -> Iterator[Any]:
         """The JSON of each server-sent event, as it arrives."""
-        while line := self._response.readline():
+        for line in self.lines():
             if line.startswith(b"data: {"):
                 yield json.loads(line.removeprefix(b"data: "))
 

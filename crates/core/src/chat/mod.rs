@@ -27,6 +27,11 @@ use crate::store::{self, Header, Metadata};
 /// Closes reasoning as the models that reason do.
 const AFTER_REASONING: &str = "\n</think>\n\n";
 
+/// Tokenizing takes about a second for this much, so a longer text is first weighed by its bytes.
+const ALWAYS_COUNTED_BYTES: usize = 4 << 20;
+const USUAL_BYTES_PER_TOKEN: usize = 4;
+const MOST_BYTES_PER_TOKEN: usize = 32;
+
 /// Everything about a model that requests need and that takes no weights.
 pub struct ChatModel {
     pub tokenizer: Tokenizer,
@@ -48,6 +53,8 @@ pub enum Error {
     Refused(String),
     #[error("an answer that the last message has begun cannot also be held to a schema or a forced tool call")]
     ConstrainedPrefill,
+    #[error("the prompt has {tokens} tokens, and the context holds {limit}")]
+    TooLong { tokens: usize, limit: usize },
 }
 
 /// A conversation, ready for the engine.
@@ -102,15 +109,28 @@ impl ChatModel {
         self.template.as_ref().ok().map(|template| (template.source.as_str(), template.caps.reasoning))
     }
 
-    /// The prompt's tokens alone.
-    pub fn encode(&self, conversation: &Conversation) -> Result<Vec<Token>, Error> {
+    /// The prompt's length, which may be past the `context`.
+    pub fn count(&self, conversation: &Conversation, context: usize) -> Result<usize, Error> {
         let template = self.template.as_ref().map_err(Error::clone)?;
-        Ok(self.tokenizer.encode_guarded(&self.render(template, conversation)?.0))
+        let (text, _) = self.render(template, conversation)?;
+        weigh(&text, context)?;
+        Ok(self.tokenizer.encode_guarded(&text).len())
     }
 
-    pub fn prompt(&self, conversation: &Conversation) -> Result<Prompt, Error> {
+    /// A prompt that is this text and no more.
+    pub fn raw_prompt(&self, text: &str, context: usize) -> Result<Prompt, Error> {
+        weigh(text, context)?;
+        let mut tokens = self.tokenizer.encode(text);
+        self.tokenizer.add_bos(&mut tokens);
+        Prompt::raw(tokens, context)
+    }
+
+    pub fn prompt(&self, conversation: &Conversation, context: usize) -> Result<Prompt, Error> {
         let template = self.template.as_ref().map_err(Error::clone)?;
         let (text, opening) = self.render(template, conversation)?;
+        weigh(&text, context)?;
+        // Before the grammar, whose cost grows with the tools.
+        let Prompt { tokens, .. } = Prompt::raw(self.tokenizer.encode_guarded(&text), context)?;
         let is_continued = !conversation.prefill.is_empty();
         if is_continued && (conversation.format.is_some() || conversation.tool_choice.is_forced()) {
             return Err(Error::ConstrainedPrefill);
@@ -136,7 +156,6 @@ impl ChatModel {
             _ if conversation.single_call => Calls::One,
             _ => Calls::Many,
         };
-        let tokens = self.tokenizer.encode_guarded(&text);
         let banned = self.call_token(template).filter(|_| calls == Calls::None && rules.syntax.is_some());
         Ok(Prompt { tokens, grammar, banned, decoder: Decoder::new(rules, calls), budget })
     }
@@ -168,6 +187,24 @@ impl ChatModel {
     fn call_token(&self, template: &Template) -> Option<Token> {
         self.tokenizer.token(CALL).filter(|_| matches!(template.syntax, Syntax::Xml | Syntax::Hermes))
     }
+}
+
+impl Prompt {
+    /// The `context` must have room for these tokens and one more.
+    pub fn raw(tokens: Vec<Token>, context: usize) -> Result<Self, Error> {
+        if tokens.len() >= context {
+            return Err(Error::TooLong { tokens: tokens.len(), limit: context });
+        }
+        Ok(Self { tokens, grammar: None, banned: None, decoder: Decoder::default(), budget: None })
+    }
+}
+
+/// Refuses a text that is far past the context, with an estimate of its tokens.
+fn weigh(text: &str, context: usize) -> Result<(), Error> {
+    if text.len() > ALWAYS_COUNTED_BYTES.max(context * MOST_BYTES_PER_TOKEN) {
+        return Err(Error::TooLong { tokens: text.len() / USUAL_BYTES_PER_TOKEN, limit: context });
+    }
+    Ok(())
 }
 
 fn sampling(keys: &Metadata) -> Result<Sampling, store::Error> {

@@ -10,7 +10,7 @@ const MAX_BRANCHES: usize = 256;
 pub(super) struct Schema<'a> {
     root: &'a Value,
     /// The subschemas that apply here, with references and `anyOf`, `oneOf` and `allOf` followed.
-    pub branches: Vec<&'a Value>,
+    branches: Vec<&'a Value>,
 }
 
 impl<'a> Schema<'a> {

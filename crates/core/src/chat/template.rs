@@ -107,8 +107,8 @@ impl Template {
             reasoning: true,
         };
         let word = |number: usize| format!("probe000{number}");
-        let shows = |messages: &[Message], tools: &[Tool], numbers: &[usize]| {
-            let text = self.jinja.render(&self.variables(messages, tools, all, guard)).unwrap_or_default();
+        let shows = |caps, messages: &[Message], tools: &[Tool], numbers: &[usize]| {
+            let text = self.jinja.render(&self.variables(messages, tools, caps, guard)).unwrap_or_default();
             numbers.iter().try_fold(text.as_str(), |rest, &number| Some(rest.split_once(&word(number))?.1)).is_some()
         };
         let user = || Message::User(word(0));
@@ -118,13 +118,15 @@ impl Template {
         let result = || Message::ToolResult { call_id: "call00000".into(), text: word(5) };
         let input = super::ToolInput::Json(json!({ "type": "object", "properties": {} }));
         let tool = Tool { name: word(6), description: Some(String::new()), input, strict: false };
+        let calls = known_syntax && shows(all, &[user(), turn(vec![call(3), call(4)]), result()], &[], &[2, 3, 4]);
         Caps {
-            system: shows(&[system(), user()], &[], &[1, 0]),
-            late_system: shows(&[user(), turn(vec![]), system(), user()], &[], &[2, 1, 0]),
+            system: shows(all, &[system(), user()], &[], &[1, 0]),
+            late_system: shows(all, &[user(), turn(vec![]), system(), user()], &[], &[2, 1, 0]),
             // A model that is told to call in a syntax that the parser lacks would have its calls read as text.
-            tools: known_syntax && shows(&[user()], &[tool], &[6]),
-            calls: known_syntax && shows(&[user(), turn(vec![call(3), call(4)]), result()], &[], &[2, 3, 4]),
-            results: shows(&[user(), turn(vec![call(3)]), result()], &[], &[5]),
+            tools: known_syntax && shows(all, &[user()], &[tool], &[6]),
+            calls,
+            // Some templates show a result only beside a call that they rendered themselves.
+            results: shows(Caps { calls, ..all }, &[user(), turn(vec![call(3)]), result()], &[], &[5]),
             any_order: true,
             reasoning: self.source.contains(THINK) || self.source.contains(END_THINK),
         }

@@ -6,9 +6,11 @@ use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
-use crate::protocol::engine::{JobError, Token};
+use crate::protocol::engine::Token;
 use crate::store::vocab::{self, Vocab};
 use crate::store::{self, Header};
+
+const HEADROOM: usize = 10;
 
 /// What all grammars of one model share.
 pub struct Grammars {
@@ -18,8 +20,9 @@ pub struct Grammars {
     model_stop_tokens: Vec<Token>,
 }
 
+/// A grammar that proves too much for llguidance is lifted, because a client would send a failed request again.
 pub struct Constraint {
-    matcher: Matcher,
+    matcher: Option<Matcher>,
     end: Token,
     stop_tokens: Vec<Token>,
     ended: bool,
@@ -43,25 +46,31 @@ impl Grammars {
         let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(TokTrie::from(&TokRxInfo::new(end + 1, end), &words)));
         let mut factory = ParserFactory::new_simple(&tokens)
             .map_err(|error| store::Error::Unsupported(format!("grammars cannot use this vocabulary: {error}")))?;
-        factory.quiet().limits_mut().verbose_errors = false;
+        let limits = factory.quiet().limits_mut();
+        limits.verbose_errors = false;
+        // The defaults are used up by an object with 500 optional properties, or by a pattern in XML.
+        limits.max_items_in_row *= HEADROOM;
+        limits.step_max_items *= HEADROOM;
+        limits.step_lexer_fuel *= HEADROOM as u64;
         Ok(Self { factory, end, model_stop_tokens: vocab.stop_tokens.clone() })
     }
 
     /// With no `stop_tokens`, the model's own fill the rest of the job once the grammar has ended.
-    pub fn start(&self, lark: &str, stop_tokens: &[Token]) -> Result<Constraint, JobError> {
+    pub fn start(&self, lark: &str, stop_tokens: &[Token]) -> Constraint {
         let matcher = Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(lark.into())));
-        if let Some(error) = matcher.get_error() {
-            return Err(failure(error));
-        }
         let stop_tokens = if stop_tokens.is_empty() { &self.model_stop_tokens } else { stop_tokens };
-        Ok(Constraint { matcher, end: self.end, stop_tokens: stop_tokens.into(), ended: false })
+        Constraint { matcher: Some(matcher), end: self.end, stop_tokens: stop_tokens.into(), ended: false }
     }
 }
 
 impl Constraint {
     /// Sets the logit of every token that may not come next to minus infinity.
-    pub fn mask(&mut self, logits: &mut [f32]) -> Result<(), JobError> {
-        let mut allowed = self.matcher.compute_mask_or_eos().map_err(failure)?;
+    pub fn mask(&mut self, logits: &mut [f32]) {
+        let Some(matcher) = &mut self.matcher else { return };
+        let mut allowed = match matcher.compute_mask_or_eos() {
+            Ok(allowed) => allowed,
+            Err(error) => return self.lift(error),
+        };
         let may_end = self.ended || allowed.is_allowed(self.end);
         if self.ended {
             allowed.set_all(false);
@@ -71,19 +80,22 @@ impl Constraint {
             allowed.set(token as usize, may_end);
         }
         if allowed.is_zero() {
-            return Err(failure("no token of this model can come next"));
+            return self.lift("no token of this model can come next");
         }
         allowed
             .iter_unset_entries(|token| logits.get_mut(token).into_iter().for_each(|logit| *logit = f32::NEG_INFINITY));
-        Ok(())
     }
 
-    pub fn accept(&mut self, token: Token) -> Result<(), JobError> {
+    pub fn accept(&mut self, token: Token) {
         self.ended |= self.stop_tokens.contains(&token);
-        if self.ended { Ok(()) } else { self.matcher.consume_token(token).map_err(failure) }
+        if let Some(Err(error)) = self.matcher.as_mut().filter(|_| !self.ended).map(|it| it.consume_token(token)) {
+            self.lift(error);
+        }
     }
-}
 
-fn failure(error: impl ToString) -> JobError {
-    JobError::Grammar(error.to_string().lines().next().unwrap_or_default().into())
+    fn lift(&mut self, cause: impl ToString) {
+        let cause = cause.to_string();
+        tracing::warn!("an answer goes on without its schema: {}", cause.lines().next().unwrap_or_default());
+        self.matcher = None;
+    }
 }

@@ -89,5 +89,5 @@ fn constrain(
             grammars.insert(Grammars::load(header, vocab_size).map_err(|error| JobError::Grammar(error.to_string()))?)
         }
     };
-    grammars.start(grammar, &job.stop_tokens).map(Some)
+    Ok(Some(grammars.start(grammar, &job.stop_tokens)))
 }

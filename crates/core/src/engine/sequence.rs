@@ -59,11 +59,11 @@ impl Sequence {
         let raw = self.logprobs.map(|alternatives| (logits.to_vec(), alternatives));
         self.sampler.adjust(logits, &self.tokens);
         if let Some(constraint) = &mut self.constraint {
-            constraint.mask(logits)?;
+            constraint.mask(logits);
         }
         let token = self.sampler.sample(logits);
         if let Some(constraint) = &mut self.constraint {
-            constraint.accept(token)?;
+            constraint.accept(token);
         }
         self.tokens.push(token);
         let finish = if self.stop_tokens.contains(&token) {

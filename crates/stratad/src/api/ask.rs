@@ -15,7 +15,7 @@ const MAX_STOP_BYTES: usize = 256;
 const BAN: f32 = -1e9;
 
 /// Options of other servers that would change the answer, each with the value at which it does nothing.
-const UNSUPPORTED: [(&str, f64, &str); 15] = [
+const UNSUPPORTED: [(&str, f64, &str); 22] = [
     ("n", 1.0, "send one request for each answer"),
     ("best_of", 1.0, "send one request for each answer"),
     ("use_beam_search", 0.0, "leave it out"),
@@ -25,6 +25,13 @@ const UNSUPPORTED: [(&str, f64, &str); 15] = [
     ("mirostat", 0.0, "use `top_p`, `top_k` or `min_p`"),
     ("xtc_probability", 0.0, "use `top_p`, `top_k` or `min_p`"),
     ("dry_multiplier", 0.0, "use `repetition_penalty`"),
+    ("dynatemp_range", 0.0, "use `temperature`"),
+    ("top_a", 0.0, "use `top_p`, `top_k` or `min_p`"),
+    ("bad_words", 0.0, "use `logit_bias`"),
+    ("allowed_token_ids", 0.0, "use `logit_bias`"),
+    ("include_stop_str_in_output", 0.0, "leave it out"),
+    ("truncate_prompt_tokens", 0.0, "shorten the prompt"),
+    ("guided_grammar", 0.0, "ask for a JSON schema"),
     ("grammar", 0.0, "ask for a JSON schema"),
     ("json_schema", 0.0, "give the schema as the output format"),
     ("guided_json", 0.0, "give the schema as the output format"),
@@ -72,6 +79,8 @@ pub struct Prepared {
     pub job: Job,
     pub decoder: Decoder,
     pub budget: Option<Budget>,
+    /// What the answer's text starts with.
+    pub echo: Option<String>,
 }
 
 impl Ask {
@@ -95,21 +104,14 @@ impl Ask {
     }
 
     pub fn prepare(&self, model: &Model) -> Result<Prepared, ApiError> {
-        let raw = |tokens| Prompt { tokens, grammar: None, banned: None, decoder: Decoder::default(), budget: None };
+        let (chat, context) = (&model.chat, model.max_context);
         let Prompt { tokens, grammar, banned, mut decoder, budget } = match &self.input {
-            Input::Conversation(conversation) => model.chat.prompt(&with_defaults(conversation, model))?,
-            Input::Tokens(tokens) => raw(tokens.clone()),
-            Input::Text(text) => {
-                let mut tokens = model.chat.tokenizer.encode(text);
-                model.chat.tokenizer.add_bos(&mut tokens);
-                raw(tokens)
-            }
-        };
+            Input::Conversation(conversation) => chat.prompt(&with_defaults(conversation, model), context),
+            Input::Text(text) => chat.raw_prompt(text, context),
+            Input::Tokens(tokens) => Prompt::raw(tokens.clone(), context),
+        }?;
         if tokens.is_empty() {
             return Err(ApiError::invalid("the prompt is empty"));
-        }
-        if tokens.len() >= model.max_context {
-            return Err(ApiError::ContextLength { tokens: tokens.len(), limit: model.max_context });
         }
         check_ids("prompt", tokens.iter().copied(), model)?;
         check_ids("stop_token_ids", self.stop_tokens.iter().copied(), model)?;
@@ -131,7 +133,11 @@ impl Ask {
             grammar,
         };
         decoder.stop_at(&self.stop_strings);
-        Ok(Prepared { job, decoder, budget })
+        let echo = self.echo.then(|| match &self.input {
+            Input::Text(text) => text.clone(),
+            _ => super::tokens::text(&job.prompt, model),
+        });
+        Ok(Prepared { job, decoder, budget, echo })
     }
 }
 
@@ -252,6 +258,9 @@ fn logit_bias(field: &Field) -> Result<Vec<(Token, f32)>, ApiError> {
 
 impl From<chat::Error> for ApiError {
     fn from(error: chat::Error) -> Self {
-        Self::invalid(error.to_string())
+        match error {
+            chat::Error::TooLong { tokens, limit } => Self::ContextLength { tokens, limit },
+            other => Self::invalid(other.to_string()),
+        }
     }
 }

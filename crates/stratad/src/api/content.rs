@@ -20,7 +20,12 @@ pub fn text(content: &Field) -> Result<String, ApiError> {
 
 /// A tool's result. Scripts often pass the tool's JSON as it is.
 pub fn result(content: &Field) -> Result<String, ApiError> {
-    if content.value.is_object() && content.kind().is_none() { Ok(content.value.to_string()) } else { text(content) }
+    let is_part = |item: &Value| item["type"].is_string() || item["text"].is_string();
+    match content.value {
+        Value::Null | Value::String(_) => text(content),
+        Value::Array(items) if items.iter().all(is_part) => text(content),
+        json => Ok(json.to_string()),
+    }
 }
 
 pub fn part(part: &Field) -> Result<String, ApiError> {

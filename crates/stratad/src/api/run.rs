@@ -57,13 +57,12 @@ pub struct Run {
 impl Run {
     /// Resolves once a ready engine has the job.
     pub async fn start(service: Service, record: Record, ask: Ask) -> Result<Self, ApiError> {
-        let echoes = ask.echo;
         let prepare = move |model: &Arc<Model>| {
             let prepared = ask.prepare(model)?;
             Ok((prepared.job.clone(), (model.clone(), prepared)))
         };
-        let (generation, (model, Prepared { job, decoder, budget })) = service.submit(&record, prepare).await?;
-        let echo = echoes.then(|| Event::Text(super::tokens::text(&job.prompt, &model)));
+        let (generation, (model, Prepared { job, decoder, budget, echo })) = service.submit(&record, prepare).await?;
+        let echo = echo.map(Event::Text);
         Ok(Self { model, service, record, generation, decoder, job, budget, earlier: None, reasoning_tokens: 0, echo })
     }
 

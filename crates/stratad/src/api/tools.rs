@@ -7,6 +7,8 @@ use super::field::Field;
 use crate::error::ApiError;
 
 const MAX_NAME_BYTES: usize = 256;
+/// Tools' schemas are part of the prompt, so the context bounds them. An output format's is not.
+const MAX_SCHEMA_BYTES: usize = 1 << 20;
 
 /// A function whose schema is under `schema_key`.
 pub fn function(field: &Field, schema_key: &str) -> Result<Tool, ApiError> {
@@ -89,6 +91,9 @@ pub fn format(field: &Field) -> Result<Option<Value>, ApiError> {
     field.object()?;
     let schema =
         if field.get("json_schema").is_given() { field.get("json_schema") } else { field.clone() }.get("schema");
+    if schema.value.to_string().len() > MAX_SCHEMA_BYTES {
+        return Err(schema.error(format_args!("is over the limit of {MAX_SCHEMA_BYTES} bytes")));
+    }
     let given = schema.object()?.map(|schema| Value::Object(schema.clone()));
     match field.kind() {
         _ if !field.is_given() => Ok(None),

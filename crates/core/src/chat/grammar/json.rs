@@ -10,7 +10,24 @@ pub(super) const MAX_BOUND: u64 = 10_000;
 const MAX_REFERENCES: usize = 200;
 
 const BOUNDS: [&str; 6] = ["minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"];
-const PATTERNS: [&str; 3] = ["pattern", "patternProperties", "format"];
+/// The keywords that hold no other schema, and so can be tried by themselves. The more telling come first.
+const LIMITS: [&str; 15] = [
+    "type",
+    "required",
+    "enum",
+    "const",
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "multipleOf",
+    "minItems",
+    "maxItems",
+    "minLength",
+    "maxLength",
+    "format",
+    "pattern",
+];
 const SHAPE: [&str; 12] = [
     "type",
     "properties",
@@ -38,7 +55,8 @@ pub(super) enum Spacing {
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Keep {
     All,
-    NoPatterns,
+    /// All but the limits that llguidance refuses.
+    Enforceable,
     Shape,
     ShapeWithoutReferences,
 }
@@ -61,7 +79,7 @@ pub(super) fn rule(schema: &Value, spacing: Spacing) -> String {
     references.sort_unstable();
     references.dedup();
     let first = if references.len() > MAX_REFERENCES { Keep::ShapeWithoutReferences } else { Keep::All };
-    let levels = [Keep::All, Keep::NoPatterns, Keep::Shape, Keep::ShapeWithoutReferences];
+    let levels = [Keep::All, Keep::Enforceable, Keep::Shape, Keep::ShapeWithoutReferences];
     let attempts = levels.into_iter().filter(|&keep| keep >= first).map(|keep| loosen(schema, keep));
     let mut rules = attempts.chain([json!({ "type": schema["type"] })]).map(write);
     rules.find(|rule| compiles(&format!("start: {rule}"))).unwrap_or_else(|| write(Value::Null))
@@ -73,7 +91,7 @@ fn loosen(schema: &Value, keep: Keep) -> Value {
         "$schema" => false,
         "$ref" => keep < Keep::ShapeWithoutReferences,
         key if keep >= Keep::Shape => SHAPE.contains(&key),
-        key if PATTERNS.contains(&key) => keep == Keep::All,
+        "patternProperties" => keep == Keep::All,
         key => !BOUNDS.contains(&key) || value.as_u64().is_some_and(|bound| bound <= MAX_BOUND),
     };
     let inner = |(key, value): (&String, &Value)| {
@@ -89,7 +107,23 @@ fn loosen(schema: &Value, keep: Keep) -> Value {
         };
         (key.clone(), loosened)
     };
-    keywords.iter().filter(is_kept).map(inner).collect()
+    let mut kept: Map<_, _> = keywords.iter().filter(is_kept).map(inner).collect();
+    if keep > Keep::All {
+        drop_refused_limits(&mut kept);
+    }
+    kept.into()
+}
+
+fn drop_refused_limits(keywords: &mut Map<String, Value>) {
+    let mut accepted = Map::new();
+    for key in LIMITS {
+        let Some(limit) = keywords.get(key) else { continue };
+        accepted.insert(key.into(), limit.clone());
+        if !compiles(&format!("start: %json {}", Value::Object(accepted.clone()))) {
+            accepted.shift_remove(key);
+            keywords.shift_remove(key);
+        }
+    }
 }
 
 fn collect_references<'a>(value: &'a Value, found: &mut Vec<&'a str>) {

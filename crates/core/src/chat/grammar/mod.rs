@@ -3,14 +3,15 @@
 mod json;
 #[cfg(test)]
 mod tests;
+mod xml;
 
 use llguidance::api::{GrammarInit, ParserLimits, TopLevelGrammar, ValidationResult};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use self::json::Spacing;
+use self::xml::{parameter_end, parameter_start};
 use super::output::Opening;
-use super::schema::{Schema, types_of};
-use super::syntax::{CALL, END_CALL, END_FUNCTION, END_PARAMETER, END_THINK, FUNCTION, PARAMETER, Syntax, THINK};
+use super::syntax::{CALL, END_CALL, END_FUNCTION, END_THINK, FUNCTION, LLAMA_CALL, Syntax, THINK};
 use super::{Conversation, Tool, ToolChoice, ToolInput};
 
 const TERMINALS: &str = "ANY: /(?s:.*)/\nGAP: /\\n{1,2}/\n";
@@ -77,41 +78,54 @@ impl Rules {
         format!("r{}", self.count)
     }
 
-    fn opener(&self) -> String {
-        match self.syntax {
-            Syntax::Xml | Syntax::Hermes => literal(CALL),
-            Syntax::Granite => any_of(self.syntax.openers().iter().copied().map(literal)),
-            Syntax::Llama3 => format!("{}? \"{{\"", literal(self.syntax.openers()[0])),
-        }
-    }
-
     /// Free text, unless the model starts a call.
     fn text_or(&mut self, calls: &str) -> String {
-        let opener = self.opener();
-        let openers = any_of(self.syntax.openers().iter().copied().map(literal));
+        let (text, mut choices) = match self.syntax {
+            Syntax::Llama3 => (r"/[^{\s](?s:.*)/?", vec![format!("\"{{\" {calls}")]),
+            Syntax::Xml | Syntax::Hermes | Syntax::Granite => ("ANY", Vec::new()),
+        };
+        choices.push(text.into());
+        for &opener in self.syntax.openers() {
+            let start = self.add_lazy(&format!("{text} {}", literal(opener)));
+            choices.push(format!("{start} {} {calls}", literal(self.lead(opener))));
+        }
+        any_of(choices)
+    }
+
+    /// The start of a forced call, up to where [`Self::calls`] goes on.
+    fn opener(&self) -> String {
+        let whole = |opener: &str| literal(&[opener, self.lead(opener)].concat());
         match self.syntax {
-            Syntax::Llama3 => format!("~(/\\s*\\{{/ ANY | ANY {openers} ANY) | {opener} {calls}"),
-            // The calls begin after the outer tag, so the inner one cannot come first.
-            Syntax::Xml => {
-                let before = format!("(~(ANY {} ANY))", literal(FUNCTION));
-                format!("{before} | {} {calls}", self.add_lazy(&format!("{before} {opener}")))
-            }
-            Syntax::Hermes | Syntax::Granite => format!("ANY | {} {calls}", self.add_lazy(&format!("ANY {opener}"))),
+            Syntax::Xml | Syntax::Hermes => whole(CALL),
+            Syntax::Granite => any_of(self.syntax.openers().iter().copied().map(whole)),
+            Syntax::Llama3 => any_of([whole(LLAMA_CALL), whole("")]),
         }
     }
 
-    /// Everything after the opener of the first call.
+    /// What comes between an opener and the first call's name.
+    fn lead(&self, opener: &str) -> &'static str {
+        match self.syntax {
+            Syntax::Xml if opener == FUNCTION => "",
+            Syntax::Xml => "\n<function=",
+            Syntax::Hermes => "\n{",
+            Syntax::Granite => "[{",
+            Syntax::Llama3 => "{",
+        }
+    }
+
+    /// Everything from the first call's name on.
     fn calls(&mut self, tools: &[&Tool], single: bool) -> String {
         let each: Vec<_> = tools.iter().map(|tool| self.call(tool)).collect();
         let call = self.add(&each.join(" | "));
-        let (before, between, after) = match self.syntax {
-            Syntax::Xml => ("\n".into(), format!("\n{END_CALL}\n{CALL}\n"), format!("\n{END_CALL}")),
-            Syntax::Hermes => ("\n{".into(), format!("\n{END_CALL}\n{CALL}\n{{"), format!("\n{END_CALL}")),
-            Syntax::Granite => ("[{".to_string(), ", {".into(), "]".into()),
+        let (between, after) = match self.syntax {
+            Syntax::Xml | Syntax::Hermes => {
+                (format!("\n{END_CALL}\n{CALL}{}", self.lead(CALL)), format!("\n{END_CALL}"))
+            }
+            Syntax::Granite => (", {".into(), "]".into()),
             Syntax::Llama3 => return call,
         };
         let more = if single { String::new() } else { format!("({} {call})*", literal(&between)) };
-        self.add(&format!("{} {call} {more} {}", literal(&before), literal(&after)))
+        self.add(&format!("{call} {more} {}", literal(&after)))
     }
 
     fn call(&mut self, tool: &Tool) -> String {
@@ -119,7 +133,7 @@ impl Rules {
         if let Some(schema) = schema.as_object_mut() {
             schema.insert("type".into(), "object".into());
             // A model that lists no more than the named parameters loses nothing, and it cannot ramble.
-            if schema.contains_key("properties") && !schema.contains_key("patternProperties") {
+            if names_every_parameter(schema) {
                 schema.entry("additionalProperties").or_insert(false.into());
             }
         }
@@ -132,7 +146,7 @@ impl Rules {
                 Some(text) => format!("{} {text} {}", parameter_start(Tool::TEXT_PARAMETER), parameter_end()),
                 None => self.parameters(&schema),
             };
-            format!("{} {parameters} {}", literal(&format!("{FUNCTION}{}>\n", tool.name)), literal(END_FUNCTION))
+            format!("{} {parameters} {}", literal(&format!("{}>\n", tool.name)), literal(END_FUNCTION))
         } else {
             let arguments = match custom {
                 Some(text) => {
@@ -153,82 +167,12 @@ impl Rules {
         let body = format!("%lark {{\n{grammar}\n}}");
         (fits && compiles(grammar) && compiles(&format!("start: {body}"))).then(|| self.add(&body))
     }
-
-    /// XML parameters, in the schema's order.
-    fn parameters(&mut self, root: &Value) -> String {
-        let schema = Schema::new(root);
-        let Some(properties) = schema.branches.iter().find_map(|branch| branch["properties"].as_object()) else {
-            let value = self.add_lazy(&format!("ANY {}", parameter_end()));
-            return format!("({} /[^<>\\n]+>\\n/ {value})*", literal(PARAMETER));
-        };
-        let required: Vec<_> =
-            schema.branches.iter().filter_map(|branch| branch["required"].as_array()).flatten().collect();
-        let mut sequence = String::new();
-        for (key, property) in properties {
-            let value = self.value(root, property, &schema.member(key));
-            let optional = if required.iter().any(|name| *name == key) { "" } else { "?" };
-            sequence += &format!(" ({} {value}){optional}", parameter_start(key));
-        }
-        sequence
-    }
-
-    /// A parameter's value and closing tag. Strings are bare, and everything else is JSON.
-    fn value(&mut self, root: &Value, property: &Value, schema: &Schema) -> String {
-        let mut others = schema.types();
-        let is_untyped = others.is_empty();
-        others.retain(|&name| name != "string");
-        others.sort_unstable();
-        others.dedup();
-
-        let mut choices = Vec::new();
-        for branch in schema.branches.iter().filter(|branch| types_of(branch).contains(&"string")) {
-            choices.push(self.add_lazy(&format!("{} {}", bare_string(branch), parameter_end())));
-        }
-        if is_untyped {
-            choices.push(self.add_lazy(&format!("ANY {}", parameter_end())));
-        }
-        if !others.is_empty() {
-            let mut part = json!({ "type": others, "allOf": [property] });
-            if property.to_string().contains("\"$ref\"") {
-                for key in ["$defs", "definitions"].into_iter().filter(|&key| root.get(key).is_some()) {
-                    part[key] = root[key].clone();
-                }
-            }
-            choices.push(format!("{} {}", self.add(&json::rule(&part, Spacing::Python)), parameter_end()));
-        }
-        any_of(choices)
-    }
 }
 
-/// A terminal for the strings that a schema allows, written without quotes.
-fn bare_string(schema: &Value) -> String {
-    let listed = schema["enum"].as_array().into_iter().flatten().chain(schema.get("const"));
-    let listed: Vec<_> = listed.filter_map(Value::as_str).map(literal).collect();
-    if !listed.is_empty() {
-        return any_of(listed);
-    }
-    let mut limits = Vec::new();
-    let bound = |key| schema[key].as_u64().filter(|&bound| bound <= json::MAX_BOUND);
-    if bound("minLength").or(bound("maxLength")).is_some() {
-        let most = bound("maxLength").map(|most| most.to_string()).unwrap_or_default();
-        limits.push(format!("/(?s:.){{{},{most}}}/", bound("minLength").unwrap_or(0)));
-    }
-    if let Some(pattern) = schema["pattern"].as_str() {
-        let (before, pattern) = pattern.strip_prefix('^').map_or(("ANY", pattern), |rest| ("", rest));
-        let (after, pattern) = pattern.strip_suffix('$').map_or(("ANY", pattern), |rest| ("", rest));
-        limits.push(format!("({before} /{}/ {after})", llguidance::regex_to_lark(pattern, "dw")));
-    }
-    let terminal = format!("({} & ~(ANY {} ANY))", limits.join(" & "), literal(END_PARAMETER));
-    let works = !limits.is_empty() && compiles(&format!("start: VALUE\nVALUE: {terminal}\n{TERMINALS}"));
-    if works { terminal } else { "ANY".into() }
-}
-
-fn parameter_start(key: &str) -> String {
-    literal(&format!("{PARAMETER}{key}>\n"))
-}
-
-fn parameter_end() -> String {
-    literal(&format!("\n{END_PARAMETER}\n"))
+fn names_every_parameter(schema: &Map<String, Value>) -> bool {
+    let mut required = schema.get("required").and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str);
+    schema.get("properties").is_some_and(|properties| required.all(|name| properties.get(name).is_some()))
+        && !["patternProperties", "allOf", "anyOf", "oneOf", "$ref"].iter().any(|&key| schema.contains_key(key))
 }
 
 fn literal(text: &str) -> String {

@@ -31,12 +31,14 @@ fn grammars() -> Grammars {
 }
 
 fn accepts(lark: &str, answer: &str) -> bool {
-    let mut constraint = grammars().start(lark, &[STOP]).unwrap();
+    let mut constraint = grammars().start(lark, &[STOP]);
     let tokens = ChatModel::from_keys(&keys(), None).unwrap().tokenizer.encode(answer);
     tokens.into_iter().chain([STOP]).all(|token| {
         let mut logits = [0.0; WIDTH];
-        constraint.mask(&mut logits).unwrap();
-        logits[token as usize] == 0.0 && constraint.accept(token).is_ok()
+        constraint.mask(&mut logits);
+        assert!(logits.contains(&f32::NEG_INFINITY), "the grammar was lifted:\n{lark}");
+        constraint.accept(token);
+        logits[token as usize] == 0.0
     })
 }
 
@@ -75,19 +77,19 @@ fn random_walks_under_a_forced_call_parse_to_valid_arguments() {
     let conversation = with_tool(plan(), ToolChoice::Required);
     let mut random = fastrand::Rng::with_seed(4);
     for syntax in [Xml, Hermes, Granite, Llama3].repeat(25) {
-        let mut constraint = grammars.start(&write(&conversation, syntax, Opening::Answer).unwrap(), &[STOP]).unwrap();
+        let mut constraint = grammars.start(&write(&conversation, syntax, Opening::Answer).unwrap(), &[STOP]);
         let rules =
             ParserRules { syntax: Some(syntax), tools: conversation.tools.as_slice().into(), ..Default::default() };
         let (mut decoder, mut events) = (Decoder::new(rules, Calls::Many), Vec::new());
         loop {
             let mut logits = [0.0; WIDTH];
-            constraint.mask(&mut logits).unwrap();
+            constraint.mask(&mut logits);
             let token =
                 random.choice(Vec::from_iter((0..WIDTH).filter(|&token| logits[token] == 0.0))).unwrap() as Token;
             if token == STOP {
                 break;
             }
-            constraint.accept(token).unwrap();
+            constraint.accept(token);
             events.extend(decoder.push(token, &model.tokenizer));
         }
         events.extend(decoder.finish(false));
@@ -117,6 +119,7 @@ fn a_strict_tool_leaves_text_free_and_holds_its_calls() {
         assert!(accepts(&lark, &written(syntax, "Oslo")), "{syntax:?}");
         assert!(!accepts(&lark, &written(syntax, "Rome")), "{syntax:?}");
         assert_eq!(accepts(&lark, &format!("Sure.\n{}", written(syntax, "Rome"))), syntax == Llama3);
+        assert_eq!(accepts(&lark, "<function=other>"), syntax != Xml);
     }
 }
 
@@ -156,12 +159,29 @@ fn schemas_lose_only_what_cannot_be_enforced() {
         json!({ "type": "string", "pattern": "^(?!x)(a)\\1" }),
         json!({ "type": "string", "minLength": 3, "maxLength": 1 }),
         json!({ "oneOf": [{ "type": "string" }, { "maxLength": 9 }], "not": { "const": "b" } }),
-        json!({ "$ref": "#/$defs/missing" }),
+        json!({ "type": "str", "required": true }),
+        json!({ "type": ["string", "number"], "maximum": f64::MAX }),
     ] {
-        let properties = json!({ "pattern": hard, "n": { "type": "integer" } });
+        let properties = json!({ "pattern": hard, "n": { "type": "integer", "maximum": 5 } });
         let lark = format_grammar(json!({ "type": "object", "properties": properties, "required": ["pattern", "n"] }));
-        assert!(accepts(&lark, "{\n  \"pattern\": \"aa\",\n  \"n\": 1\n}"), "{hard}");
-        assert!(!accepts(&lark, r#"{"pattern": "aa", "n": "1"}"#), "{hard}");
+        assert!(accepts(&lark, "{\n  \"pattern\": \"aaa\",\n  \"n\": 1\n}"), "{hard}");
+        assert!(!accepts(&lark, r#"{"pattern": "aaa", "n": 6}"#), "{hard}");
+    }
+}
+
+#[test]
+fn a_dangling_reference_leaves_the_shape() {
+    let lark = format_grammar(json!({ "type": "array", "items": { "$ref": "#/$defs/missing" } }));
+    assert!(accepts(&lark, "[1]") && !accepts(&lark, "1"));
+}
+
+#[test]
+fn a_grammar_that_cannot_be_followed_is_lifted() {
+    for lark in ["not a grammar", "start: \"a\" endless\nendless: endless"] {
+        let (mut constraint, mut logits) = (grammars().start(lark, &[STOP]), [0.0; WIDTH]);
+        constraint.accept(Token::from(b'a'));
+        constraint.mask(&mut logits);
+        assert_eq!(logits, [0.0; WIDTH]);
     }
 }
 
@@ -177,11 +197,11 @@ fn long_chains_of_references_do_not_overflow_the_stack() {
 
 #[test]
 fn without_stop_tokens_a_finished_grammar_repeats_the_models_own() {
-    let mut constraint = grammars().start("start: \"a\"", &[]).unwrap();
+    let mut constraint = grammars().start("start: \"a\"", &[]);
     for expected in [Token::from(b'a'), STOP, STOP] {
         let mut logits = [0.0; WIDTH];
-        constraint.mask(&mut logits).unwrap();
+        constraint.mask(&mut logits);
         assert_eq!(Vec::from_iter((0..WIDTH as Token).filter(|&token| logits[token as usize] == 0.0)), [expected]);
-        constraint.accept(expected).unwrap();
+        constraint.accept(expected);
     }
 }

@@ -42,7 +42,9 @@ fn message(field: &Field) -> Result<Message, ApiError> {
         }
         Some("assistant") => {
             let reasoning = field.any(&["reasoning_content", "reasoning"]).value.as_str().unwrap_or_default().into();
-            let calls = field.get("tool_calls").items()?.map(|each| call(&each)).collect::<Result<_, _>>()?;
+            let legacy = field.get("function_call").is_given().then(|| field.clone());
+            let calls = field.get("tool_calls").items()?.chain(legacy).map(|each| call(&each));
+            let calls = calls.collect::<Result<_, _>>()?;
             Ok(Message::Assistant(Turn { reasoning, text: content::text(&body)?, calls }))
         }
         _ => Err(role.must_be("\"system\", \"developer\", \"user\", \"assistant\" or \"tool\"")),
@@ -50,7 +52,7 @@ fn message(field: &Field) -> Result<Message, ApiError> {
 }
 
 fn call(field: &Field) -> Result<Call, ApiError> {
-    let function = field.any(&["function", "custom"]);
+    let function = field.any(&["function", "custom", "function_call"]);
     let arguments = content::arguments(&function.any(&["arguments", "input"]));
     Ok(Call { id: field.get("id").string()?, name: function.get("name").string()?, arguments })
 }

@@ -18,13 +18,13 @@ use crate::service::Service;
 
 pub struct Messages;
 
-pub async fn count_tokens(State(service): State<Service>, body: Bytes) -> Result<Json<Value>, ApiError> {
-    let model = service.model().await?;
-    blocking(move || {
+pub async fn count_tokens(State(service): State<Service>, body: Bytes) -> Result<Json<Value>, Response> {
+    let model = service.model().await.map_err(Messages::refuse)?;
+    let count = blocking(move || {
         let conversation = with_defaults(&read_body(&body, request::conversation)?, &model);
-        Ok(Json(json!({ "input_tokens": model.chat.encode(&conversation)?.len() })))
-    })
-    .await
+        Ok(model.chat.count(&conversation, model.max_context)?)
+    });
+    Ok(Json(json!({ "input_tokens": count.await.map_err(Messages::refuse)? })))
 }
 
 impl Dialect for Messages {

@@ -1,0 +1,89 @@
+"""A model with random weights writes noise, so whatever is valid in its answers was made so by the grammar."""
+
+import json
+
+import jsonschema
+import pytest
+from harness import Daemon
+
+from .dialects import CHAT, ask
+from .replay import XML_TEMPLATE, copy_model
+
+# Each holds what tells the daemon its call syntax.
+TEMPLATES = {
+    "xml": XML_TEMPLATE.read_text(),
+    "hermes": '<tool_call>"arguments"{{ messages[-1].content }}',
+    "granite": "<|tool_call|>{{ messages[-1].content }}",
+    "llama3": '<|start_header_id|>"parameters"{{ messages[-1].content }}',
+}
+
+
+def closed(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+def string(**limits):
+    return {"type": "string", **limits}
+
+
+FLAG = {"type": "boolean"}
+SCHEMAS = {
+    "lengths": closed(a=string(minLength=2, maxLength=5), b=string(maxLength=4, pattern=r"\S")),
+    "patterns": closed(a=string(pattern="^ab$|^/c$"), b=string(pattern=r"^a\$", maxLength=4)),
+    "formats": closed(a=string(format="date"), b=string(format="uuid")),
+    "numbers": closed(a={"type": "integer", "minimum": 3, "maximum": 4}, b={"enum": [0.5, None]}),
+    "odd names": closed(**{'é "🦩"': {"enum": ['日"\\\n', ""]}}),
+    "references": closed(a=string(**{"$ref": "#/$defs/word"}), b=closed(x=FLAG), c={"$ref": "#/properties/b"})
+    | {"$defs": {"word": {"enum": ["p", "q"]}}},
+    "recursion": closed(a=FLAG, b={"type": "array", "items": {"$ref": "#"}, "maxItems": 1}),
+    "choice": {"oneOf": [closed(kind={"const": "a"}, x=FLAG), closed(kind={"const": "b"}, y={"type": "null"})]},
+    "both": {"allOf": [closed(a=FLAG, b=FLAG), {"properties": {"b": {"const": True}}}]},
+    "nothing": closed(),
+    "a bound that cannot be enforced": closed(a={"enum": [1], "maximum": 1.7e308}, b=string(maxLength=3)),
+}
+
+
+@pytest.fixture(scope="module", params=TEMPLATES)
+def noise(request, tmp_path_factory):
+    model = copy_model(tmp_path_factory.mktemp("noise"))
+    (model / "chat_template.jinja").write_text(TEMPLATES[request.param])
+    with Daemon(model) as daemon:
+        yield daemon.ready()
+        assert "without its schema" not in daemon.log()
+
+
+def answers(daemon, **options):
+    for seed in range(4):
+        reply = daemon.post(CHAT, ask(CHAT, seed=seed, temperature=2, reasoning_effort="none", **options))
+        assert reply.status == 200, reply.text
+        yield reply.json()["choices"][0]
+
+
+def validate(text, schema):
+    jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_forced_calls_and_formatted_answers_are_valid(noise, name):
+    schema = SCHEMAS[name]
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    for choice in answers(noise, tools=tools, tool_choice="required", parallel_tool_calls=False):
+        [call] = choice["message"]["tool_calls"]
+        assert (choice["finish_reason"], choice["message"]["content"]) == ("tool_calls", None)
+        validate(call["function"]["arguments"], schema)
+    for choice in answers(noise, response_format={"type": "json_schema", "json_schema": {"schema": schema}}):
+        validate(choice["message"]["content"], schema)
+
+
+def test_a_very_wide_and_a_very_deep_schema_are_enforced(noise):
+    wide = {
+        "properties": {f"p{number}": FLAG for number in range(600)},
+        "type": "object",
+        "additionalProperties": False,
+    }
+    deep = FLAG
+    for _ in range(60):
+        deep = closed(a=deep)
+    for schema in wide, deep:
+        for choice in answers(noise, response_format={"type": "json_object", "schema": schema}, max_tokens=30):
+            assert choice["message"]["content"].startswith("{")
