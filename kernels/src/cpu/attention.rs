@@ -238,6 +238,7 @@ fn accumulate<S: Simd, E: KvElement, const R: usize>(
 ) -> [[S::F; 2]; R] {
     let count = factors[0].len();
     assert!(factors.iter().all(|row| row.len() == count) && (count - 1) * stride + 2 * S::LANES <= rows.len());
+    #[allow(clippy::needless_range_loop)] // It indexes every row of `factors`.
     for i in 0..count {
         for start in ahead.into_iter().flatten() {
             prefetch(start.wrapping_add(i * stride).cast(), PAGE_TOKENS * size_of::<E>());

@@ -1,6 +1,7 @@
 //! The CPU as a [`Device`]. Operations run at once, on a pool of threads.
 
 mod attention;
+mod bandwidth;
 mod blocks;
 mod experts;
 mod kv;

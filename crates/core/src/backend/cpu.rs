@@ -23,6 +23,10 @@ impl Backend for CpuBackend {
         CPU_CHUNK_TOKENS
     }
 
+    fn bandwidth(&self) -> std::io::Result<f64> {
+        self.cpu.measure_bandwidth()
+    }
+
     fn begin_experts(&self, layer: usize, x: &Rows, logits: &Rows, routing: Routing) -> Rows {
         self.cpu.mix_experts(&self.experts[layer], x, &self.cpu.route(logits, routing), |_| true)
     }

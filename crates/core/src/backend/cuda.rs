@@ -135,6 +135,10 @@ impl Backend for CudaBackend {
         self.plan.chunk_tokens
     }
 
+    fn bandwidth(&self) -> std::io::Result<f64> {
+        Ok(self.cuda.gpu().bandwidth())
+    }
+
     fn prepare(&self, rows: usize) -> Result<(), DeviceError> {
         let strata = &mut *self.strata.borrow_mut();
         let stream = rows > SHARED_ROWS && self.borrow(strata, rows)?;

@@ -10,9 +10,10 @@ mod runner;
 mod start;
 mod vram;
 
+pub use load::Progress;
 pub use plan::{MemoryNeed, Sizes, memory_need};
 pub(crate) use runner::{Runner, Step};
-pub(crate) use start::{LoadError, start};
+pub(crate) use start::{LoadError, Started, start};
 use strata_kernels::{Device, DeviceError, Routing};
 
 use crate::protocol::engine::GpuStats;
@@ -29,6 +30,9 @@ pub(crate) trait Backend {
 
     /// The most tokens in one pass.
     fn chunk_tokens(&self) -> usize;
+
+    /// The bytes per second that the device's memory can deliver.
+    fn bandwidth(&self) -> std::io::Result<f64>;
 
     /// Called before each pass, and after each that ran to its end. The device is idle.
     fn prepare(&self, _rows: usize) -> Result<(), DeviceError> {

@@ -43,6 +43,8 @@ pub struct Sizes {
     /// One expert's gate, up and down in each layer, and how many experts a layer has.
     pub(crate) expert_matrices: Vec<[usize; 3]>,
     pub(crate) expert_count: usize,
+    pub(crate) experts_used: usize,
+    pub(crate) attended_tokens: Option<usize>,
     /// Tables that are always read from disk.
     pub mapped: usize,
     /// Buffers, for each token of a pass.
@@ -70,6 +72,8 @@ impl Sizes {
             dense_tensors: manifest.matrices.len() + manifest.vectors.len(),
             expert_matrices: manifest.experts.iter().map(ExpertTensors::matrix_bytes).collect(),
             expert_count: manifest.experts.first().map_or(0, |layer| layer.count),
+            experts_used: manifest.experts.first().map_or(0, |layer| layer.used),
+            attended_tokens: manifest.attended_tokens,
             mapped: manifest.tables.iter().map(Tensor::bytes).sum::<usize>() - embedding,
             token_buffers: 4 * spec.activation_floats(),
             logits: 4 * spec.vocab_size * parallel,
@@ -86,6 +90,13 @@ impl Sizes {
     /// Host memory on the CPU for one sequence of this length, without the experts.
     pub fn required(&self, tokens: usize) -> usize {
         self.fixed(false) + self.states + self.kv(tokens)
+    }
+
+    /// The weights, keys, values and state that one token reads at this length.
+    pub(crate) fn read_per_token(&self, tokens: usize) -> usize {
+        let experts = self.experts / self.expert_count.max(1) * self.experts_used;
+        let attended = self.attended_tokens.unwrap_or(tokens).min(tokens);
+        self.dense + experts + self.kv(attended) + self.layout.bytes(BlockKind::State)
     }
 
     /// Host memory for everything but experts, pages and states.

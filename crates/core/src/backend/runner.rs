@@ -23,6 +23,7 @@ pub struct Step<'a> {
 pub trait Runner {
     fn vocab_size(&self) -> usize;
     fn chunk_tokens(&self) -> usize;
+    fn bandwidth(&self) -> std::io::Result<f64>;
     /// 0 for the state of a model that has none.
     fn block_bytes(&self, kind: BlockKind) -> usize;
     fn allocate(&self, kind: BlockKind) -> Option<BlockId>;
@@ -66,6 +67,10 @@ impl<B: Backend> Runner for Model<B> {
 
     fn chunk_tokens(&self) -> usize {
         self.backend.chunk_tokens()
+    }
+
+    fn bandwidth(&self) -> std::io::Result<f64> {
+        self.backend.bandwidth()
     }
 
     fn block_bytes(&self, kind: BlockKind) -> usize {

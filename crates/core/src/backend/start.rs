@@ -131,8 +131,7 @@ impl<'a> Load<'a> {
         let (mut loader, mut unpinned) = (Loader::new(cuda.cpu().pool(), &self.plan, &self.sizes, progress), 0);
         let weights = loader.dense(&self.spec, &cuda)?;
         let layers = loader.experts(&self.spec, |stack| unpinned += if gpu.pin(stack) { 0 } else { stack.len() })?;
-        let used = self.spec.manifest.experts.first().map_or(0, |layer| layer.used);
-        let experts = Experts::new(&cuda, Residence::new(&cuda, layers)?, used)?;
+        let experts = Experts::new(&cuda, Residence::new(&cuda, layers)?, self.sizes.experts_used)?;
 
         let (slot_bytes, layers) =
             (self.sizes.experts / self.sizes.expert_count.max(1), self.sizes.expert_matrices.len());

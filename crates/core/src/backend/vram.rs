@@ -115,6 +115,8 @@ mod tests {
             experts: 47 * GIB,
             expert_matrices: vec![[704_000, 704_000, 921_600]; 48],
             expert_count: 512,
+            experts_used: 10,
+            attended_tokens: None,
             mapped: 0,
             token_buffers: 330_000,
             logits: 4 << 20,

@@ -1,5 +1,6 @@
 //! The engine process: loads one model, then turns jobs into tokens until its socket closes.
 
+mod bench;
 mod context;
 pub(crate) mod grammar;
 mod link;
@@ -12,13 +13,14 @@ use std::error::Error;
 use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
 
+pub use bench::{Bench, Measurement};
 use grammar::{Constraint, Grammars};
 use link::Link;
 use scheduler::{Client, Scheduler};
 use sequence::Sequence;
 
-use crate::backend::{self, LoadError};
-pub use crate::backend::{MemoryNeed, memory_need};
+use crate::backend::{self, LoadError, Progress};
+pub use crate::backend::{MemoryNeed, Sizes, memory_need};
 use crate::protocol::engine::{EngineConfig, FromEngine, Job, JobError, JobEvent, ToEngine};
 use crate::store::{self, Header};
 
@@ -38,8 +40,9 @@ fn serve(link: &mut Link) -> Result<std::convert::Infallible, Box<dyn Error>> {
     let Some(ToEngine::Load(config)) = link.receive(true) else {
         return Err("the first message must be a load".into());
     };
-    let header = prepare(&config, link)?;
-    let started = backend::start(&header, &config, &mut |stage, done, total| link.progress(stage, done, total))?;
+    let progress: Progress = &mut |stage, done, total| link.progress(stage, done, total);
+    let header = prepare(&config, progress)?;
+    let started = backend::start(&header, &config, progress)?;
     let (vocab_size, mut grammars) = (started.runner.vocab_size(), None);
     let mut scheduler = Scheduler::new(started.runner, config.parallel, started.cache_bytes);
     link.tell(&FromEngine::Ready(started.info));
@@ -65,11 +68,11 @@ fn serve(link: &mut Link) -> Result<std::convert::Infallible, Box<dyn Error>> {
 }
 
 /// The header to load from, after converting the model if that is asked for and not yet done.
-fn prepare(config: &EngineConfig, link: &mut Link) -> Result<Header, LoadError> {
+fn prepare(config: &EngineConfig, progress: Progress) -> Result<Header, LoadError> {
     let Some(quantize) = &config.quantize else { return Ok(Header::read(&config.model)?) };
     if !quantize.file.exists() {
         let (format, stage) = (store::target_format(&quantize.format)?, format!("quantizing to {}", quantize.format));
-        let mut progress = |done, total| link.progress(&stage, done, total);
+        let mut progress = |done, total| progress(&stage, done, total);
         store::convert(&Header::read(&config.model)?, format, &quantize.file, &mut progress)?;
     }
     Ok(Header::read(&quantize.file)?)

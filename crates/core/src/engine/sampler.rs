@@ -7,6 +7,7 @@ use crate::protocol::engine::{Logprobs, Sampling, Token};
 
 /// Tokens this many nats below the best are never drawn: a million of them add up to less than 1e-5.
 const NEGLIGIBLE: f32 = 26.0;
+const STRETCH: usize = 256;
 
 #[derive(Default)]
 struct Uses {
@@ -66,15 +67,28 @@ impl Sampler {
     /// Temperature, top-k, top-p and min-p, in that order.
     pub fn sample(&mut self, logits: &[f32]) -> Token {
         let Sampling { temperature, top_k, top_p, min_p, .. } = self.settings;
-        let best = highest(logits);
-        let greedy = || logits.iter().position(|&logit| logit == best).unwrap_or(0) as Token;
+        // Whole stretches of the vocabulary can be passed over by their highest logit.
+        let peaks: Vec<f32> = logits.chunks(STRETCH).map(highest).collect();
+        let best = highest(&peaks);
+        let from = |floor: f32| {
+            let stretches = (0..).step_by(STRETCH).zip(logits.chunks(STRETCH)).zip(&peaks);
+            let tokens = stretches
+                .filter(move |&(_, &peak)| peak >= floor)
+                .flat_map(|((first, logits), _)| (first..).zip(logits));
+            tokens.filter_map(move |(token, &logit)| (logit >= floor).then_some((token, logit)))
+        };
+        let greedy = || from(best).next().map_or(0, |(token, _)| token);
         if temperature <= 0.0 || !best.is_finite() {
             return greedy();
         }
-        let (candidates, floor) = (&mut self.candidates, best - NEGLIGIBLE * temperature);
+        let (candidates, top_k) = (&mut self.candidates, top_k.filter(|&k| k > 0));
+        let mut floor = best - NEGLIGIBLE * temperature;
+        if let Some(k) = top_k.filter(|&k| k <= peaks.len()) {
+            floor = floor.max(*peaks.clone().select_nth_unstable_by(k - 1, |a, b| b.total_cmp(a)).1);
+        }
         candidates.clear();
-        candidates.extend((0..).zip(logits.iter().copied()).filter(|&(_, logit)| logit >= floor));
-        if let Some(k) = top_k.filter(|&k| k > 0) {
+        from(floor).for_each(|candidate| candidates.push(candidate));
+        if let Some(k) = top_k {
             keep_best(candidates, k);
         }
         candidates.iter_mut().for_each(|(_, value)| *value = ((*value - best) / temperature).exp());
@@ -166,6 +180,18 @@ mod tests {
         assert_shares(Sampling { top_p: 0.0, ..Default::default() }, [0.0, 1.0, 0.0, 0.0, 0.0]);
         assert_shares(Sampling { min_p: 0.2, ..Default::default() }, [0.1, 0.4, 0.0, 0.3, 0.15]);
         assert_shares(Sampling { top_k: Some(3), top_p: 0.8, ..Default::default() }, [0.0, 0.4, 0.0, 0.3, 0.0]);
+    }
+
+    #[test]
+    fn top_k_finds_the_best_wherever_they_lie() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for (size, k) in [(1, 1), (700, 2), (700, 3), (700, 9), (5000, 8)] {
+            let mut logits: Vec<f32> = (0..size).map(|_| rng.f32()).collect();
+            let best = std::collections::BTreeSet::from_iter(rng.choose_multiple(0..size, k));
+            best.iter().for_each(|&token| logits[token as usize] += 1.0);
+            let mut sampler = Sampler::new(Sampling { top_k: Some(k), ..Default::default() }, 0);
+            assert_eq!(best, (0..300).map(|_| sampler.sample(&logits)).collect());
+        }
     }
 
     #[test]

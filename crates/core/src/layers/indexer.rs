@@ -29,6 +29,8 @@ impl Indexer {
         let heads = w.size("attention.indexer.head_count")?;
         let dim = w.size_where("attention.indexer.key_length", "a multiple of 16", |dim| dim % 16 == 0)?;
         w.layout.index_dim = dim;
+        let budget = w.size_where("attention.indexer.top_k", "at least 4", |k| k >= INDEX_BLOCK)?;
+        w.manifest.attended_tokens = Some(budget);
         let state_offset = w.state((INDEX_BLOCK - 1) * dim);
         let weights = w.add_vector(Tensor::computed(&vec![1.0 / INDEX_BLOCK as f32; INDEX_BLOCK * dim]));
         Ok(Self {
@@ -39,7 +41,7 @@ impl Indexer {
             average: (weights, Convolution { kernel: INDEX_BLOCK, dilation: 1, silu: false, state_offset }),
             heads,
             rotation: Rotation { head_dim: dim, adjacent: false },
-            budget_blocks: w.size_where("attention.indexer.top_k", "at least 4", |k| k >= INDEX_BLOCK)? / INDEX_BLOCK,
+            budget_blocks: budget / INDEX_BLOCK,
         })
     }
 

@@ -54,6 +54,8 @@ pub struct Manifest {
     pub missing: Vec<(String, Vec<usize>)>,
     /// At least as many floats as any one part of a layer has in its buffers, for each token.
     pub scratch_floats: usize,
+    /// The most tokens that sparse attention reads.
+    pub attended_tokens: Option<usize>,
 }
 
 pub struct Wiring<'a> {

@@ -39,8 +39,12 @@ impl Spec {
         }
     }
 
-    /// Like [`Spec::read`], but tensors may be missing.
-    pub(crate) fn wire(header: &Header) -> Result<Self, Error> {
+    /// The names and shapes of the tensors that the header's settings ask for and that it lacks.
+    pub fn missing_tensors(header: &Header) -> Result<Vec<(String, Vec<usize>)>, Error> {
+        Ok(Self::wire(header)?.manifest.missing)
+    }
+
+    fn wire(header: &Header) -> Result<Self, Error> {
         let architecture = Architecture::find(header.metadata.require("general.architecture")?, |known| known.name)?;
         let mut w = Wiring::new(header, architecture.name)?;
         let vocab_size = w.find("token_embd").map_or_else(|| w.size("vocab_size"), |table| Ok(table.rows()))?;

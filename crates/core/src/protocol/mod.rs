@@ -4,3 +4,4 @@ pub mod admin;
 pub mod engine;
 pub mod frame;
 pub mod runtime;
+pub mod values;

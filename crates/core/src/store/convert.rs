@@ -18,7 +18,7 @@ pub fn target_format(name: &str) -> Result<Format, Error> {
 
 impl Header {
     /// How the converted model's header will look. Its tensors cannot be read.
-    pub(crate) fn converted(&self, target: Format) -> Self {
+    pub fn converted(&self, target: Format) -> Self {
         let mut header = self.clone();
         for (name, tensor) in &mut header.tensors {
             let format = converted_format(name, tensor, target);

@@ -13,6 +13,7 @@ pub(crate) mod vocab;
 use std::path::{Path, PathBuf};
 
 pub use convert::{convert, target_format};
+pub use gguf::{Entry, write as write_gguf};
 pub use header::Header;
 pub(crate) use metadata::Setting;
 pub use metadata::{Metadata, Value};

@@ -1,8 +1,12 @@
 //! One file per command.
 
+mod bench;
 mod chat;
 mod connect;
+mod convert;
+mod inspect;
 mod load;
+mod model;
 mod reload;
 mod requests;
 mod status;
@@ -34,6 +38,12 @@ pub enum Command {
     Stop,
     /// List recent requests, newest first
     Requests(requests::Arguments),
+    /// Show a model's architecture, sizes and the memory that it needs, without loading it
+    Inspect(inspect::Arguments),
+    /// Write a model as a GGUF
+    Convert(convert::Arguments),
+    /// Measure prefill and decode on this machine
+    Bench(bench::Arguments),
 }
 
 impl Command {
@@ -47,6 +57,9 @@ impl Command {
             Self::Reload(arguments) => reload::run(&target.connect().await?, arguments).await,
             Self::Stop => stop::run(&target.connect().await?).await,
             Self::Requests(arguments) => requests::run(&target.connect().await?, arguments).await,
+            Self::Inspect(arguments) => model::off_runtime(|| inspect::run(arguments)).await,
+            Self::Convert(arguments) => model::off_runtime(|| convert::run(arguments)).await,
+            Self::Bench(arguments) => model::off_runtime(|| bench::run(arguments)).await,
         }
     }
 }

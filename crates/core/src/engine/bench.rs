@@ -1,0 +1,127 @@
+//! Times the model by itself: no scheduler, and no sampling but a draw among the 20 likeliest tokens.
+
+use std::ops::ControlFlow;
+use std::rc::Rc;
+use std::time::Instant;
+
+use serde::Serialize;
+use strata_kernels::cuda::SHARED_ROWS;
+use strata_kernels::{BlockId, BlockKind, PAGE_TOKENS};
+
+use super::sampler::Sampler;
+use crate::backend::{self, Progress, Runner, Sizes, Step};
+use crate::model::Spec;
+use crate::protocol::engine::{EngineConfig, EngineInfo, GpuStats, Sampling, Token};
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// One sequence that grows.
+pub struct Bench {
+    pub info: EngineInfo,
+    /// Bytes per second: what the CPU's threads were measured to read, or the GPU's nominal figure.
+    pub bandwidth: f64,
+    runner: Rc<dyn Runner>,
+    sizes: Sizes,
+    tokens: Vec<Token>,
+    pages: Vec<BlockId>,
+    state: Option<BlockId>,
+    logits: Vec<f32>,
+    rng: fastrand::Rng,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Measurement {
+    /// The tokens before the prompt.
+    pub depth: usize,
+    pub prefill_tokens_per_second: f64,
+    pub decode_tokens_per_second: f64,
+    /// Weights, keys, values and state that a token must read.
+    pub decode_bytes_per_token: usize,
+    /// Experts that were not in VRAM, and so were uploaded once for each pass of the prompt.
+    pub prefill_uploaded_bytes: Option<usize>,
+    /// The counts are those of the answer alone.
+    pub gpu: Option<GpuStats>,
+}
+
+impl Bench {
+    pub fn load(config: &EngineConfig, progress: Progress) -> Result<Self> {
+        let header = super::prepare(config, progress)?;
+        let spec = Spec::read(&header)?;
+        if config.max_context > spec.context_length {
+            return Err(format!(
+                "this needs {} tokens, but the model's context is {}",
+                config.max_context, spec.context_length
+            )
+            .into());
+        }
+        let backend::Started { runner, info, .. } = backend::start(&header, config, progress)?;
+        let (sizes, bandwidth, rng) =
+            (Sizes::of(&spec, config.kv, 1), runner.bandwidth()?, fastrand::Rng::with_seed(1));
+        let state = (sizes.states > 0)
+            .then(|| runner.allocate(BlockKind::State).ok_or("no memory for the state"))
+            .transpose()?;
+        Ok(Self {
+            info,
+            bandwidth,
+            runner,
+            sizes,
+            tokens: Vec::new(),
+            pages: Vec::new(),
+            state,
+            logits: Vec::new(),
+            rng,
+        })
+    }
+
+    /// Fills the sequence up to `depth` if it is shorter, and then times a prompt of random tokens and its answer.
+    pub fn measure(&mut self, depth: usize, prompt_tokens: usize, answer_tokens: usize) -> Result<Measurement> {
+        self.prefill(depth.saturating_sub(self.tokens.len()))?;
+        let (depth, start) = (self.tokens.len(), Instant::now());
+        self.prefill(prompt_tokens)?;
+        let (prefill, before) = (start.elapsed(), self.runner.gpu_stats().unwrap_or_default());
+
+        let (mut sampler, start) =
+            (Sampler::new(Sampling { top_k: Some(20), ..Sampling::default() }, 0), Instant::now());
+        for _ in 0..answer_tokens {
+            let token = sampler.sample(&self.logits);
+            self.pass(&[token])?;
+        }
+        let (decode, gpu) = (start.elapsed(), self.runner.gpu_stats());
+        let missing = |gpu: &GpuStats| {
+            self.sizes.experts / gpu.total_experts.max(1) * (gpu.total_experts - before.cached_experts)
+        };
+        let passes = prompt_tokens.div_ceil(self.runner.chunk_tokens()) * usize::from(prompt_tokens > SHARED_ROWS);
+        Ok(Measurement {
+            depth,
+            prefill_tokens_per_second: prompt_tokens as f64 / prefill.as_secs_f64(),
+            decode_tokens_per_second: answer_tokens as f64 / decode.as_secs_f64(),
+            decode_bytes_per_token: self.sizes.read_per_token(self.tokens.len() - answer_tokens / 2),
+            prefill_uploaded_bytes: gpu.as_ref().map(|gpu| passes * missing(gpu)),
+            gpu: gpu.map(|gpu| GpuStats {
+                hits: gpu.hits - before.hits,
+                misses: gpu.misses - before.misses,
+                uploads: gpu.uploads - before.uploads,
+                ..gpu
+            }),
+        })
+    }
+
+    fn prefill(&mut self, count: usize) -> Result<()> {
+        let tokens: Vec<_> = (0..count).map(|_| self.rng.u32(..self.runner.vocab_size() as u32)).collect();
+        tokens.chunks(self.runner.chunk_tokens()).try_for_each(|chunk| self.pass(chunk))
+    }
+
+    fn pass(&mut self, new: &[Token]) -> Result<()> {
+        let computed = self.tokens.len();
+        self.tokens.extend(new);
+        while self.pages.len() * PAGE_TOKENS < self.tokens.len() {
+            match self.runner.allocate(BlockKind::Page) {
+                Some(page) => self.pages.push(page),
+                None if self.runner.make_room() => {}
+                None => return Err(format!("no memory for a context of {} tokens", self.tokens.len()).into()),
+            }
+        }
+        let step = Step { tokens: &self.tokens, computed, pages: &self.pages, state: self.state, wants_logits: true };
+        Ok(self.runner.forward(&[step], &mut self.logits, &mut || ControlFlow::Continue(())).map(drop)?)
+    }
+}

@@ -1,0 +1,68 @@
+//! The engine's settings as people type them. An error says what would have been right.
+
+use super::engine::{Device, ExpertCache, KvFormat, Speculation};
+
+pub const ISAS: [&str; 5] = ["auto", "avx512-vnni", "avx512", "avx2", "portable"];
+
+#[derive(Debug, Clone)]
+pub struct Kv {
+    pub format: KvFormat,
+    /// The format that was asked for and does not exist here.
+    pub replaces: Option<String>,
+}
+
+pub fn kv(text: &str) -> Result<Kv, &'static str> {
+    let (format, replaces) = match text.to_lowercase().as_str() {
+        "f16" | "fp16" => (KvFormat::F16, None),
+        "f32" | "fp32" => (KvFormat::F32, None),
+        "int8" | "q8_0" => (KvFormat::Int8, None),
+        "q4_0" | "k8v4" => (KvFormat::Int8, Some(text.into())),
+        _ => return Err("use f16, f32 or int8"),
+    };
+    Ok(Kv { format, replaces })
+}
+
+pub fn device(text: &str) -> Result<Device, &'static str> {
+    match text.to_lowercase().as_str() {
+        "auto" => Some(Device::Auto),
+        "cpu" => Some(Device::Cpu),
+        "cuda" => Some(Device::Cuda(0)),
+        other => other.strip_prefix("cuda:").and_then(|index| index.parse().ok()).map(Device::Cuda),
+    }
+    .ok_or("use auto, cpu, cuda or cuda:N")
+}
+
+pub fn speculation(text: &str) -> Result<Speculation, &'static str> {
+    match text.to_lowercase().as_str() {
+        "auto" => Ok(Speculation::Auto),
+        "off" => Ok(Speculation::Off),
+        "lookup" => Ok(Speculation::Lookup),
+        _ => Err("use auto, off or lookup"),
+    }
+}
+
+pub fn expert_cache(text: &str) -> Result<ExpertCache, &'static str> {
+    match (text.to_lowercase().as_str(), text.parse()) {
+        ("auto", _) => Ok(ExpertCache::Auto),
+        ("off", _) | (_, Ok(0)) => Ok(ExpertCache::Off),
+        (_, Ok(count)) => Ok(ExpertCache::Experts(count)),
+        _ => size(text).map(ExpertCache::Bytes).map_err(|_| "use auto, off, a count of experts, or a size such as 8G"),
+    }
+}
+
+/// In bytes. `G`, `GB` and `GiB` are all powers of 1,024, as memory is sold. A bare number could be bytes or MiB.
+pub fn size(text: &str) -> Result<u64, &'static str> {
+    let text = text.trim().to_lowercase();
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let power = match &text[number.len()..] {
+        "" if number == "0" => Some(0),
+        "b" => Some(0),
+        "k" | "kb" | "kib" => Some(1),
+        "m" | "mb" | "mib" => Some(2),
+        "g" | "gb" | "gib" => Some(3),
+        "t" | "tb" | "tib" => Some(4),
+        _ => None,
+    };
+    let bytes = number.trim().parse::<f64>().ok().zip(power).map(|(number, power)| number * 1024_f64.powi(power));
+    bytes.filter(|bytes| (0.0..1e18).contains(bytes)).map(|bytes| bytes as u64).ok_or("use a size such as 512M or 1.5G")
+}

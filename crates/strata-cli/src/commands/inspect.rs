@@ -1,0 +1,115 @@
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use strata_core::engine::Sizes;
+use strata_core::model::Spec;
+use strata_core::protocol::values::{self, Kv};
+use strata_core::store::{Header, target_format};
+use strata_core::terminal::size;
+
+use super::model::{failed, fetch};
+use super::{say, say_json};
+use crate::error::Error;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A .gguf file, a Hugging Face folder, or owner/repo[:QUANT]
+    model: String,
+    /// The context to give the memory for [default: the model's own]
+    #[arg(long, value_name = "TOKENS", visible_alias = "context", value_parser = clap::value_parser!(u32).range(1..))]
+    max_context: Option<u32>,
+    /// How keys and values are stored: f16, f32 or int8
+    #[arg(long, value_name = "FORMAT", default_value = "f16", value_parser = values::kv)]
+    kv: Kv,
+    /// Print JSON, for scripts
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Report<'a> {
+    architecture: &'a str,
+    layers: usize,
+    experts: usize,
+    experts_used: usize,
+    vocab_size: usize,
+    context_length: usize,
+    parameters: usize,
+    weight_types: BTreeMap<&'static str, Share>,
+    dense_bytes: usize,
+    expert_bytes: usize,
+    /// Tables that stay on disk.
+    mapped_bytes: usize,
+    max_context: usize,
+    /// For one conversation of `max_context` tokens.
+    kv_bytes: usize,
+    /// For that conversation on the CPU, with the experts in RAM and with them read from disk.
+    memory_bytes: usize,
+    least_memory_bytes: usize,
+}
+
+#[derive(Default, Serialize)]
+struct Share {
+    tensors: usize,
+    bytes: usize,
+}
+
+pub fn run(arguments: Arguments) -> Result<(), Error> {
+    let files = fetch(&arguments.model)?;
+    let mut header = Header::read(&files.path).map_err(failed)?;
+    if let Some(quantize) = files.quantize {
+        header = header.converted(target_format(&quantize.format).map_err(failed)?);
+    }
+    let report = report(&header, &arguments).map_err(failed)?;
+    if arguments.json {
+        return say_json(&report);
+    }
+    let Report { layers, experts, experts_used, vocab_size, context_length, max_context, .. } = report;
+    let bytes = |bytes: usize| size(bytes as u64);
+    let types = report.weight_types.iter().map(|(name, share)| format!("{name} {}", bytes(share.bytes)));
+    let [all, least] = [report.memory_bytes, report.least_memory_bytes].map(bytes);
+    let rows = [
+        (
+            "architecture",
+            Some(format!("{}, {layers} layers, {vocab_size} tokens in the vocabulary", report.architecture)),
+        ),
+        ("parameters", Some(format!("{:.3} billion", report.parameters as f64 / 1e9))),
+        ("context", Some(format!("{context_length} tokens"))),
+        ("weight types", Some(types.collect::<Vec<_>>().join(", "))),
+        ("dense", Some(bytes(report.dense_bytes))),
+        ("experts", (experts > 0).then(|| format!("{}, {experts_used} of {experts} used", bytes(report.expert_bytes)))),
+        ("on disk only", (report.mapped_bytes > 0).then(|| bytes(report.mapped_bytes))),
+        ("KV", Some(format!("{} for {max_context} tokens", bytes(report.kv_bytes)))),
+        ("memory", Some(format!("{all} on the CPU, with that KV"))),
+        ("at the least", (experts > 0).then(|| format!("{least}, with the experts read from disk"))),
+    ];
+    rows.into_iter().filter_map(|(name, text)| Some(format!("{name:<14}{}", text?))).try_for_each(say)
+}
+
+fn report<'a>(header: &'a Header, arguments: &Arguments) -> Result<Report<'a>, strata_core::store::Error> {
+    let (spec, architecture) = (Spec::read(header)?, header.metadata.require("general.architecture")?);
+    let count = |key: &str| header.metadata.get(&format!("{architecture}.{key}")).map(|count| count.unwrap_or(0usize));
+    let (sizes, mut weight_types) = (Sizes::of(&spec, arguments.kv.format, 1), BTreeMap::<_, Share>::new());
+    for tensor in header.tensors.values() {
+        let share = weight_types.entry(tensor.format.name()).or_default();
+        *share = Share { tensors: share.tensors + 1, bytes: share.bytes + tensor.bytes() };
+    }
+    let max_context = arguments.max_context.map_or(spec.context_length, |tokens| tokens as usize);
+    Ok(Report {
+        architecture,
+        layers: count("block_count")? - count("nextn_predict_layers")?,
+        experts: count("expert_count")?,
+        experts_used: count("expert_used_count")?,
+        vocab_size: spec.vocab_size,
+        context_length: spec.context_length,
+        parameters: header.tensors.values().map(|tensor| tensor.rows() * tensor.cols()).sum(),
+        weight_types,
+        dense_bytes: sizes.dense + sizes.embedding,
+        expert_bytes: sizes.experts,
+        mapped_bytes: sizes.mapped,
+        max_context,
+        kv_bytes: sizes.kv(max_context),
+        memory_bytes: sizes.required(max_context) + sizes.experts,
+        least_memory_bytes: sizes.required(max_context),
+    })
+}

@@ -1,0 +1,152 @@
+//! Models with real shapes and weight types but random weights, for measuring at scale.
+
+use std::path::PathBuf;
+
+use strata_core::model::Spec;
+use strata_core::store::{Entry, Header, Metadata, write_gguf};
+use strata_kernels::Format;
+
+use crate::Result;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Family {
+    /// Qwen3.6-35B-A3B, which has 40 layers
+    Qwen36,
+    /// Qwen3.8-Flash-Next, which has 48
+    FlashNext,
+}
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    family: Family,
+    file: PathBuf,
+    /// At least 4, because every fourth has attention
+    #[arg(long, default_value_t = 8)]
+    layers: u32,
+    /// The type of the experts' gate and up. The other tensors follow the published packs
+    #[arg(long, default_value = "IQ3_S", value_parser = crate::format)]
+    experts: Format,
+    /// Rows of the n-gram table for each head. The real one has 20 million
+    #[arg(long, default_value_t = 100_003)]
+    ngram_rows: u64,
+    /// A few megabytes of the same structure, for tests
+    #[arg(long)]
+    small: bool,
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+}
+
+/// For Qwen3.6, for Flash-Next, and for a small model. 0 leaves a key out.
+const SIZES: &[(&str, [u32; 3])] = &[
+    ("vocab_size", [248_320, 248_320, 512]),
+    ("context_length", [262_144; 3]),
+    ("embedding_length", [2048, 2560, 256]),
+    ("expert_count", [256, 512, 8]),
+    ("expert_used_count", [8, 10, 3]),
+    ("expert_feed_forward_length", [512, 640, 64]),
+    ("expert_shared_feed_forward_length", [512, 640, 64]),
+    ("attention.head_count", [16, 24, 4]),
+    ("attention.head_count_kv", [2; 3]),
+    ("attention.key_length", [256, 256, 64]),
+    ("attention.value_length", [256, 256, 64]),
+    ("rope.dimension_count", [64; 3]),
+    ("full_attention_interval", [4; 3]),
+    ("ssm.conv_kernel", [4; 3]),
+    ("ssm.state_size", [128, 128, 32]),
+    ("ssm.group_count", [16, 16, 2]),
+    ("ssm.time_step_rank", [32, 48, 4]),
+    ("ssm.inner_size", [4096, 6144, 128]),
+    ("hyper_connection.count", [0, 4, 4]),
+    ("hyper_connection.low_rank", [0, 320, 32]),
+    ("attention.indexer.head_count", [0, 4, 4]),
+    ("attention.indexer.key_length", [0, 128, 64]),
+    ("attention.indexer.top_k", [0, 2048, 256]),
+    ("embedding_length_per_layer_input", [0, 160, 32]),
+    ("ple.ngram_size", [0, 3, 3]),
+    ("ple.heads_per_ngram", [0, 8, 8]),
+    ("ple.conv_kernel", [0, 4, 4]),
+];
+const CHATML: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}\
+    {% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
+
+pub fn run(arguments: &Arguments) -> Result {
+    let header = Header { metadata: metadata(arguments), ..Header::default() };
+    let entry =
+        |(name, shape): (String, Vec<usize>)| Entry { format: format(&name, &shape, arguments.experts), name, shape };
+    let entries: Vec<_> = Spec::missing_tensors(&header)?.into_iter().map(entry).collect();
+    let mut rng = fastrand::Rng::with_seed(arguments.seed);
+    let fill = |entry: &Entry, _, bytes: &mut [u8]| {
+        let (name, cols) = (&entry.name, entry.shape[entry.shape.len() - 1] as f32);
+        if name.contains("norm") || name.ends_with("ssm_a") {
+            let middle = if name.contains("norm") { 1.0 } else { -0.1 };
+            let values: Vec<_> = (0..bytes.len() / 4).map(|_| middle * (0.75 + rng.f32() / 2.0)).collect();
+            Format::F32.encode(&values, bytes);
+        } else {
+            // A louder head gives likely and unlikely tokens, as a trained model has.
+            let gain = if name == "output.weight" { 3.0 } else { 1.0 };
+            entry.format.randomize(bytes, if name.contains("token_embd") { 1.0 } else { gain / cols.sqrt() }, &mut rng);
+        }
+        Ok(())
+    };
+    Ok(write_gguf(&arguments.file, &header.metadata, &entries, fill, &mut |_, _| ())?)
+}
+
+fn format(name: &str, shape: &[usize], experts: Format) -> Format {
+    let has = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
+    let wanted = match () {
+        () if shape.len() == 1 || has(&["gate_inp", "conv1d"]) => Format::F32,
+        () if has(&["ssm_alpha", "ssm_beta", "_inject", "indexer"]) => Format::BF16,
+        () if has(&["down_exps"]) && experts == Format::Q2_0 => experts,
+        () if has(&["down_exps", "per_layer_token_embd"]) && experts != Format::Q8_0 => Format::IQ4_NL,
+        () if has(&["_exps"]) => experts,
+        () if has(&["hc_", "_shexp", "ple_"]) => Format::Q8_0,
+        () if name == "output.weight" || has(&["attn_v", "ssm_out"]) => Format::Q6_K,
+        () => Format::Q4_K,
+    };
+    if shape[shape.len() - 1].is_multiple_of(wanted.block().0) { wanted } else { Format::Q8_0 }
+}
+
+fn metadata(arguments: &Arguments) -> Metadata {
+    let (mut keys, is_flash) = (Metadata::default(), arguments.family == Family::FlashNext);
+    let (architecture, column) =
+        (if is_flash { "qwen4exp" } else { "qwen35moe" }, if arguments.small { 2 } else { is_flash.into() });
+    let key = |name: &str| format!("{architecture}.{name}");
+    keys.set("general.architecture", architecture);
+    for (name, sizes) in SIZES.iter().filter(|(_, sizes)| sizes[usize::from(is_flash)] > 0) {
+        keys.set(key(name), sizes[column]);
+    }
+    keys.set(key("block_count"), arguments.layers);
+    keys.set(key("attention.layer_norm_rms_epsilon"), 1e-6);
+    keys.set(key("rope.freq_base"), 1e7);
+    keys.set(key("rope.dimension_sections"), vec![11, 11, 10, 0]);
+    let end = vocabulary(&mut keys, SIZES[0].1[column]);
+    if is_flash {
+        keys.set(
+            key("attention.compress_ratios"),
+            Vec::from_iter((1..=arguments.layers).map(|n| i32::from(n % 4 == 0) * 4)),
+        );
+        keys.set(key("ple.layers"), vec![1]);
+        keys.set(key("ple.eos_token_id"), end);
+        keys.set(key("ple.layer_multipliers"), vec![23_703_573_157_769u64, 20_109_073_645_365, 8_052_911_324_071]);
+        keys.set(key("ple.head_offsets"), Vec::from_iter((0..16).map(|head| head * arguments.ngram_rows)));
+        keys.set(key("ple.head_vocab_sizes"), Vec::from_iter((0..16).map(|head| arguments.ngram_rows - head)));
+    }
+    keys
+}
+
+/// The 256 bytes, made-up words, and ChatML's markers. Returns the token that ends a text.
+fn vocabulary(keys: &mut Metadata, size: u32) -> u32 {
+    let visible = |byte: &u32| !matches!(byte, 0..=0x20 | 0x7f..=0xa0 | 0xad);
+    let bytes = (0..256).filter(visible).chain(256..324).filter_map(char::from_u32).map(String::from);
+    let words = std::iter::once("Ġw".into()).chain((257..size - 3).map(|id| format!("Ġw{id}")));
+    let markers = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"].map(String::from);
+    keys.set("tokenizer.ggml.tokens", Vec::from_iter(bytes.chain(words).chain(markers)));
+    keys.set("tokenizer.ggml.token_type", Vec::from_iter((0..size).map(|id| if id < size - 3 { 1 } else { 3 })));
+    keys.set("tokenizer.ggml.merges", vec!["Ġ w"]);
+    keys.set("tokenizer.ggml.model", "gpt2");
+    keys.set("tokenizer.ggml.pre", "qwen35");
+    keys.set("tokenizer.ggml.bos_token_id", size - 3);
+    keys.set("tokenizer.ggml.eos_token_id", size - 1);
+    keys.set("tokenizer.chat_template", CHATML);
+    size - 3
+}
