@@ -28,8 +28,19 @@ def driver():
     return {"LD_LIBRARY_PATH": str(build())}
 
 
-def gpu_stats(daemon):
-    return wait_for(lambda: (stats := daemon.status()["engine"])["running"] == 0 and stats["gpu"], "an idle engine")
+def gpu_stats(daemon, holds=lambda gpu: True):
+    """They follow a request's last token."""
+
+    def latest():
+        stats = daemon.status()["engine"]
+        return stats and stats["running"] == 0 and holds(stats["gpu"]) and stats["gpu"]
+
+    return wait_for(latest, "the engine's figures")
+
+
+def after_requests(gpu):
+    """The load's own trial token makes fewer choices."""
+    return gpu["hits"] + gpu["misses"] > 30 or not gpu["total_experts"]
 
 
 def test_every_kernel_matches_the_cpu(driver):
@@ -38,9 +49,9 @@ def test_every_kernel_matches_the_cpu(driver):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_parity_with_a_cache_that_must_evict(serve, driver, family):
-    daemon = serve(MODELS / family / "model.gguf", *CUDA, "--expert-cache", "12", env=driver)
+    daemon = serve(MODELS / family / "model.gguf", *CUDA, "--expert-cache", "6", env=driver)
     assert parity(daemon, MODELS / family) < TOLERANCE
-    gpu = gpu_stats(daemon)
+    gpu = gpu_stats(daemon, after_requests)
     if gpu["total_experts"]:
         assert gpu["cached_experts"] < gpu["total_experts"]
         assert gpu["hits"] and gpu["misses"] and gpu["uploads"]
@@ -55,19 +66,17 @@ def test_parity_of_requests_at_the_same_time(serve, driver, cache, setting):
     daemon = serve(MOE, *CUDA, "--expert-cache", cache, env=driver | {setting or "UNUSED": "1"})
     with ThreadPoolExecutor() as pool:
         assert max(pool.map(lambda case: error(daemon, case), cases(MOE))) < TOLERANCE
-    gpu = gpu_stats(daemon)
+    gpu = gpu_stats(daemon, after_requests)
     assert (gpu["hits"] > 0, gpu["misses"] > 0) == (cache != "off", cache != "auto")
     assert ("refused to pin" in daemon.log()) == (setting == "STANDIN_NO_PINNING")
 
 
-@pytest.mark.parametrize("cache", ["auto", "off"])
-def test_a_token_waits_once_for_each_layer_with_misses_and_launches_graphs(serve, driver, cache):
+@pytest.mark.parametrize(("cache", "calls"), [("auto", (1, 1)), ("off", (4, 4))])
+def test_a_token_is_one_graph_and_one_wait_and_one_more_for_each_layer_with_misses(serve, driver, cache, calls):
     daemon = serve(MOE, *CUDA, "--expert-cache", cache, "--speculate", "off", env=driver)
     complete(daemon, [1, 2, 3], 8)
-    gpu = gpu_stats(daemon)
-    waits = 1 + (gpu["total_experts"] // 8 if cache == "off" else 0)
-    assert gpu["syncs_per_step"] == waits
-    assert gpu["launches_per_step"] <= 2 * waits
+    gpu = gpu_stats(daemon, after_requests)
+    assert (gpu["syncs_per_step"], gpu["launches_per_step"]) == calls
 
 
 @pytest.mark.parametrize(("family", "experts", "kv"), [("qwen36", "Q4_K", "f16"), ("flash-next", "IQ3_S", "int8")])
@@ -78,10 +87,16 @@ def test_a_quantized_model_agrees_with_the_cpu(serve, driver, tmp_path, family, 
     assert typical_distance(*(along(daemon, random_tokens(290), 9) for daemon in (gpu, cpu))) < 0.3
 
 
-def test_pages_take_the_place_of_cached_experts_and_give_it_back(serve, driver, tmp_path):
-    run("strata-lab", "generate", "qwen36", tmp_path / "m.gguf", "--small", "--layers=4")
-    daemon = serve(tmp_path / "m.gguf", *CUDA, "--max-context", "1024", env=driver)
-    assert gpu_stats(daemon)["cached_experts"] == 32
+def test_a_long_prompt_borrows_from_the_cache_and_gives_it_back(serve, driver, tmp_path):
+    model, prompt = tmp_path / "m.gguf", random_tokens(300)
+    run("strata-lab", "generate", "qwen36", model, "--small", "--layers=4", "--expert-count=512")
+    gpu = serve(model, *CUDA, "--max-context", "1024", "--vram-limit", "110M", env=driver)
+    full = gpu_stats(gpu)["cached_experts"]
+    complete(gpu, prompt[:290])
+    gpu_stats(gpu, lambda stats: 0 < stats["cached_experts"] < full)
+    cpu = serve(model, "--device", "cpu", "--kv", "f32")
+    assert typical_distance(along(gpu, prompt, 9), along(cpu, prompt, 9)) < 0.3
+    gpu_stats(gpu, lambda stats: stats["cached_experts"] == full)
 
 
 def test_auto_takes_a_gpu_that_passes_its_check_and_says_so(serve, driver):
@@ -95,7 +110,7 @@ def test_auto_takes_a_gpu_that_passes_its_check_and_says_so(serve, driver):
     [
         ({"STANDIN_SKIP_KERNEL": "matvec"}, "differs from the CPU's"),
         ({"STANDIN_CAPABILITY": "61"}, "needs Turing"),
-        ({"STANDIN_VRAM_MIB": "750"}, "of dense weights"),
+        ({"STANDIN_VRAM_MIB": "730"}, "of dense weights"),
     ],
 )
 def test_auto_falls_back_to_the_cpu_and_says_why(serve, driver, setting, reason):

@@ -26,6 +26,9 @@ pub struct Arguments {
     /// The type of the experts' gate and up. The other tensors follow the published packs
     #[arg(long, default_value = "IQ3_S", value_parser = crate::format)]
     experts: Format,
+    /// Experts in each layer [default: the real model's]
+    #[arg(long)]
+    expert_count: Option<u32>,
     /// Rows of the n-gram table for each head. The real one has 20 million
     #[arg(long, default_value_t = 100_003)]
     ngram_rows: u64,
@@ -115,6 +118,7 @@ fn metadata(arguments: &Arguments) -> Metadata {
     for (name, sizes) in SIZES.iter().filter(|(_, sizes)| sizes[usize::from(is_flash)] > 0) {
         keys.set(key(name), sizes[column]);
     }
+    arguments.expert_count.into_iter().for_each(|count| keys.set(key("expert_count"), count));
     keys.set(key("block_count"), arguments.layers);
     keys.set(key("attention.layer_norm_rms_epsilon"), 1e-6);
     keys.set(key("rope.freq_base"), 1e7);
