@@ -86,6 +86,9 @@ def test_a_client_that_leaves_before_any_answer_is_noticed(serve):
     [entry] = wait_for(daemon.requests, "the entry")
     assert (entry["outcome"], entry["status"]) == ("disconnected", 499)
     wait_for(lambda: "Cancel" in daemon.received()[-1], "the job to be cancelled")
+    client.request("POST", "/v1/completions", "{", {"Content-Length": "100"})
+    client.close()
+    wait_for(lambda: [entry["outcome"] for entry in daemon.requests()] == ["disconnected"] * 2, "the second entry")
 
 
 def test_a_kill_behind_a_wrapper_script_is_still_a_kill(serve):

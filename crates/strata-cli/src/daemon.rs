@@ -12,7 +12,7 @@ use hyperlocal::{UnixClientExt, UnixConnector, Uri};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use strata_core::protocol::admin::{Order, Status};
+use strata_core::protocol::admin::{LoggedRequest, Order, Status};
 use strata_core::protocol::runtime;
 use strata_core::terminal::Bar;
 use tokio::net::UnixStream;
@@ -32,21 +32,30 @@ pub struct Target {
 }
 
 pub struct Daemon {
-    socket: PathBuf,
+    pub socket: PathBuf,
     client: Client<UnixConnector, Full<Bytes>>,
 }
 
 impl Target {
     pub async fn connect(&self) -> Result<Daemon, Error> {
-        let socket = match &self.socket {
-            Some(socket) => probe(socket).await.map(|()| socket.clone())?,
+        <[Daemon; 1]>::try_from(self.connect_all().await?).map(|[only]| only).map_err(|several| {
+            let choices: Vec<_> =
+                several.iter().map(|daemon| format!("  --socket {}", daemon.socket.display())).collect();
+            Error::Usage(format!("several daemons are running; choose one:\n{}", choices.join("\n")))
+        })
+    }
+
+    /// At least one.
+    pub async fn connect_all(&self) -> Result<Vec<Daemon>, Error> {
+        let sockets = match &self.socket {
+            Some(socket) => probe(socket).await.map(|()| vec![socket.clone()])?,
             None => find().await?,
         };
-        Ok(Daemon { socket, client: Client::unix() })
+        Ok(sockets.into_iter().map(|socket| Daemon { socket, client: Client::unix() }).collect())
     }
 }
 
-async fn find() -> Result<PathBuf, Error> {
+async fn find() -> Result<Vec<PathBuf>, Error> {
     let mut live = Vec::new();
     let mut failure = Error::NoDaemon("no stratad is running; start one, or name its socket with --socket".into());
     for folder in runtime::search_path() {
@@ -63,12 +72,8 @@ async fn find() -> Result<PathBuf, Error> {
             }
         }
     }
-    if live.len() > 1 {
-        live.sort();
-        let choices: Vec<_> = live.iter().map(|path| format!("  --socket {}", path.display())).collect();
-        return Err(Error::Usage(format!("several daemons are running; choose one:\n{}", choices.join("\n"))));
-    }
-    live.pop().ok_or(failure)
+    live.sort();
+    if live.is_empty() { Err(failure) } else { Ok(live) }
 }
 
 async fn probe(socket: &Path) -> Result<(), Error> {
@@ -90,7 +95,16 @@ impl Daemon {
         self.get("/admin/status").await
     }
 
-    pub async fn get<T: DeserializeOwned>(&self, route: &str) -> Result<T, Error> {
+    pub async fn requests(&self) -> Result<Vec<LoggedRequest>, Error> {
+        self.get("/admin/requests").await
+    }
+
+    /// Fails if the daemon is gone.
+    pub async fn probe(&self) -> Result<(), Error> {
+        probe(&self.socket).await
+    }
+
+    async fn get<T: DeserializeOwned>(&self, route: &str) -> Result<T, Error> {
         let answer = timeout(ANSWER_LIMIT, async { parse(self.send(Method::GET, route, Vec::new()).await?).await });
         answer.await.map_err(|_| self.silent())?
     }

@@ -1,4 +1,4 @@
-//! `strata`: talks to a running stratad over its admin socket.
+//! `strata`: talks to a running stratad over its admin socket, and manages the model cache.
 
 mod commands;
 mod daemon;
@@ -14,7 +14,7 @@ use crate::commands::Command;
 use crate::daemon::Target;
 use crate::error::Error;
 
-/// Controls a running stratad.
+/// Controls stratad, and manages its models.
 #[derive(Parser)]
 #[command(name = "strata", version)]
 #[command(after_help = "Exit status: 0 done, 1 refused or failed, 2 wrong usage, 3 no daemon is running.")]

@@ -26,6 +26,9 @@ pub enum ApiError {
     MethodNotAllowed,
     #[error("the request's body stopped arriving")]
     BodyTimeout,
+    /// Its client has hung up, as a rule.
+    #[error("the request's body is incomplete: {0}")]
+    BodyCut(String),
     #[error("the request's body is over the limit of {limit_bytes} bytes")]
     TooLarge { limit_bytes: usize },
     /// An admin action that was not carried out.
@@ -56,7 +59,7 @@ impl ApiError {
 
     fn class(&self) -> (StatusCode, &'static str) {
         match self {
-            Self::Invalid { .. } => (StatusCode::BAD_REQUEST, "invalid_request"),
+            Self::Invalid { .. } | Self::BodyCut(_) => (StatusCode::BAD_REQUEST, "invalid_request"),
             Self::ContextLength { .. } => (StatusCode::BAD_REQUEST, "context_length_exceeded"),
             Self::Job(JobError::Grammar(_)) => (StatusCode::BAD_REQUEST, "invalid_grammar"),
             Self::Unauthorized => (StatusCode::UNAUTHORIZED, "invalid_api_key"),

@@ -14,11 +14,12 @@ mod service;
 mod setup;
 
 use std::ffi::OsString;
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
+use clap_complete::Shell;
 use strata_core::protocol::runtime;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
@@ -37,7 +38,9 @@ fn main() -> ExitCode {
         return run_as_engine(reservation.as_ref());
     }
     // Exits for --help and for wrong usage.
-    config::command().get_matches_from(command_line.iter());
+    if let Some(&shell) = config::command().get_matches_from(command_line.iter()).get_one("completions") {
+        return print_completions(shell);
+    }
     log::start_daemon();
     let result = Setup::read(command_line, Meter::default()).and_then(|setup| {
         // The cores are the engine's. Heavy work, such as tokenizing, goes to blocking threads.
@@ -54,6 +57,13 @@ fn main() -> ExitCode {
     });
     log::flush();
     code
+}
+
+fn print_completions(shell: Shell) -> ExitCode {
+    // The generator would panic on a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut config::visible_command(), "stratad", &mut script);
+    io::stdout().write_all(&script).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
 async fn run(setup: Arc<Setup>) -> Result<ExitCode, String> {

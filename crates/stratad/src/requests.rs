@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::{Request, State};
@@ -21,13 +21,33 @@ const KEPT: usize = 200;
 const TEXT_CHARS: usize = 400;
 /// nginx's status for a client that left before it got one.
 const CLIENT_LEFT: u16 = 499;
+/// In seconds. A request may wait for a load, and a prompt may be very long.
+pub const FIRST_TOKEN_BOUNDS: [f64; 12] = [0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 100.0, 300.0];
 
 #[derive(Clone, Default)]
-pub struct RequestLog(Arc<Mutex<VecDeque<LoggedRequest>>>);
+pub struct RequestLog(Arc<Mutex<(VecDeque<LoggedRequest>, Tally)>>);
+
+/// Of all requests that have ended.
+#[derive(Clone, Default)]
+pub struct Tally {
+    /// By `Outcome`.
+    pub outcomes: [u64; 3],
+    pub first_tokens: u64,
+    pub first_token_seconds: f64,
+    /// For each of the bounds.
+    pub first_tokens_within: [u64; FIRST_TOKEN_BOUNDS.len()],
+}
 
 /// Where a handler notes what the response's status cannot tell.
 #[derive(Clone, Default)]
-pub struct Record(Arc<Mutex<(Usage, Option<Failure>)>>);
+pub struct Record(Arc<Mutex<Notes>>);
+
+#[derive(Clone, Default)]
+struct Notes {
+    usage: Usage,
+    error: Option<Failure>,
+    first_token: Option<Instant>,
+}
 
 /// A request that is not over. Dropping it writes the entry, so no way out of a request goes unlogged.
 struct Open {
@@ -42,18 +62,38 @@ struct Open {
 
 impl RequestLog {
     pub fn newest_first(&self) -> Vec<LoggedRequest> {
-        self.0.lock().expect("no holder panics").iter().cloned().collect()
+        self.0.lock().expect("no holder panics").0.iter().cloned().collect()
+    }
+
+    pub fn tally(&self) -> Tally {
+        self.0.lock().expect("no holder panics").1.clone()
+    }
+}
+
+impl Tally {
+    fn add(&mut self, outcome: Outcome, first_token: Option<Duration>) {
+        self.outcomes[outcome as usize] += 1;
+        let Some(seconds) = first_token.as_ref().map(Duration::as_secs_f64) else { return };
+        self.first_tokens += 1;
+        self.first_token_seconds += seconds;
+        for (count, bound) in self.first_tokens_within.iter_mut().zip(FIRST_TOKEN_BOUNDS) {
+            *count += u64::from(seconds <= bound);
+        }
     }
 }
 
 impl Record {
     pub fn fail(&self, error: &ApiError) {
         let failure = Failure { code: error.code().into(), message: shortened(&error.to_string()) };
-        self.0.lock().expect("no holder panics").1 = Some(failure);
+        self.0.lock().expect("no holder panics").error = Some(failure);
     }
 
     pub fn count(&self, usage: Usage) {
-        self.0.lock().expect("no holder panics").0 = usage;
+        let mut notes = self.0.lock().expect("no holder panics");
+        notes.usage = usage;
+        if usage.generated_tokens > 0 {
+            notes.first_token.get_or_insert_with(Instant::now);
+        }
     }
 }
 
@@ -68,8 +108,10 @@ pub async fn track(State(log): State<RequestLog>, mut request: Request, next: Ne
     let mut open = Open { log, record, route, time, arrival, status: CLIENT_LEFT, complete: false };
     let response = next.run(request).await;
     open.status = response.status().as_u16();
-    if let Some(error) = response.extensions().get() {
-        open.record.fail(error);
+    match response.extensions().get() {
+        Some(ApiError::BodyCut(_)) => return response,
+        Some(error) => open.record.fail(error),
+        None => {}
     }
     open.complete = response.body().size_hint().exact().is_some();
     if open.complete { response } else { response.map(|body| Body::new(Streaming { body, open: Some(open) })) }
@@ -95,7 +137,7 @@ impl HttpBody for Streaming {
 
 impl Drop for Open {
     fn drop(&mut self) {
-        let (usage, error) = self.record.0.lock().expect("no holder panics").clone();
+        let Notes { usage, error, first_token } = self.record.0.lock().expect("no holder panics").clone();
         let outcome = match (&error, self.complete) {
             (Some(_), _) => Outcome::Error,
             (None, false) => Outcome::Disconnected,
@@ -113,7 +155,8 @@ impl Drop for Open {
         tracing::info!("POST {route} {status} {ending} in {seconds:.2} s{tokens}");
 
         let time = format!("{:.3}", self.time);
-        let mut entries = self.log.0.lock().expect("no holder panics");
+        let (entries, tally) = &mut *self.log.0.lock().expect("no holder panics");
+        tally.add(outcome, first_token.map(|time| time - self.arrival));
         entries.truncate(KEPT - 1);
         entries.push_front(LoggedRequest { time, route, outcome, status, error, duration_ms: seconds * 1000.0, usage });
     }

@@ -9,7 +9,7 @@ use strata_core::engine::{MemoryNeed, memory_need};
 use strata_core::model::Spec;
 use strata_core::protocol::engine::EngineConfig;
 use strata_core::store::Header;
-use strata_core::store::name::{Located, Watcher, locate};
+use strata_core::store::name::{Located, Network, Watcher, locate};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
@@ -113,7 +113,8 @@ impl Setup {
 
     fn read_model(&self, watcher: Watcher) -> Result<Arc<Model>, Box<dyn std::error::Error + Send + Sync>> {
         let settings = &self.settings;
-        let files = locate(&settings.model, settings.offline, watcher)?;
+        let network = if settings.offline { Network::Never } else { Network::IfMissing };
+        let files = locate(&settings.model, network, watcher)?;
         if let Some(unchanged) = self.known_model().filter(|model| model.files == files) {
             return Ok(unchanged);
         }

@@ -10,6 +10,7 @@ mod runner;
 mod start;
 mod vram;
 
+pub use host::physical_cores;
 pub use load::Progress;
 pub use plan::{MemoryNeed, Sizes, memory_need};
 pub(crate) use runner::{Runner, Step};

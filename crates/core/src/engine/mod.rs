@@ -20,7 +20,7 @@ use scheduler::{Client, Scheduler};
 use sequence::Sequence;
 
 use crate::backend::{self, LoadError, Progress};
-pub use crate::backend::{MemoryNeed, Sizes, memory_need};
+pub use crate::backend::{MemoryNeed, Sizes, memory_need, physical_cores};
 use crate::protocol::engine::{EngineConfig, FromEngine, Job, JobError, JobEvent, ToEngine};
 use crate::store::{self, Header};
 

@@ -51,7 +51,17 @@ pub struct Status {
     pub queued: usize,
     /// As of the engine's latest heartbeat.
     pub engine: Option<EngineStats>,
+    pub totals: Totals,
     pub version: String,
+}
+
+/// Since the daemon started. They grow while requests run.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Totals {
+    /// Cached tokens included.
+    pub prompt_tokens: usize,
+    pub cached_tokens: usize,
+    pub generated_tokens: usize,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

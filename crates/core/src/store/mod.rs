@@ -15,6 +15,7 @@ use std::path::{Path, PathBuf};
 pub use convert::{convert, target_format};
 pub use gguf::{Entry, write as write_gguf};
 pub use header::Header;
+pub use hub::inventory;
 pub(crate) use metadata::Setting;
 pub use metadata::{Metadata, Value};
 use strata_kernels::Format;

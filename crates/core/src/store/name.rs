@@ -22,6 +22,8 @@ pub enum Error {
     Name(String),
     #[error("{0}")]
     Hub(String),
+    #[error(transparent)]
+    Model(#[from] super::Error),
     #[error("the download was cancelled")]
     Cancelled,
 }
@@ -30,6 +32,15 @@ impl Error {
     pub(super) fn at(path: &Path) -> impl FnOnce(std::io::Error) -> Self {
         move |source| Self::Io { path: path.into(), source }
     }
+}
+
+/// When the hub is asked.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Network {
+    Never,
+    IfMissing,
+    /// For the latest revision, and for checksums to verify the cached files with.
+    Always,
 }
 
 /// A model whose files are on this machine.
@@ -48,12 +59,11 @@ enum Source<'a> {
     Repository(&'a str),
 }
 
-/// Finds the model, downloading what is missing unless `offline`.
-pub fn locate(name: &str, offline: bool, watcher: Watcher) -> Result<Located, Error> {
+pub fn locate(name: &str, network: Network, watcher: Watcher) -> Result<Located, Error> {
     let (source, quant) = parse(name, Path::exists);
     let (path, label) = match source {
         Source::Repository(repository) => {
-            (Hub::from_environment(offline)?.fetch(repository, quant, watcher)?, repository.replace('/', "--"))
+            (Hub::from_environment()?.fetch(repository, quant, network, watcher)?, repository.replace('/', "--"))
         }
         Source::Local(path) => {
             fs::metadata(path).map_err(|error| {
@@ -71,13 +81,24 @@ pub fn locate(name: &str, offline: bool, watcher: Watcher) -> Result<Located, Er
     let stamp = stamp(&path).map_err(Error::at(&path))?;
     let quantize = match quant.filter(|_| path.is_dir()).map(str::to_uppercase) {
         Some(format) => {
-            let folder = user_cache()?.join("strata");
+            let folder = conversions()?;
             fs::create_dir_all(&folder).map_err(Error::at(&folder))?;
             Some(Quantize { file: folder.join(format!("{label}-{stamp}-{format}.gguf")), format })
         }
         None => None,
     };
     Ok(Located { path, quantize, stamp })
+}
+
+pub(super) fn conversions() -> Result<PathBuf, Error> {
+    Ok(user_cache()?.join("strata"))
+}
+
+/// The model that a file among the conversions was made for, and whether it is whole rather than a draft.
+pub(super) fn conversion_name(file: &str) -> Option<(String, bool)> {
+    let (stem, rest) = file.trim_start_matches('.').rsplit_once(".gguf")?;
+    let [format, _stamp, label] = stem.rsplitn(3, '-').collect::<Vec<_>>()[..] else { return None };
+    Some((format!("{}:{format}", label.replacen("--", "/", 1)), rest.is_empty()))
 }
 
 /// The same model for a reader whose working folder is not `base`. A repository's name stays as it is.

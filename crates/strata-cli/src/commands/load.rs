@@ -1,7 +1,7 @@
 use strata_core::protocol::admin::Order;
 use strata_core::store::name::anchor;
 
-use super::say;
+use super::Output;
 use crate::daemon::Daemon;
 use crate::error::Error;
 
@@ -13,10 +13,13 @@ pub struct Arguments {
     /// End running requests instead of waiting for them
     #[arg(long, requires = "model")]
     force: bool,
+    #[command(flatten)]
+    output: Output,
 }
 
-pub async fn run(daemon: &Daemon, Arguments { model, force }: Arguments) -> Result<(), Error> {
+pub async fn run(daemon: &Daemon, Arguments { model, force, output }: Arguments) -> Result<(), Error> {
     let (served, here) = (daemon.status().await?.model, std::env::current_dir()?);
     let model = model.filter(|model| *model != served).map(|model| anchor(&model, &here));
-    say(format!("loaded {}", daemon.order("load", &Order { model, force }).await?.model))
+    let status = daemon.order("load", &Order { model, force }).await?;
+    output.show(&status, [format!("loaded {}", status.model)])
 }

@@ -2,13 +2,19 @@
 
 mod bench;
 mod chat;
+mod completions;
 mod connect;
 mod convert;
+mod doctor;
 mod inspect;
+mod list;
 mod load;
 mod model;
+mod monitor;
+mod pull;
 mod reload;
 mod requests;
+mod rm;
 mod status;
 mod stop;
 mod unload;
@@ -23,7 +29,9 @@ use crate::error::Error;
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Show the daemon's state
-    Status(status::Arguments),
+    Status(Output),
+    /// Watch the state, the speed and the requests, until Ctrl+C
+    Monitor(Output),
     /// Talk to the model
     Chat(chat::Arguments),
     /// Print the settings that point a client at this daemon
@@ -37,13 +45,31 @@ pub enum Command {
     /// Stop the daemon, and wait until it is gone
     Stop,
     /// List recent requests, newest first
-    Requests(requests::Arguments),
+    Requests(Output),
+    /// Download a model, or verify and update it
+    Pull(pull::Arguments),
+    /// List the models on disk
+    #[command(alias = "ls")]
+    List(Output),
+    /// Delete a model from disk
+    Rm(rm::Arguments),
     /// Show a model's architecture, sizes and the memory that it needs, without loading it
     Inspect(inspect::Arguments),
     /// Write a model as a GGUF
     Convert(convert::Arguments),
     /// Measure prefill and decode on this machine
     Bench(bench::Arguments),
+    /// Check this machine, and say how to mend what is wrong
+    Doctor(doctor::Arguments),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(clap::Args)]
+pub struct Output {
+    /// Print JSON, for scripts
+    #[arg(long)]
+    json: bool,
 }
 
 impl Command {
@@ -60,8 +86,26 @@ impl Command {
             Self::Inspect(arguments) => model::off_runtime(|| inspect::run(arguments)).await,
             Self::Convert(arguments) => model::off_runtime(|| convert::run(arguments)).await,
             Self::Bench(arguments) => model::off_runtime(|| bench::run(arguments)).await,
+            Self::Monitor(output) => monitor::run(&target.connect().await?, output).await,
+            Self::Pull(arguments) => model::off_runtime(|| pull::run(arguments)).await,
+            Self::List(output) => list::run(output),
+            Self::Rm(arguments) => rm::run(arguments),
+            Self::Doctor(arguments) => doctor::run(target, arguments).await,
+            Self::Completions { shell } => completions::run(shell),
         }
     }
+}
+
+impl Output {
+    fn show(&self, value: &impl serde::Serialize, lines: impl IntoIterator<Item = String>) -> Result<(), Error> {
+        if self.json { say_json(value) } else { lines.into_iter().try_for_each(say) }
+    }
+}
+
+/// `time` is in RFC 3339.
+fn local_time(time: &str, format: &str) -> String {
+    let local = time.parse().map(|time: jiff::Timestamp| time.to_zoned(jiff::tz::TimeZone::system()));
+    local.map_or(time.into(), |local| local.strftime(format).to_string())
 }
 
 /// Prints one line. Unlike `println!`, a closed pipe is no panic.

@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 
 use strata_core::protocol::engine::Progress;
-use strata_core::store::name::{Located, locate};
+use strata_core::store::name::{Located, Network, locate};
 use strata_core::terminal::Bar;
 
 use crate::error::Error;
@@ -14,12 +14,16 @@ pub fn failed(error: impl ToString) -> Error {
 
 /// Downloads what is missing.
 pub fn fetch(name: &str) -> Result<Located, Error> {
+    find(name, Network::IfMissing)
+}
+
+pub fn find(name: &str, network: Network) -> Result<Located, Error> {
     let mut bar = Bar::default();
     let mut show = |progress| {
         bar.show(Some(&progress));
         ControlFlow::Continue(())
     };
-    locate(name, false, &mut show).map_err(failed)
+    locate(name, network, &mut show).map_err(failed)
 }
 
 /// Shows a bar until it is dropped.

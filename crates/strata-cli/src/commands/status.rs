@@ -1,29 +1,23 @@
-use strata_core::protocol::admin::Status;
+use strata_core::protocol::admin::{Status, Totals};
 use strata_core::protocol::engine::GpuStats;
 use strata_core::terminal::{describe, size};
 
-use super::{say, say_json};
+use super::Output;
 use crate::daemon::Daemon;
 use crate::error::Error;
 
-#[derive(clap::Args)]
-pub struct Arguments {
-    /// Print JSON, for scripts
-    #[arg(long)]
-    json: bool,
+pub async fn run(daemon: &Daemon, output: Output) -> Result<(), Error> {
+    let status = daemon.status().await?;
+    output.show(&status, lines(&status))
 }
 
-pub async fn run(daemon: &Daemon, arguments: Arguments) -> Result<(), Error> {
-    let status = daemon.status().await?;
-    if arguments.json {
-        return say_json(&status);
-    }
-    let mut rows = rows(&status).into_iter().filter_map(|(name, text)| Some((name, text?)));
-    rows.try_for_each(|(name, text)| say(format!("{name:<11}{text}")))
+pub fn lines(status: &Status) -> impl Iterator<Item = String> {
+    rows(status).into_iter().filter_map(|(name, text)| Some(format!("{name:<11}{}", text?)))
 }
 
 fn rows(status: &Status) -> Vec<(&str, Option<String>)> {
     let Status { address, pid, starts, parallel, queued, .. } = status;
+    let Totals { prompt_tokens, cached_tokens, generated_tokens } = status.totals;
     let stats = status.engine.as_ref();
     let gpu = stats.and_then(|stats| stats.gpu.as_ref());
     let key = if status.api_key { ", with an API key" } else { "" };
@@ -38,6 +32,7 @@ fn rows(status: &Status) -> Vec<(&str, Option<String>)> {
         ("processes", Some(format!("daemon {pid}, {engine}; engine starts: {starts}"))),
         ("device", status.device.clone()),
         ("requests", Some(format!("{} of {parallel} running, {queued} waiting", status.running.len()))),
+        ("tokens", Some(format!("{prompt_tokens} in ({cached_tokens} cached), {generated_tokens} out"))),
         ("caches", caches.map(|(kv, prefixes)| format!("{kv} of KV, {prefixes} of prefixes"))),
         ("VRAM", gpu.map(|gpu| format!("{} of {}", size(gpu.vram_used_bytes), size(gpu.vram_total_bytes)))),
         ("experts", gpu.filter(|gpu| gpu.total_experts > 0).map(experts)),

@@ -155,7 +155,9 @@ impl Reader {
     /// Those that a file can set.
     fn flags(&self) -> impl Iterator<Item = &Arg> {
         let skipped = |flag: &Arg| SKIPPED_FLAGS.iter().any(|(name, _)| flag.get_id() == name);
-        self.command.get_arguments().filter(move |flag| flag.get_id() != "config" && !skipped(flag))
+        self.command
+            .get_arguments()
+            .filter(move |flag| !["config", "completions"].contains(&flag.get_id().as_str()) && !skipped(flag))
     }
 
     fn unknown(&mut self, written: String, nearest: Option<String>) {

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Parser, value_parser};
+use clap_complete::Shell;
 use strata_core::protocol::engine::{Device, ExpertCache, Speculation};
 
 use super::ReplyDefaults;
@@ -17,6 +18,10 @@ pub struct Settings {
     /// A JSON file of settings, read again by a reload; flags override it
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
+
+    /// Print the completion script for bash, zsh, fish, elvish or powershell
+    #[arg(long, value_name = "SHELL", exclusive = true, hide_possible_values = true)]
+    completions: Option<Shell>,
 
     /// A .gguf file, a Hugging Face folder, or owner/repo[:QUANT]
     #[arg(long, help_heading = "Model", default_value = "ibm-granite/granite-3.1-1b-a400m-instruct:Q8_0")]

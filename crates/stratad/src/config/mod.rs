@@ -52,6 +52,11 @@ pub fn command() -> Command {
     Settings::command().args(skipped)
 }
 
+/// For completions, whose generator would offer hidden flags too.
+pub fn visible_command() -> Command {
+    Command::new("stratad").args(Settings::command().get_arguments().filter(|flag| !flag.is_hide_set()))
+}
+
 /// Reads every file that the command line names, so a reload calls it again. Logs what will not be honoured.
 pub fn load(command_line: &[OsString]) -> Result<Settings, String> {
     let parse = |words: &[OsString]| command().try_get_matches_from(words).map_err(|error| first_line(&error));

@@ -44,7 +44,7 @@ async fn read(body: &mut Body) -> Result<Vec<u8>, ApiError> {
     while (bytes.len() as u64).saturating_add(body.size_hint().lower()) <= LIMIT_BYTES as u64 {
         match timeout(STALL_LIMIT, body.frame()).await.map_err(|_| ApiError::BodyTimeout)? {
             Some(Ok(frame)) => bytes.extend_from_slice(&frame.into_data().unwrap_or_default()),
-            Some(Err(error)) => return Err(ApiError::invalid(format!("the request's body is incomplete: {error}"))),
+            Some(Err(error)) => return Err(ApiError::BodyCut(error.to_string())),
             None => return Ok(bytes),
         }
     }

@@ -3,15 +3,17 @@
 mod access;
 mod body;
 mod connections;
+mod metrics;
 mod state;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Once;
 
-use axum::Router;
 use axum::extract::DefaultBodyLimit;
 use axum::http::Uri;
 use axum::middleware::{from_fn, from_fn_with_state};
+use axum::routing::get;
+use axum::{Json, Router};
 
 pub use self::body::parse_json;
 pub use self::connections::serve;
@@ -28,12 +30,20 @@ pub fn routers(lifecycle: &Handle) -> (Router, Router) {
     let track = from_fn_with_state(log.clone(), requests::track);
     let shared = (api::routes().with_state(Service::new(lifecycle.clone())))
         .merge(state::routes().with_state(lifecycle.clone()))
+        .merge(monitor_routes(lifecycle.clone(), log.clone()))
         .fallback(async |uri: Uri| ApiError::NotFound(format!("there is no route {}", uri.path())))
         .method_not_allowed_fallback(async || ApiError::MethodNotAllowed)
         .layer(DefaultBodyLimit::disable())
         .layer(from_fn(body::receive));
     let public = shared.clone().layer(from_fn_with_state(lifecycle.clone(), access::guard)).layer(track.clone());
     (public, shared.layer(track).merge(admin::routes(lifecycle.clone(), log)))
+}
+
+fn monitor_routes(lifecycle: Handle, log: RequestLog) -> Router {
+    let recent = log.clone();
+    Router::new()
+        .route("/metrics", get(async move || metrics::render(&lifecycle.status(), &log.tally())))
+        .route("/api/requests", get(async move || Json(recent.newest_first())))
 }
 
 pub fn warn_if_open(address: SocketAddr, settings: &Settings) {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use strata_core::protocol::admin::RunningJob;
+use strata_core::protocol::admin::{RunningJob, Totals};
 use strata_core::protocol::engine::{Job, JobEvent, JobId};
 use tokio::sync::mpsc;
 
@@ -43,51 +43,64 @@ struct Entry {
 }
 
 #[derive(Default)]
-pub struct Jobs(BTreeMap<JobId, Entry>);
+pub struct Jobs {
+    entries: BTreeMap<JobId, Entry>,
+    pub totals: Totals,
+}
 
 impl Jobs {
     pub fn add(&mut self, id: JobId, Submission { job, outlet, place, .. }: Submission) -> Box<Job> {
         let counts = RunningJob { prompt_tokens: job.prompt.len(), generated_tokens: 0 };
-        self.0.insert(id, Entry { outlet, started: false, counts, _place: place });
+        self.entries.insert(id, Entry { outlet, started: false, counts, _place: place });
         job
     }
 
     pub fn remove(&mut self, id: JobId) -> bool {
-        self.0.remove(&id).is_some()
+        self.entries.remove(&id).is_some()
     }
 
     /// Returns whether the job has to be cancelled.
     #[must_use]
     pub fn deliver(&mut self, id: JobId, event: JobEvent) -> bool {
-        let Some(entry) = self.0.get_mut(&id) else { return false };
+        let Some(entry) = self.entries.get_mut(&id) else { return false };
         let last = matches!(event, JobEvent::Finished(_) | JobEvent::Failed(_));
         entry.started = true;
-        entry.counts.generated_tokens += usize::from(matches!(event, JobEvent::Token { .. }));
+        match event {
+            JobEvent::Started { cached_tokens } => {
+                self.totals.prompt_tokens += entry.counts.prompt_tokens;
+                self.totals.cached_tokens += cached_tokens;
+            }
+            JobEvent::Token { .. } => {
+                entry.counts.generated_tokens += 1;
+                self.totals.generated_tokens += 1;
+            }
+            JobEvent::Finished(_) | JobEvent::Failed(_) => {}
+        }
         // The buffer's last place is kept for the job's end, so that there is always room to say what happened.
         let overflow = !last && entry.outlet.capacity() <= 1;
         let _reader_gone =
             entry.outlet.try_send(if overflow { Err(ApiError::SlowReader) } else { Ok((Instant::now(), event)) });
         if last || overflow {
-            self.0.remove(&id);
+            self.entries.remove(&id);
         }
         overflow
     }
 
     pub fn end_all(&mut self, running: &ApiError, queued: &ApiError) {
-        for entry in std::mem::take(&mut self.0).into_values() {
+        for entry in std::mem::take(&mut self.entries).into_values() {
             let _reader_gone = entry.outlet.try_send(Err(if entry.started { running } else { queued }.clone()));
         }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.entries.is_empty()
     }
 
     pub fn running(&self) -> Vec<RunningJob> {
-        self.0.values().filter(|entry| entry.started).map(|entry| entry.counts).collect()
+        self.entries.values().filter(|entry| entry.started).map(|entry| entry.counts).collect()
     }
 
     pub fn queued(&self) -> usize {
-        self.0.values().filter(|entry| !entry.started).count()
+        self.entries.values().filter(|entry| !entry.started).count()
     }
 }

@@ -427,6 +427,7 @@ impl Supervisor {
             running: self.jobs.running(),
             queued: self.jobs.queued() + waiting,
             engine: engine.and_then(|engine| engine.stats.clone()),
+            totals: self.jobs.totals,
             version: env!("CARGO_PKG_VERSION").into(),
         };
         let failed = state == State::Failed || self.exit == Some(false);

@@ -18,6 +18,10 @@ pub fn read(folder: &Path) -> Result<Header, Error> {
     Ok(header)
 }
 
+pub fn check_architecture(folder: &Path) -> Result<(), Error> {
+    config::Config::read(&folder.join("config.json")).map(drop)
+}
+
 fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
     let text = std::fs::read_to_string(path).map_err(Error::io(path))?;
     serde_json::from_str(text.trim_start_matches('\u{feff}'))

@@ -61,6 +61,13 @@ pub fn choose(files: &[String], quant: Option<&str>) -> Result<Choice, String> {
     }
 }
 
+/// For each GGUF model, the shortest `:QUANT` that picks it.
+pub fn quants(files: &[String]) -> Vec<String> {
+    let picks = |quant: &&str| choose(files, Some(quant)).is_ok();
+    let stems = files.iter().filter_map(|file| Some(gguf_set(file)?.0));
+    stems.filter_map(|stem| [label(stem), file_name(stem)].into_iter().find(picks)).map(String::from).collect()
+}
+
 /// A model file's path without shard number and extension, and its count of shards if it is split.
 fn gguf_set(file: &str) -> Option<(&str, Option<u16>)> {
     let stem = file.strip_suffix(".gguf")?;

@@ -42,6 +42,14 @@ pub struct Remote {
 /// Hears how many bytes of the file are done.
 type Report<'a> = &'a mut dyn FnMut(u64) -> Result<(), Error>;
 
+impl Remote {
+    /// Whether the file exists and is this one.
+    pub fn matches(&self, path: &Path, report: Report) -> Result<bool, Error> {
+        let Ok(file) = File::open(path) else { return Ok(false) };
+        Ok(Sink::over(file, path, report)?.holds(self))
+    }
+}
+
 impl<'a> Client<'a> {
     pub fn new(endpoint: &str, token: Option<&'a str>, repository: &'a str) -> Result<Self, Error> {
         #[allow(deprecated, reason = "the other provider takes minutes to build, for post-quantum key exchange")]
@@ -101,8 +109,7 @@ impl<'a> Client<'a> {
     /// Completes `partial` and checks it. What a broken connection leaves there is kept for the next try.
     pub fn download(&self, remote: &Remote, partial: &Path, report: Report) -> Result<(), Error> {
         let file = OpenOptions::new().create(true).read(true).append(true).open(partial).map_err(Error::at(partial))?;
-        let mut sink = Sink { file, path: partial, digest: Sha256::new(), bytes: 0 };
-        sink.catch_up(report)?;
+        let mut sink = Sink::over(file, partial, report)?;
         let mut fruitless = 0;
         while sink.bytes < remote.size_bytes {
             let before = sink.bytes;
@@ -118,8 +125,7 @@ impl<'a> Client<'a> {
             }
             std::thread::sleep(Duration::from_millis(500) * fruitless);
         }
-        let sha256 = format!("{:x}", sink.digest.finalize());
-        if sink.bytes != remote.size_bytes || (remote.etag.len() == sha256.len() && remote.etag != sha256) {
+        if !sink.holds(remote) {
             std::fs::remove_file(partial).map_err(Error::at(partial))?;
             return Err(
                 self.failure(&remote.name, "what arrived does not match its checksum, and was deleted; try again")
@@ -174,7 +180,7 @@ impl<'a> Client<'a> {
     }
 }
 
-/// A partial file, with the digest of all that it holds.
+/// A file, with the digest of all that it holds.
 struct Sink<'a> {
     file: File,
     path: &'a Path,
@@ -182,15 +188,21 @@ struct Sink<'a> {
     bytes: u64,
 }
 
-impl Sink<'_> {
-    fn catch_up(&mut self, report: Report) -> Result<(), Error> {
+impl<'a> Sink<'a> {
+    fn over(file: File, path: &'a Path, report: Report) -> Result<Self, Error> {
+        let (mut digest, mut bytes) = (Sha256::new(), 0);
         loop {
-            match io::copy(&mut (&self.file).take(16 << 20), &mut self.digest).map_err(Error::at(self.path))? {
-                0 => return Ok(()),
-                count => self.bytes += count,
+            match io::copy(&mut (&file).take(16 << 20), &mut digest).map_err(Error::at(path))? {
+                0 => return Ok(Self { file, path, digest, bytes }),
+                count => bytes += count,
             }
-            report(self.bytes)?;
+            report(bytes)?;
         }
+    }
+
+    fn holds(&self, remote: &Remote) -> bool {
+        let sha256 = format!("{:x}", self.digest.clone().finalize());
+        self.bytes == remote.size_bytes && (remote.etag.len() != sha256.len() || remote.etag == sha256)
     }
 
     fn append(&mut self, bytes: &[u8]) -> Result<(), Error> {

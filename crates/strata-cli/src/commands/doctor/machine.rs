@@ -1,0 +1,113 @@
+//! What this machine can run.
+
+use std::fs;
+
+use rustix::process::{Resource, getrlimit};
+use strata_core::engine::{MemoryNeed, memory_need, physical_cores};
+use strata_core::memory::{self, figure, proc_file};
+use strata_core::protocol::admin::Status;
+use strata_core::protocol::engine::EngineConfig;
+use strata_core::store::inventory;
+use strata_core::terminal::size;
+use strata_kernels::Isa;
+use strata_kernels::cuda::Gpu;
+
+use super::Finding;
+use crate::commands::list;
+
+/// About what the default model takes, as downloaded and as converted.
+const LOW_DISK_BYTES: u64 = 5 << 30;
+
+pub fn cpu() -> Finding {
+    let isa = Isa::available()[0].name();
+    let text = format!("{} cores, {isa} kernels", physical_cores());
+    match isa {
+        "portable" => {
+            Finding::warning("CPU", text, "these are slow; in a virtual machine, pass the host's AVX2 through")
+        }
+        _ => Finding::ok("CPU", text),
+    }
+}
+
+/// Also returns what a model could have, which includes the memory of the engines that it would replace.
+pub fn memory(daemons: &[Status]) -> (Finding, u64) {
+    let Some(available) = memory::available(&[]) else {
+        return (Finding::problem("memory", "/proc/meminfo cannot be read", "mount /proc"), 0);
+    };
+    let engines = daemons.iter().filter_map(|daemon| daemon.engine_pid);
+    let held_bytes = engines.filter_map(|pid| figure(&proc_file(pid, "status"), "RssAnon:")).sum();
+    let held = if held_bytes > 0 { format!(", and {} in running engines", size(held_bytes)) } else { String::new() };
+    let text = format!("{} available {}{held}", size(available.bytes), available.place);
+    (Finding::ok("memory", text), available.bytes + held_bytes)
+}
+
+/// Also returns whether Strata can use one.
+pub fn gpu() -> (Finding, bool) {
+    let card = Gpu::open(0).map(|gpu| (gpu.name().to_owned(), gpu.memory()));
+    let finding = match &card {
+        Ok((name, (free, total))) => {
+            Finding::ok("GPU", format!("{name}, with {} of {} free", size(*free as u64), size(*total as u64)))
+        }
+        Err(error) if has_nvidia_card() => Finding::warning(
+            "GPU",
+            error.to_string(),
+            "Strata needs a GTX 16, an RTX 20 or newer, and NVIDIA's driver 535 or newer; reboot after installing it",
+        ),
+        Err(error) => Finding::ok("GPU", format!("none, so models run on the CPU: {error}")),
+    };
+    (finding, card.is_ok())
+}
+
+fn has_nvidia_card() -> bool {
+    let starts = |path, start| fs::read_to_string(path).is_ok_and(|text| text.starts_with(start));
+    let mut devices = fs::read_dir("/sys/bus/pci/devices").into_iter().flatten().flatten().map(|entry| entry.path());
+    devices.any(|device| starts(device.join("vendor"), "0x10de") && starts(device.join("class"), "0x03"))
+}
+
+pub fn lock_limit(has_gpu: bool, available_bytes: u64) -> Finding {
+    match getrlimit(Resource::Memlock).current {
+        None => Finding::ok("memlock", "unlimited"),
+        Some(bytes) if has_gpu && bytes < available_bytes => Finding::warning(
+            "memlock",
+            format!("{}, which may keep experts from being pinned for fast uploads", size(bytes)),
+            "use the system unit, or put `* - memlock unlimited` in /etc/security/limits.conf and log in again",
+        ),
+        Some(bytes) => Finding::ok("memlock", format!("{}; only a GPU needs locked memory", size(bytes))),
+    }
+}
+
+pub fn disk() -> Finding {
+    match inventory::room() {
+        Ok((cache, free_bytes)) => {
+            let free = free_bytes.map_or("an unknown amount".into(), size);
+            let text = format!("{free} free in {}", cache.display());
+            match free_bytes {
+                Some(..LOW_DISK_BYTES) => {
+                    Finding::warning("disk", text, "`strata rm` a model, or set HF_HOME elsewhere")
+                }
+                _ => Finding::ok("disk", text),
+            }
+        }
+        Err(error) => Finding::problem("disk", error.to_string(), "or name models by their paths"),
+    }
+}
+
+/// On the CPU, as the admission check judges it with the default settings.
+pub fn models(available_bytes: u64) -> Vec<Finding> {
+    let judge = |model: list::Listed| {
+        let Some(header) = &model.header else {
+            return Some(Finding::warning("model", model.name + " is unfinished", "`strata pull` completes it"));
+        };
+        let MemoryNeed { required_bytes, wanted_bytes } = memory_need(header, &EngineConfig::new(&model.name)).ok()?;
+        let text = |verdict, bytes| format!("{} needs {}{verdict}", model.name, size(bytes));
+        let remedy = "free some memory, or take a smaller quant";
+        Some(if wanted_bytes <= available_bytes {
+            Finding::ok("model", text(", and fits", wanted_bytes))
+        } else if required_bytes <= available_bytes {
+            Finding::warning("model", text(", so its experts would be read from disk", wanted_bytes), remedy)
+        } else {
+            Finding::warning("model", text(" at the least, and does not fit", required_bytes), remedy)
+        })
+    };
+    list::models().into_iter().flatten().filter_map(judge).collect()
+}
