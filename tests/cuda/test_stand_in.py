@@ -91,12 +91,10 @@ def test_a_long_prompt_borrows_from_the_cache_and_gives_it_back(serve, driver, t
     model, prompt = tmp_path / "m.gguf", random_tokens(300)
     run("strata-lab", "generate", "qwen36", model, "--small", "--layers=4", "--expert-count=512")
     gpu = serve(model, *CUDA, "--max-context", "1024", "--vram-limit", "110M", env=driver)
-    full = gpu_stats(gpu)["cached_experts"]
-    complete(gpu, prompt[:290])
-    gpu_stats(gpu, lambda stats: 0 < stats["cached_experts"] < full)
+    assert (gpu_stats(gpu)["cached_experts"], gpu_stats(gpu)["uploads"]) == (2048, 0)
     cpu = serve(model, "--device", "cpu", "--kv", "f32")
     assert typical_distance(along(gpu, prompt, 9), along(cpu, prompt, 9)) < 0.3
-    gpu_stats(gpu, lambda stats: stats["cached_experts"] == full)
+    gpu_stats(gpu, lambda stats: stats["cached_experts"] == 2048 and stats["uploads"] > 500)
 
 
 def test_auto_takes_a_gpu_that_passes_its_check_and_says_so(serve, driver):
