@@ -46,6 +46,10 @@ def test_a_call_that_the_model_chooses_itself(granite):
     client.say("What is the weather in Oslo?")
     answer = client.answer(cap=60)
     assert (answer.text, answer.calls) == ("", [("get_weather", {"city": "Oslo"})])
+    client.return_results("Rain.")
+    client.say("And in Lima?")
+    later = client.answer(cap=60)
+    assert (later.text, later.calls) == ("", [("get_weather", {"city": "Lima"})])
 
 
 @pytest.mark.parametrize("client_class", CLIENTS)

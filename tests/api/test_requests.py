@@ -99,16 +99,24 @@ def test_options_at_their_neutral_values_are_no_reason_to_refuse(replay):
 
 @pytest.mark.parametrize(
     ("body", "cause"),
-    [(b"", "not valid JSON"), (b'{"a": "\xff"}', "not valid JSON"), (b"[]", "object"), (b"[" * 100_000, "127 levels")],
-    ids=["empty", "not UTF-8", "a list", "deep"],
+    [
+        (b"", "not valid JSON"),
+        (b'{"a": "\xff"}', "not valid JSON"),
+        (b"[]", "object"),
+        (b"[" * 100_000, "127 levels"),
+        (b"[" + b"0," * 2**20, "1048576 values"),
+    ],
+    ids=["empty", "not UTF-8", "a list", "deep", "wide"],
 )
 def test_a_bad_body_is_explained(replay, body, cause):
     assert all(cause in refusal(replay.post(route, body))["message"] for route in ALL_ROUTES)
 
 
-def test_a_byte_order_mark_and_the_deepest_json_are_accepted(replay):
+def test_a_byte_order_mark_the_deepest_json_and_many_commas_are_accepted(replay):
     deep = json.loads("[" * 126 + "]" * 126)
-    assert replay.post(CHAT, json.dumps(ask(CHAT, unknown=deep)).encode("utf-8-sig")).status == 200
+    assert (
+        replay.post(CHAT, json.dumps(ask(CHAT, unknown=deep, more='"' + "," * 2**21)).encode("utf-8-sig")).status == 200
+    )
 
 
 def test_overflow_in_each_clients_words(replay):

@@ -104,7 +104,7 @@ def test_results_reach_a_template_that_shows_them_only_beside_its_own_calls(with
 def test_calls_that_granites_template_ignores_reach_the_prompt(with_template):
     replay = with_template(published("ibm-granite/granite-3.1-1b-a400m-instruct"))
     calls = json.dumps([call["function"] for call in CALLS])
-    assert f"Looking.\n\n<|tool_call|>{calls}<|end_of_text|>" in replay.prompt(
+    assert f"Looking.\n\n<tool_call>{calls}<|end_of_text|>" in replay.prompt(
         CHAT, {"messages": TOOL_ROUND, "tools": TOOLS}
     )
 

@@ -69,7 +69,8 @@ impl Syntax {
                 format!("{CALL}\n{FUNCTION}{}>\n{parameters}{END_FUNCTION}\n{END_CALL}", call.name)
             }),
             Self::Hermes => lines(&|call| format!("{CALL}\n{}\n{END_CALL}", dumps(&object(call)))),
-            Self::Granite => format!("{GRANITE_CALL}{}", dumps(&calls.iter().map(object).collect())),
+            // Shown its template's own tag, Granite 3.1 goes on to call without any.
+            Self::Granite => format!("{CALL}{}", dumps(&calls.iter().map(object).collect())),
             Self::Llama3 => lines(&|call| dumps(&object(call))),
         }
     }

@@ -8,6 +8,8 @@ use serde_json::{Map, Value};
 use crate::error::ApiError;
 
 const MAX_DEPTH: usize = 127;
+/// A parsed value takes about a hundred bytes, however short its text.
+const MAX_VALUES: usize = 1 << 20;
 
 #[derive(Clone)]
 pub struct Field<'a> {
@@ -18,6 +20,9 @@ pub struct Field<'a> {
 /// Parses a request's body and hands its object to `read`.
 pub fn read_body<T>(body: &[u8], read: impl FnOnce(&Field) -> Result<T, ApiError>) -> Result<T, ApiError> {
     let body = body.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(body);
+    if count_values(body) > MAX_VALUES {
+        return Err(ApiError::invalid(format!("the request's JSON holds more than {MAX_VALUES} values")));
+    }
     let parsed = serde_json::from_slice(body).or_else(|_| serde_json::from_slice(&mend_surrogates(body)));
     match parsed {
         Ok(value @ Value::Object(_)) => read(&Field { value: &value, path: String::new() }),
@@ -27,6 +32,20 @@ pub fn read_body<T>(body: &[u8], read: impl FnOnce(&Field) -> Result<T, ApiError
         }
         Err(error) => Err(ApiError::invalid(format!("the request's body is not valid JSON: {error}"))),
     }
+}
+
+/// Each value but the outermost follows a comma or an opening bracket.
+fn count_values(body: &[u8]) -> usize {
+    let (mut count, mut is_quoted, mut bytes) = (0, false, body.iter());
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => _ = bytes.next(),
+            b'"' => is_quoted = !is_quoted,
+            b',' | b'[' | b'{' if !is_quoted => count += 1,
+            _ => {}
+        }
+    }
+    count
 }
 
 /// Replaces half a surrogate pair, which JavaScript leaves behind when it shortens a string, with U+FFFD.

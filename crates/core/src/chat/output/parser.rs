@@ -105,9 +105,9 @@ impl Parser {
             State::Opened(tag) => {
                 self.unnamed.push(character);
                 match character {
-                    '{' if tag.is_empty() => self.state = State::Json(Box::new(JsonCall::new(false))),
+                    '{' if tag.is_empty() => self.state = State::Json(Box::new(JsonCall::new(self.opener.is_empty()))),
                     _ if tag.is_empty() && (character == '[' || character.is_whitespace()) => {}
-                    _ if FUNCTION[tag.len()..].starts_with(character) => {
+                    _ if !self.opener.is_empty() && FUNCTION[tag.len()..].starts_with(character) => {
                         tag.push(character);
                         if tag == FUNCTION {
                             self.state = State::Xml(Box::new(XmlCall::Name(String::new())));
@@ -173,9 +173,17 @@ impl Parser {
     }
 
     fn prose(&mut self, character: char, out: &mut Events) {
-        let is_first = !self.has_words && !self.reasoning;
-        if character == '{' && is_first && self.rules.syntax == Some(Syntax::Llama3) && self.scanner.is_empty() {
-            return self.open_object(true);
+        if !self.has_words && !self.reasoning && self.scanner.is_empty() {
+            // Granite may leave its tag out. Under a grammar such a call would escape it, so there it is text.
+            let is_loose_granite = self.rules.syntax == Some(Syntax::Granite) && !self.rules.constrained;
+            match character {
+                '{' if is_loose_granite || self.rules.syntax == Some(Syntax::Llama3) => return self.open_object(true),
+                '[' if is_loose_granite => {
+                    (self.opener, self.unnamed, self.state) = ("", "[".into(), State::Opened(String::new()));
+                    return;
+                }
+                _ => {}
+            }
         }
         let (text, marker) = self.scanner.push(character, &self.markers);
         let marker = marker.copied();
@@ -226,7 +234,7 @@ impl Parser {
         self.state = State::Prose;
         if was_object {
             self.say(&text.drain(..1).collect::<String>(), out);
-        } else if with_opener && opener != GRANITE_CALL && opener != LLAMA_CALL {
+        } else if with_opener && opener != GRANITE_CALL && opener != LLAMA_CALL && !text.starts_with('[') {
             self.say(opener, out);
         } else if !opener.is_empty() {
             self.called = true;

@@ -92,6 +92,8 @@ fn json_calls_as_models_really_write_them() {
         (Hermes, r#"<tool_call>{"name": "edit", "arguments": {"count": 2,}}}"#),
         (Granite, r#"<|tool_call|>[{"name": "edit", "arguments": {"count": 2}}]"#),
         (Granite, r#"<tool_call>[{"arguments": {"count": 2}, "name": "edit"}]"#),
+        (Granite, "[{\n  \"arguments\": {\"count\": 2},\n  \"name\": \"edit\"\n}]"),
+        (Granite, r#"{"name": "edit", "arguments": {"count": 2}}"#),
         (Llama3, r#"{"name": "edit", "parameters": {"count": "2"}}"#),
         (Llama3, r#"<|python_tag|>{"type": "function", "name": "edit", "parameters": {"count": 2}}"#),
         (Xml, "<function=edit>\n<parameter=count>\n2\n</function>\n</tool_call>"),
@@ -122,6 +124,9 @@ fn what_only_looks_like_markup_is_text() {
         (Llama3, r#"{"name": "Ada", "born": 1815}"#),
         (Llama3, r#"{"city": "Oslo"} {"name": "edit"}"#),
         (Llama3, "{"),
+        (Granite, r#" [{"name": "Ada"}]"#),
+        (Granite, "[<function=edit>](link)"),
+        (Granite, "[ ["),
     ] {
         assert_eq!(parse(Rules { opening: Opening::Either, ..rules(syntax) }, answer), [Text(answer.into())]);
     }
@@ -131,6 +136,7 @@ fn what_only_looks_like_markup_is_text() {
 fn a_call_without_a_name_loses_its_tags_and_keeps_its_text() {
     assert_eq!(parse(rules(Hermes), "<tool_call>{oops}</tool_call>"), [Text("{oops}".into())]);
     assert_eq!(parse(rules(Granite), "<|tool_call|>Sorry."), [Text("Sorry.".into())]);
+    assert_eq!(parse(rules(Granite), "<tool_call>[]"), [Text("[]".into())]);
 }
 
 #[test]
@@ -203,7 +209,8 @@ fn any_split_gives_the_same_events_and_whole_calls_are_json() {
 #[test]
 fn text_without_a_call_is_never_lost() {
     let mut random = fastrand::Rng::with_seed(2);
-    let fragments = ["<", "<tool_", "<tool_call> x", "<think ", "</think>", "{", "\"name\"", ":", "}", " ", "\n", "🦩"];
+    let fragments =
+        ["<", "<tool_", "<tool_call> x", "<think ", "</think>", "{", "[", "\"name\"", ":", "}", " ", "\n", "🦩"];
     for round in 0..5_000 {
         let answer = format!("{}.", soup(&mut random, &fragments));
         assert_eq!(parse(Rules { opening: Opening::Either, ..rules(SYNTAXES[round % 4]) }, &answer), [Text(answer)]);
