@@ -180,7 +180,7 @@ class Daemon:
         wait_for(lambda: self.status()["state"] == state, f"the state {state}")
 
     def log(self) -> str:
-        return (self.folder / "log").read_text(errors="replace")
+        return (self.folder / "log").read_text("utf-8", errors="replace")
 
     def logs(self, text: str) -> None:
         wait_for(lambda: text in self.log(), f"{text!r} in the log")

@@ -58,6 +58,11 @@ def test_the_python_servers_file_starts_as_it_is_saved(configured, encoding, new
     assert "262144" in context and "4096" in context
 
 
+def test_the_python_servers_file_without_a_gguf_does_not_get_the_default_model(configured):
+    daemon = configured(b'{"args": ["--pack", "packs/q2_0"]}', "--engine", "strata", "--offline")
+    assert daemon.exits() == 1 and "config.json names no model" in daemon.log()
+
+
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
@@ -83,8 +88,10 @@ def test_flags_override_the_environment_and_that_the_file(configured):
     assert (daemon.folder / "seen").read_text() == "red\n"
 
 
-def test_the_files_sampling_is_a_default_that_a_request_overrides(configured):
-    daemon = configured({"sampling": {"temperature": 0.25, "top_k": 7}}).ready()
+@pytest.mark.parametrize("seven", [7, 7.0, "7"])
+def test_the_files_sampling_is_a_default_that_a_request_overrides(configured, seven):
+    daemon = configured({"sampling": {"temperature": 0.25, "top_k": seven}, "parallel": seven}).ready()
+    assert daemon.status()["parallel"] == 7
     assert ask(daemon, temperature=0.5).status == 200
     sampling = wait_for(daemon.jobs, "the job")[0]["sampling"]
     assert (sampling["temperature"], sampling["top_k"]) == (0.5, 7)
@@ -124,6 +131,7 @@ def test_a_near_miss_starts_with_one_warning(configured, content, warning):
         ({"args": ["--max-context"]}, "--max-context needs"),
         ({"idle_unload": "soon"}, "such as 90s"),
         ({"sampling": {"top_p": 7}}, "top_p is 7"),
+        ({"sampling": {"min_p": "n/a"}}, 'min_p must be a number, not "n/a"'),
     ],
     ids=lambda value: repr(value)[:30],
 )

@@ -1,6 +1,7 @@
 //! The config file: a JSON object whose keys are the flags' names, or those of the Python server's file.
 
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
 use clap::{Arg, ArgAction, Command};
 use serde::de::{DeserializeOwned, Deserializer, MapAccess, Visitor};
@@ -71,14 +72,15 @@ pub fn read(text: &str, path: &Path) -> Result<Contents, String> {
     let mut reader = Reader { command: command(), base, contents: Contents::default() };
 
     reader.arguments(take(&mut entries, "args")?.unwrap_or_default())?;
-    let sampling: SamplingDefaults = take(&mut entries, "sampling")?.unwrap_or_default();
-    for key in sampling.unknown.keys() {
+    let mut sampling_entries = take(&mut entries, "sampling")?.unwrap_or_default();
+    let sampling = SamplingDefaults::take(&mut sampling_entries).map_err(|problem| format!("sampling: {problem}"))?;
+    for key in sampling_entries.keys() {
         reader.unknown(format!("sampling.{key}"), nearest(key, SamplingDefaults::KEYS).map(String::from));
     }
     reader.contents.replies = ReplyDefaults {
         reasoning_effort: take(&mut entries, "reasoning_effort")?,
-        reasoning_budget_tokens: take(&mut entries, "reasoning_budget_tokens")?,
-        sampling: sampling.checked().map_err(|problem| format!("sampling: {problem}"))?,
+        reasoning_budget_tokens: count(&mut entries, "reasoning_budget_tokens")?,
+        sampling,
     };
     for (name, value) in take::<Map<_, _>>(&mut entries, "env")?.unwrap_or_default() {
         let value = scalar(&value).ok_or_else(|| format!("env: {name} must be text"))?;
@@ -195,6 +197,18 @@ fn scalar(value: &Value) -> Option<String> {
 
 fn take<T: DeserializeOwned>(entries: &mut Map<String, Value>, key: &str) -> Result<Option<T>, String> {
     serde_json::from_value(entries.shift_remove(key).unwrap_or_default()).map_err(|error| format!("{key}: {error}"))
+}
+
+/// With or without quotes, as a flag's value.
+pub fn number<T: FromStr>(entries: &mut Map<String, Value>, key: &str, kind: &str) -> Result<Option<T>, String> {
+    let parse = |value: Value| {
+        scalar(&value).and_then(|text| text.trim().parse().ok()).ok_or(format!("{key} must be {kind}, not {value}"))
+    };
+    entries.shift_remove(key).filter(|value| !value.is_null()).map(parse).transpose()
+}
+
+pub fn count(entries: &mut Map<String, Value>, key: &str) -> Result<Option<usize>, String> {
+    number(entries, key, "a whole number from 0")
 }
 
 /// Reads an object, but refuses a repeated key where serde_json would silently keep the last.

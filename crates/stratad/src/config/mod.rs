@@ -83,6 +83,10 @@ pub fn load(command_line: &[OsString]) -> Result<Settings, String> {
     if let Some(asked) = &settings.kv.replaces {
         tracing::warn!("there is no KV format {asked} here, so int8 is used");
     }
+    // Such a file may name only a pack, and the default model would be no stand-in for it.
+    if let Some(path) = settings.config.as_ref().filter(|_| settings.engine.is_some() && !is_set(&matches, "model")) {
+        return Err(format!("{} names no model; add \"--native\", \"FILE.gguf\" to its args", path.display()));
+    }
     if settings.engine.is_some() && !is_set(&matches, "port") {
         settings.port = UPSTREAM_PORT;
     }

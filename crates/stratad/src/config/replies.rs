@@ -1,7 +1,11 @@
 //! The config file's defaults for replies. They rank above the model's own and below a request's.
 
-use serde::Deserialize;
+use std::ops::RangeInclusive;
+
+use serde_json::{Map, Value};
 use strata_core::protocol::engine::Sampling;
+
+use super::file::{count, number};
 
 #[derive(Debug, Clone, Default)]
 pub struct ReplyDefaults {
@@ -10,8 +14,7 @@ pub struct ReplyDefaults {
     pub(super) sampling: SamplingDefaults,
 }
 
-#[derive(Debug, Clone, Default, Deserialize)]
-#[serde(expecting = "an object")]
+#[derive(Debug, Clone, Default)]
 pub(super) struct SamplingDefaults {
     temperature: Option<f32>,
     top_k: Option<usize>,
@@ -21,8 +24,6 @@ pub(super) struct SamplingDefaults {
     presence_penalty: Option<f32>,
     frequency_penalty: Option<f32>,
     penalty_last_n: Option<usize>,
-    #[serde(flatten)]
-    pub unknown: serde_json::Map<String, serde_json::Value>,
 }
 
 impl SamplingDefaults {
@@ -37,20 +38,25 @@ impl SamplingDefaults {
         "penalty_last_n",
     ];
 
-    pub fn checked(self) -> Result<Self, String> {
-        for (name, value, range) in [
-            ("temperature", self.temperature, 0.0..=100.0),
-            ("top_p", self.top_p, 0.0..=1.0),
-            ("min_p", self.min_p, 0.0..=1.0),
-            ("repetition_penalty", self.repetition_penalty, 0.01..=100.0),
-            ("presence_penalty", self.presence_penalty, -2.0..=2.0),
-            ("frequency_penalty", self.frequency_penalty, -2.0..=2.0),
-        ] {
-            if let Some(value) = value.filter(|value| !range.contains(value)) {
-                return Err(format!("{name} is {value}, but must be from {} to {}", range.start(), range.end()));
+    /// Leaves the keys that it does not know.
+    pub fn take(entries: &mut Map<String, Value>) -> Result<Self, String> {
+        let (top_k, penalty_last_n) = (count(entries, "top_k")?, count(entries, "penalty_last_n")?);
+        let mut within = |key, range: RangeInclusive<f32>| match number(entries, key, "a number")? {
+            Some(value) if !range.contains(&value) => {
+                Err(format!("{key} is {value}, but must be from {} to {}", range.start(), range.end()))
             }
-        }
-        Ok(self)
+            value => Ok(value),
+        };
+        Ok(Self {
+            temperature: within("temperature", 0.0..=100.0)?,
+            top_k,
+            top_p: within("top_p", 0.0..=1.0)?,
+            min_p: within("min_p", 0.0..=1.0)?,
+            repetition_penalty: within("repetition_penalty", 0.01..=100.0)?,
+            presence_penalty: within("presence_penalty", -2.0..=2.0)?,
+            frequency_penalty: within("frequency_penalty", -2.0..=2.0)?,
+            penalty_last_n,
+        })
     }
 }
 
