@@ -7,34 +7,41 @@ use std::sync::Arc;
 
 use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw};
 
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+
 /// Zeroed, page-aligned memory that is taken from the system when first touched, and given back when dropped.
-pub struct Arena(MmapMut);
+pub struct Arena {
+    memory: MmapMut,
+    range: Range<usize>,
+}
 
 impl Arena {
     pub fn new(bytes: usize) -> io::Result<Self> {
-        let memory = MmapMut::map_anon(bytes)?;
+        let memory = MmapMut::map_anon(bytes.saturating_add(HUGE_PAGE_BYTES))?;
+        let start = memory.as_ptr().align_offset(HUGE_PAGE_BYTES);
         // Only a hint: a kernel without huge pages refuses it.
-        let _ = memory.advise(Advice::HugePage);
-        Ok(Self(memory))
+        let _ = memory.advise_range(Advice::HugePage, start, bytes);
+        Ok(Self { memory, range: start..start + bytes })
     }
 
     /// The pages stay writable, or the GPU's driver might refuse to pin them.
     pub fn freeze(self) -> Bytes {
-        Bytes::whole(self.0.into(), false)
+        Bytes::whole(self.memory.into(), false).slice(self.range)
     }
 }
 
 impl Deref for Arena {
     type Target = [u8];
 
+    #[inline]
     fn deref(&self) -> &[u8] {
-        &self.0
+        &self.memory[self.range.clone()]
     }
 }
 
 impl DerefMut for Arena {
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.0
+        &mut self.memory[self.range.clone()]
     }
 }
 
@@ -88,6 +95,7 @@ impl Bytes {
 impl Deref for Bytes {
     type Target = [u8];
 
+    #[inline]
     fn deref(&self) -> &[u8] {
         // SAFETY: the range lies in the mapping, which nothing here writes. The bytes are only read as numbers, for
         // which any value is valid, so a file that changes gives wrong results but no wrong addresses.

@@ -3,18 +3,19 @@
 //! The context is cut into spans at fixed positions. Each span gives a partial softmax, and the partials are merged in
 //! order, so the result is the same whether one thread or many compute them.
 
+use std::f32::consts::{LN_2, LOG2_E};
 use std::ops::Range;
 
 use half::f16;
 
 use super::blocks::Blocks;
 use super::kv::{Head, KvElement};
-use super::math::{exp, prefetch, tiles, total};
+use super::math::{exp, tiles};
 use super::rows::View;
 use super::select::Selection;
 use super::{Cpu, Rows};
 use crate::batch::Run;
-use crate::simd::{Floats, Isa, Simd, with_simd};
+use crate::simd::{Floats, Isa, MAX_LANES, Simd, prefetch, vectorized, with_simd};
 use crate::{Batch, KvType, Layout, PAGE_TOKENS};
 
 const SPAN_PAGES: usize = 8;
@@ -83,7 +84,11 @@ impl Cpu {
             for span in 0..unit.spans() {
                 let partial = partials
                     .map_or_else(|| work.span(unit, span, own.values_mut()), |all| all.row(task * spans + span));
-                if span == 0 { merged.copy_from_slice(&partial[..merged.len()]) } else { merge(merged, partial, dim) }
+                if span == 0 {
+                    merged.copy_from_slice(&partial[..merged.len()])
+                } else {
+                    vectorized!(work.isa, merge(merged, partial, dim))
+                }
             }
             for (query, merged) in merged.chunks_exact(dim + 2).enumerate() {
                 let (row, column) = work.place(unit, query);
@@ -97,6 +102,7 @@ impl Cpu {
     }
 }
 
+#[inline(always)]
 fn merge(merged: &mut [f32], partial: &[f32], dim: usize) {
     for (merged, partial) in merged.chunks_exact_mut(dim + 2).zip(partial.chunks_exact(dim + 2)) {
         let highest = merged[dim].max(partial[dim]);
@@ -131,8 +137,14 @@ impl Attention<'_> {
     fn span_as<S: Simd, E: KvElement>(&self, simd: S, unit: &Unit, span: usize, partial: &mut [f32]) {
         let (dim, table) = (self.layout.head_dim, self.batch.table(unit.run));
         let offset = self.layout.head_offset(self.layer, unit.head);
+        let mut queries = Rows::new(S::TILE, dim);
         tiles!(unit.rows.len() * self.group, S::TILE, |first, R| {
             let places: [_; R] = std::array::from_fn(|query| self.place(unit, first + query));
+            let queries: &mut [Factors<R>] = bytemuck::cast_slice_mut(&mut queries.values_mut()[..R * dim]);
+            for (query, (row, column)) in places.into_iter().enumerate() {
+                let parts = self.queries.row(row)[column..][..dim].as_chunks().0;
+                queries.iter_mut().zip(parts).for_each(|(queries, part)| queries[query] = *part);
+            }
             let mut pages = [None; SPAN_PAGES];
             let seen = (span * SPAN_PAGES..table.len().min((span + 1) * SPAN_PAGES))
                 .map(|page| (page, places.map(|(row, _)| self.visible(unit.run, row, page))))
@@ -143,35 +155,39 @@ impl Attention<'_> {
                     visible,
                 ));
             }
-            let queries = places.map(|(row, column)| &self.queries.row(row)[column..][..dim]);
             let partial = &mut partial[first * (dim + 2)..][..R * (dim + 2)];
             simd.run(
                 #[inline(always)]
-                || attend_span(simd, queries, &pages, self.scale, first == 0, partial),
+                || attend_span(simd, queries, &pages, self.scale * LOG2_E, first == 0, partial),
             );
         });
     }
 }
 
+/// For each of `R` queries, 32 of its elements or a page's scores.
+type Factors<const R: usize> = [[f32; PAGE_TOKENS]; R];
 type SpanPages<'a, E, const R: usize> = [Option<(Head<'a, E>, [u32; R])>; SPAN_PAGES];
 
-/// `cold` says that the pages are probably not in the cache yet.
+/// `scale` gives scores as powers of two. `cold` says that the pages are probably not in the cache yet.
 #[inline(always)]
 fn attend_span<S: Simd, E: KvElement, const R: usize>(
     simd: S,
-    queries: [&[f32]; R],
+    queries: &[Factors<R>],
     pages: &SpanPages<E, R>,
     scale: f32,
     cold: bool,
     partial: &mut [f32],
 ) {
-    let (dim, zero) = (queries[0].len(), [[simd.floats(0.0); 2]; R]);
+    let (dim, zero) = (PAGE_TOKENS * queries.len(), [[simd.floats(0.0); 2]; R]);
     let mut weights = [[[0.0; PAGE_TOKENS]; R]; SPAN_PAGES];
     for (page, ((head, _), scores)) in pages.iter().flatten().zip(&mut weights).enumerate() {
         let next = pages.get(page + 1).and_then(Option::as_ref).map_or(head.values, |(next, _)| next.keys);
         for token in (0..PAGE_TOKENS).step_by(2 * S::LANES) {
-            let ahead = (cold && token == 0).then_some([head.values.as_ptr(), next.as_ptr()]);
-            let sums = accumulate(simd, zero, queries, &head.keys[token..], PAGE_TOKENS, ahead);
+            let mut sums = zero;
+            for (start, queries) in (0..).step_by(PAGE_TOKENS * PAGE_TOKENS).zip(queries) {
+                let ahead = (cold && token == 0).then(|| [head.values[start..].as_ptr(), next[start..].as_ptr()]);
+                sums = accumulate(simd, sums, queries, &head.keys[start + token..], PAGE_TOKENS, ahead);
+            }
             for (scores, sums) in scores.iter_mut().zip(sums) {
                 sums[0].store(&mut scores[token..]);
                 sums[1].store(&mut scores[token + S::LANES..]);
@@ -179,16 +195,12 @@ fn attend_span<S: Simd, E: KvElement, const R: usize>(
         }
     }
     for query in 0..R {
-        partial[query * (dim + 2) + dim..][..2].copy_from_slice(&softmax(pages, &mut weights, query, scale));
+        partial[query * (dim + 2) + dim..][..2].copy_from_slice(&softmax(simd, pages, &mut weights, query, scale));
     }
     for column in (0..dim).step_by(2 * S::LANES) {
         let mut sums = zero;
         for ((head, _), weights) in pages.iter().flatten().zip(&weights) {
-            let mut rows = [&[][..]; R];
-            for (row, weights) in rows.iter_mut().zip(weights) {
-                *row = weights;
-            }
-            sums = accumulate(simd, sums, rows, &head.values[column..], dim, None);
+            sums = accumulate(simd, sums, weights, &head.values[column..], dim, None);
         }
         for (query, sums) in sums.into_iter().enumerate() {
             sums[0].store(&mut partial[query * (dim + 2) + column..]);
@@ -199,31 +211,41 @@ fn attend_span<S: Simd, E: KvElement, const R: usize>(
 
 /// Turns one query's scores into weights for the stored values. Returns the highest score and the sum of the weights.
 #[inline(always)]
-fn softmax<E: KvElement, const R: usize>(
+fn softmax<S: Simd, E: KvElement, const R: usize>(
+    simd: S,
     pages: &SpanPages<E, R>,
-    scores: &mut [[[f32; PAGE_TOKENS]; R]; SPAN_PAGES],
+    scores: &mut [Factors<R>; SPAN_PAGES],
     query: usize,
     scale: f32,
 ) -> [f32; 2] {
-    let mut lanes = [f32::MIN; PAGE_TOKENS];
+    let (mut highest, mut lanes) = (simd.floats(f32::MIN), [f32::MIN; MAX_LANES]);
     for ((head, visible), scores) in pages.iter().flatten().zip(&mut *scores) {
-        let key_scales = if E::SCALED { head.scales[0] } else { [1.0; PAGE_TOKENS] };
-        for (token, score) in scores[query].iter_mut().enumerate() {
-            *score =
-                if visible[query] & (1 << token) != 0 { *score * scale * key_scales[token] } else { f32::NEG_INFINITY };
-            lanes[token] = if *score > lanes[token] { *score } else { lanes[token] };
+        let scores = &mut scores[query];
+        for (token, score) in scores.iter_mut().enumerate() {
+            *score *= if E::SCALED { scale * head.scales[0][token] } else { scale };
+        }
+        if visible[query] != u32::MAX {
+            for (token, score) in scores.iter_mut().enumerate() {
+                *score = if visible[query] & (1 << token) != 0 { *score } else { f32::NEG_INFINITY };
+            }
+        }
+        for scores in scores.chunks_exact(S::LANES) {
+            highest = highest.max(simd.load_some::<1>(scores)[0]);
         }
     }
-    let (highest, mut sums) = (super::math::highest(lanes), [0.0; PAGE_TOKENS]);
+    highest.store(&mut lanes);
+    let (highest, mut sums) = (super::math::highest(lanes), simd.floats(0.0));
     for ((head, _), scores) in pages.iter().flatten().zip(scores) {
-        let value_scales = if E::SCALED { head.scales[1] } else { [1.0; PAGE_TOKENS] };
-        for (token, score) in scores[query].iter_mut().enumerate() {
-            let weight = exp(*score - highest);
-            sums[token] += weight;
-            *score = weight * value_scales[token];
+        for (part, scores) in scores[query].chunks_exact_mut(S::LANES).enumerate() {
+            let mut weights = simd.exp2(simd.load_some::<1>(scores)[0] - simd.floats(highest));
+            sums = sums + weights;
+            if E::SCALED {
+                weights = weights * simd.load_some::<1>(&head.scales[1][part * S::LANES..])[0];
+            }
+            weights.store(scores);
         }
     }
-    [highest, total(sums)]
+    [highest * LN_2, sums.sum()]
 }
 
 /// `sums[r] += Σ factors[r][i] * rows[i * stride..]`, two vectors wide. Prefetches as far into each of `ahead`.
@@ -231,17 +253,17 @@ fn softmax<E: KvElement, const R: usize>(
 fn accumulate<S: Simd, E: KvElement, const R: usize>(
     simd: S,
     mut sums: [[S::F; 2]; R],
-    factors: [&[f32]; R],
+    factors: &Factors<R>,
     rows: &[E],
     stride: usize,
     ahead: Option<[*const E; 2]>,
 ) -> [[S::F; 2]; R] {
-    let count = factors[0].len();
-    assert!(factors.iter().all(|row| row.len() == count) && (count - 1) * stride + 2 * S::LANES <= rows.len());
+    assert!((PAGE_TOKENS - 1) * stride + 2 * S::LANES <= rows.len());
     #[allow(clippy::needless_range_loop)] // It indexes every row of `factors`.
-    for i in 0..count {
-        for start in ahead.into_iter().flatten() {
-            prefetch(start.wrapping_add(i * stride).cast(), PAGE_TOKENS * size_of::<E>());
+    for i in 0..PAGE_TOKENS {
+        if let Some([first, second]) = ahead {
+            prefetch(first.wrapping_add(i * stride).cast(), PAGE_TOKENS * size_of::<E>());
+            prefetch(second.wrapping_add(i * stride).cast(), PAGE_TOKENS * size_of::<E>());
         }
         // SAFETY: the last row was checked above.
         let row =

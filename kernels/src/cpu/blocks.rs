@@ -1,48 +1,50 @@
 //! Pages and recurrent states in host memory.
 
+use crate::slabs::Slabs;
 use crate::{Arena, BlockId};
 
 pub(crate) struct Blocks {
-    arenas: Vec<Option<Arena>>,
-    vacant: Vec<BlockId>,
+    slabs: Slabs<Arena>,
     free_bytes: usize,
 }
 
 impl Blocks {
     pub fn new(budget_bytes: usize) -> Self {
-        Self { arenas: Vec::new(), vacant: Vec::new(), free_bytes: budget_bytes }
+        Self { slabs: Slabs::default(), free_bytes: budget_bytes }
     }
 
     pub fn allocate(&mut self, bytes: usize) -> Option<BlockId> {
-        let (left, arena) = (self.free_bytes.checked_sub(bytes)?, Arena::new(bytes).ok()?);
-        let block = self.vacant.pop().unwrap_or_else(|| {
-            self.arenas.push(None);
-            self.arenas.len() as BlockId - 1
-        });
-        (self.free_bytes, self.arenas[block as usize]) = (left, Some(arena));
+        let left = self.free_bytes.checked_sub(bytes)?;
+        let block = self.slabs.allocate(bytes, |bytes| Arena::new(bytes).ok())?;
+        self.free_bytes = left;
+        self.get_mut(block).fill(0);
         Some(block)
     }
 
     pub fn free(&mut self, block: BlockId) {
         self.free_bytes += self.get(block).len();
-        self.arenas[block as usize] = None;
-        self.vacant.push(block);
+        self.slabs.free(block);
     }
 
     pub fn copy(&mut self, from: BlockId, to: BlockId) {
-        let Ok([Some(from), Some(to)]) = self.arenas.get_disjoint_mut([from as usize, to as usize]) else {
-            panic!("a copy needs two allocated blocks");
-        };
-        to.copy_from_slice(from);
+        // In pieces that stay in the cache, because the two blocks may be in one slab.
+        let mut piece = [0; 16 << 10];
+        for start in (0..self.get(from).len()).step_by(piece.len()) {
+            let len = piece.len().min(self.get(from).len() - start);
+            piece[..len].copy_from_slice(&self.get(from)[start..][..len]);
+            self.get_mut(to)[start..][..len].copy_from_slice(&piece[..len]);
+        }
     }
 
     #[inline]
     pub fn get(&self, block: BlockId) -> &[u8] {
-        self.arenas[block as usize].as_ref().expect("the block is allocated")
+        let (slab, place) = self.slabs.get(block);
+        &slab[place]
     }
 
     pub fn get_mut(&mut self, block: BlockId) -> &mut [u8] {
-        self.arenas[block as usize].as_mut().expect("the block is allocated")
+        let (slab, place) = self.slabs.get_mut(block);
+        &mut slab[place]
     }
 
     pub fn state(&mut self, state: Option<BlockId>, offset: usize, floats: usize) -> &mut [f32] {

@@ -1,8 +1,9 @@
 //! Routing, and experts with their tokens grouped, so that each one's weights are read once.
 
 use super::math::silu;
-use super::matmul::{Product, multiply};
-use super::{Cpu, Rows};
+use super::matmul::{Input, Product, multiply};
+use super::pool::Disjoint;
+use super::{Cpu, Pool, Rows};
 use crate::{Expert, Routing};
 
 /// One of a token's experts.
@@ -11,6 +12,16 @@ use crate::{Expert, Routing};
 pub struct Choice {
     pub expert: u32,
     pub weight: f32,
+}
+
+/// With fewer, the threads work on each matrix together.
+const SHARES_PER_THREAD: usize = 8;
+
+/// An expert and some of its tokens, whose outputs are the rows from `first` on.
+struct Share<'a> {
+    expert: &'a Expert,
+    tokens: &'a [u32],
+    first: usize,
 }
 
 impl Cpu {
@@ -40,7 +51,7 @@ impl Cpu {
     }
 
     /// For each row of `x`, the weighted sum of those of its choices that `wanted` accepts.
-    pub fn mix_experts(&self, experts: &[Expert], x: &Rows, choices: &[Choice], wanted: impl Fn(u32) -> bool) -> Rows {
+    pub fn mix_experts(&self, experts: &[Expert], x: &Rows, choices: &[Choice], wanted: &dyn Fn(u32) -> bool) -> Rows {
         let used = choices.len() / x.rows();
         let mut order: Vec<usize> = (0..choices.len()).filter(|&at| wanted(choices[at].expert)).collect();
         order.sort_unstable_by_key(|&at| (choices[at].expert, at));
@@ -48,36 +59,31 @@ impl Cpu {
             return self.map_rows(x.rows(), x.width(), |_, sum| sum.fill(0.0));
         }
         let tokens: Vec<u32> = order.iter().map(|at| (at / used) as u32).collect();
-        let (mut groups, mut start) = (Vec::new(), 0);
+        let input = Input::new(self, x, &[&experts[0].gate, &experts[0].up]);
+        let (mut shares, mut first) = (Vec::new(), 0);
         for group in order.chunk_by(|&a, &b| choices[a].expert == choices[b].expert) {
-            groups.push((&experts[choices[group[0]].expert as usize], start..start + group.len()));
-            start += group.len();
-        }
-        let products = |which: usize, tokens| {
-            groups.iter().map(move |(expert, rows)| {
-                let tokens: &[u32] = tokens;
-                Product { matrix: expert.matrices()[which], tokens: &tokens[rows.clone()] }
-            })
-        };
-        for matrix in (0..3).flat_map(|which| groups.iter().map(move |(expert, _)| expert.matrices()[which])) {
-            matrix.bytes().read_ahead(matrix.span(0..matrix.rows()));
+            let expert = &experts[choices[group[0]].expert as usize];
+            expert.matrices().iter().for_each(|matrix| matrix.bytes().read_ahead(0..matrix.bytes().len()));
+            for tokens in
+                tokens[first..][..group.len()].chunks(group.len().div_ceil(group.len().div_ceil(input.most_tokens())))
+            {
+                shares.push(Share { expert, tokens, first });
+                first += tokens.len();
+            }
         }
 
-        let gates_then_ups = multiply(self, x, &products(0, &tokens).chain(products(1, &tokens)).collect::<Vec<_>>());
-        let (both, pairs) = (gates_then_ups.view(), order.len());
-        let hidden = self.map_rows(
-            pairs,
-            both.width,
-            #[inline(always)]
-            |pair, hidden| {
-                for ((hidden, gate), up) in hidden.iter_mut().zip(both.row(pair)).zip(both.row(pairs + pair)) {
-                    *hidden = silu(*gate) * up;
-                }
-            },
-        );
-        drop(gates_then_ups);
-        let own_rows: Vec<u32> = (0..pairs as u32).collect();
-        let outputs = multiply(self, &hidden, &products(2, &own_rows).collect::<Vec<_>>());
+        let mut outputs = Rows::new(order.len(), x.width());
+        if shares.len() < SHARES_PER_THREAD * self.pool.threads() {
+            self.run_experts(input, &shares, outputs.values_mut());
+        } else {
+            // One thread takes a share through all three matrices, so that what lies between them stays in its cache.
+            let (isa, layout, width, out) = (self.isa, self.layout, x.width(), Disjoint::new(outputs.values_mut()));
+            self.pool.run(shares.len(), &|task| {
+                // SAFETY: each share has its own rows.
+                let out = unsafe { out.part(shares[task].first * width, shares[task].tokens.len() * width) };
+                Cpu::new(isa, Pool::alone(), layout, 0).run_experts(input, &shares[task..=task], out);
+            });
+        }
 
         let (outputs, mut places) = (outputs.view(), vec![None; choices.len()]);
         order.iter().enumerate().for_each(|(pair, &at)| places[at] = Some(pair));
@@ -94,5 +100,33 @@ impl Cpu {
                 }
             },
         )
+    }
+
+    /// `out` has a row for each token of each share, in order.
+    fn run_experts<'a>(&self, input: Input, shares: &[Share<'a>], out: &mut [f32]) {
+        let (first, width) = (shares[0].first, shares[0].expert.gate.rows());
+        let pairs = shares.iter().map(|share| share.tokens.len()).sum();
+        let gates = shares.iter().map(|&Share { expert, tokens, .. }| Product { matrix: &expert.gate, tokens });
+        let ups = shares.iter().map(|&Share { expert, tokens, .. }| Product { matrix: &expert.up, tokens });
+        let mut both = Rows::new(2 * pairs, width);
+        multiply(self, input, &gates.chain(ups).collect::<Vec<_>>(), both.values_mut());
+        let both = both.view();
+        let hidden = self.map_rows(
+            pairs,
+            width,
+            #[inline(always)]
+            |pair, hidden| {
+                for ((hidden, gate), up) in hidden.iter_mut().zip(both.row(pair)).zip(both.row(pairs + pair)) {
+                    *hidden = silu(*gate) * up;
+                }
+            },
+        );
+        let rows = Vec::from_iter(0..pairs as u32);
+        let down = |share: &Share<'a>| Product {
+            matrix: &share.expert.down,
+            tokens: &rows[share.first - first..][..share.tokens.len()],
+        };
+        let downs: Vec<_> = shares.iter().map(down).collect();
+        multiply(self, Input::new(self, &hidden, &[downs[0].matrix]), &downs, out);
     }
 }

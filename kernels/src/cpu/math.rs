@@ -43,7 +43,7 @@ pub fn dot(a: &[f32], b: &[f32]) -> f32 {
 }
 
 #[inline(always)]
-pub fn total<const N: usize>(lanes: [f32; N]) -> f32 {
+fn total<const N: usize>(lanes: [f32; N]) -> f32 {
     reduce(lanes, |a, b| a + b)
 }
 
@@ -65,25 +65,12 @@ fn reduce<const N: usize>(mut lanes: [f32; N], join: impl Fn(f32, f32) -> f32) -
     lanes[0]
 }
 
-/// Asks for the cache lines of `bytes` bytes, which need not exist.
-#[inline(always)]
-pub fn prefetch(start: *const u8, bytes: usize) {
-    #[cfg(target_arch = "x86_64")]
-    for line in 0..bytes.div_ceil(64) {
-        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-        // SAFETY: every x86-64 has the instruction, and it never faults.
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(start.wrapping_add(64 * line).cast()) };
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = (start, bytes);
-}
-
 /// Covers `0..$count` with the largest register tiles that fit, running `$body` for each with its `$first` index and
 /// its size as the constant `$size`.
 macro_rules! tiles {
     ($count:expr, $largest:expr, |$first:ident, $size:ident| $body:expr) => {{
         let (count, mut $first) = ($count, 0);
-        tiles!(@each count, $largest, $first, $size, $body, 8 4 2 1);
+        tiles!(@each count, $largest, $first, $size, $body, 8 6 4 2 1);
     }};
     (@each $count:ident, $largest:expr, $first:ident, $size:ident, $body:expr, $($tile:literal)*) => {$(
         if const { $tile <= $largest } {

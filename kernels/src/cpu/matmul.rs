@@ -2,6 +2,7 @@
 //!
 //! An output is summed in the same order whatever else is in the batch, and however the work is split.
 
+use std::marker::PhantomData;
 use std::ops::Range;
 
 use super::pool::Disjoint;
@@ -32,12 +33,30 @@ pub(super) struct Task<'a> {
 }
 
 impl Task<'_> {
-    /// Where the products of `tokens[token]` with some of this task's rows go.
+    /// Where the products with some of this task's rows go.
     #[inline(always)]
-    pub fn out(&mut self, token: usize, rows: Range<usize>) -> &mut [f32] {
-        assert!(token < self.tokens.len() && self.rows.start <= rows.start && rows.end <= self.rows.end);
-        // SAFETY: no other task has this token and any of these rows.
-        unsafe { self.out.part((self.first_output + token) * self.matrix.rows() + rows.start, rows.len()) }
+    pub fn out(&mut self, rows: Range<usize>) -> Outputs<'_> {
+        assert!(self.rows.start <= rows.start && rows.start <= rows.end && rows.end <= self.rows.end);
+        let (tokens, stride) = (self.tokens.len(), self.matrix.rows());
+        let start = self.out.start_of(self.first_output * stride, tokens * stride).wrapping_add(rows.start);
+        Outputs { start, stride, tokens, len: rows.len(), borrow: PhantomData }
+    }
+}
+
+pub(super) struct Outputs<'a> {
+    start: *mut f32,
+    stride: usize,
+    tokens: usize,
+    len: usize,
+    borrow: PhantomData<&'a mut f32>,
+}
+
+impl Outputs<'_> {
+    #[inline(always)]
+    pub fn of(&mut self, token: usize) -> &mut [f32] {
+        assert!(token < self.tokens);
+        // SAFETY: these are in bounds, and no other task has this token and any of these rows.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(token * self.stride), self.len) }
     }
 }
 
@@ -53,38 +72,48 @@ impl Visitor for Task<'_> {
     }
 }
 
-/// The activations that one task works on should stay in the L2 cache.
-const ACTIVATION_BYTES: usize = 384 << 10;
-/// Tasks for each thread: enough to even out their ends, few enough that each streams a long run of weights.
-const TASKS_PER_THREAD: usize = 4;
-const LEAST_TASK_PRODUCTS: usize = 64 << 10;
+/// Rows as tasks read them. `groups` may be empty if no matrix is quantized.
+#[derive(Clone, Copy)]
+pub(super) struct Input<'a> {
+    floats: View<'a>,
+    groups: &'a [Int8Group],
+}
 
-/// The output has a row for each token of each product, in order. All matrices have one shape.
-pub(super) fn multiply(cpu: &Cpu, x: &Rows, products: &[Product]) -> Rows {
-    let (rows, cols) = (products[0].matrix.rows(), x.width());
+impl<'a> Input<'a> {
+    pub fn new(cpu: &Cpu, x: &'a Rows, readers: &[&Matrix]) -> Self {
+        let quantized = readers.iter().any(|matrix| !matrix.format().is_float());
+        Self { floats: x.view(), groups: if quantized { x.groups(cpu) } else { &[] } }
+    }
+
+    /// The most tokens for one task: their activations should stay in the L2 cache.
+    pub fn most_tokens(self) -> usize {
+        ((384 << 10) / (self.floats.width * if self.groups.is_empty() { 4 } else { 2 })).max(32).next_multiple_of(24)
+    }
+}
+
+/// Enough to even out the threads' ends.
+const TASKS_PER_THREAD: usize = 16;
+const LEAST_TASK_PRODUCTS: usize = 32 << 10;
+
+/// `y` has a row for each token of each product, in order. All matrices have one shape.
+pub(super) fn multiply(cpu: &Cpu, x: Input, products: &[Product], y: &mut [f32]) {
+    let (rows, cols) = (products[0].matrix.rows(), x.floats.width);
     assert!(products.iter().all(|product| (product.matrix.rows(), product.matrix.cols()) == (rows, cols)));
-    let quantized = products.iter().any(|product| !product.matrix.format().is_float());
-    let (floats, groups) = (x.view(), if quantized { x.groups(cpu) } else { &[] });
-
-    let most_tokens = (ACTIVATION_BYTES / (cols * if quantized { 2 } else { 4 })).max(32).next_multiple_of(8);
     let (mut blocks, mut outputs) = (Vec::with_capacity(products.len()), 0);
     for product in products {
-        for tokens in product.tokens.chunks(most_tokens) {
+        for tokens in product.tokens.chunks(x.most_tokens()) {
             blocks.push((product.matrix, tokens, outputs));
             outputs += tokens.len();
         }
     }
-    let worthwhile = (outputs * rows * cols).div_ceil(LEAST_TASK_PRODUCTS);
-    let wanted = (TASKS_PER_THREAD * cpu.pool.threads() * if outputs > 64 { 4 } else { 1 }).min(worthwhile);
-    let step = rows.div_ceil(wanted.div_ceil(blocks.len())).next_multiple_of(MAX_LANES);
-    let (pieces, isa) = (rows.div_ceil(step), cpu.isa);
-
-    let mut y = Rows::new(outputs, rows);
-    let out = &Disjoint::new(y.values_mut());
+    assert_eq!(y.len(), outputs * rows);
+    let wanted = (TASKS_PER_THREAD * cpu.pool.threads()).min((outputs * rows * cols).div_ceil(LEAST_TASK_PRODUCTS));
+    let unit = if x.groups.is_empty() { matmul_float::ROWS } else { MAX_LANES * outputs.div_ceil(blocks.len()).min(2) };
+    let step = rows.div_ceil(wanted.div_ceil(blocks.len())).next_multiple_of(unit);
+    let (pieces, isa, out, Input { floats, groups }) = (rows.div_ceil(step), cpu.isa, &Disjoint::new(y), x);
     cpu.pool.run(blocks.len() * pieces, &|task| {
         let ((matrix, tokens, first_output), first) = (blocks[task / pieces], task % pieces * step);
         let rows = first..rows.min(first + step);
         matrix.format().visit(Task { matrix, rows, tokens, floats, groups, isa, out, first_output });
     });
-    y
 }

@@ -1,11 +1,11 @@
 //! F32, F16 and BF16 weights times f32 activations.
 
-use super::math::{prefetch, tiles};
+use super::math::tiles;
 use super::matmul::Task;
-use crate::simd::{Element, Floats, Simd};
+use crate::simd::{Element, Floats, Simd, prefetch};
 
 /// Rows that are read together: enough sums to hide the latency of a multiply-add, even for one token.
-const ROWS: usize = 4;
+pub(super) const ROWS: usize = 4;
 
 pub(super) fn multiply<S: Simd, E: Element>(simd: S, task: &mut Task) {
     let matrix = task.matrix;
@@ -26,7 +26,7 @@ pub(super) fn multiply<S: Simd, E: Element>(simd: S, task: &mut Task) {
                         *x = task.floats.row(token as usize);
                     }
                     for (t, sums) in tile::<S, E, T>(simd, weights, x).iter().enumerate() {
-                        task.out(first + t, rows.clone()).copy_from_slice(&sums[..rows.len()]);
+                        task.out(rows.clone()).of(first + t).copy_from_slice(&sums[..rows.len()]);
                     }
                 });
             }

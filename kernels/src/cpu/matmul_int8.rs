@@ -3,41 +3,66 @@
 //! A single token is multiplied as the weights are unpacked. For more, a slice of the rows is unpacked into the L1
 //! cache once, and then multiplied with a register tile of tokens at a time.
 
-use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+use std::ops::Range;
 
-use super::math::{prefetch, tiles};
+use super::math::tiles;
 use super::matmul::Task;
 use super::rows::Int8Group;
-use crate::quant::block::{Block, CodeKind, GROUP, Group, NIBBLES, Panel, Sink};
-use crate::simd::{Floats, MAX_LANES, Simd, Words};
+use crate::quant::block::{Block, CodeKind, GROUP, Group, NIBBLES, Sink};
+use crate::quant::panel::{Panel, Source};
+use crate::simd::{Floats, MAX_LANES, Simd, Words, prefetch};
 
-/// Whole blocks of every format, and 12 KiB when unpacked.
+/// Whole blocks of every format, and 12 KiB for each panel when unpacked.
 const SLICE_GROUPS: usize = 16;
 
 pub(super) fn multiply<S: Simd, B: Block>(simd: S, task: &mut Task) {
-    let matrix = task.matrix;
-    let mut slice = (task.tokens.len() > 1).then(|| [Weights::zero(simd); SLICE_GROUPS]);
-    let mut padded = Vec::new();
-    for first in task.rows.clone().step_by(S::LANES) {
-        let rows = first..task.rows.end.min(first + S::LANES);
-        let mut panel = &matrix.bytes()[matrix.span(rows.clone())];
-        if rows.len() < S::LANES {
-            padded.extend_from_slice(panel);
-            padded.resize(matrix.span(0..S::LANES).len(), 0);
-            panel = &padded;
+    let (matrix, mut padded) = (task.matrix, Vec::new());
+    let (groups, end) = (matrix.cols() / GROUP, task.rows.end);
+    if let [token] = *task.tokens {
+        let x = &task.groups[token as usize * groups..][..groups];
+        for first in task.rows.clone().step_by(S::LANES) {
+            let (rows, mut sums) = (first..end.min(first + S::LANES), [0.0; MAX_LANES]);
+            multiply_one::<S, B>(simd, whole_panel::<S>(matrix, first, &mut padded), x, &mut sums);
+            task.out(rows.clone()).of(0).copy_from_slice(&sums[..rows.len()]);
         }
-        let groups = matrix.cols() / GROUP;
-        let Some(slice) = &mut slice else {
-            let x = &task.groups[task.tokens[0] as usize * groups..][..groups];
-            let sums = multiply_one::<S, B>(simd, panel, x);
-            task.out(0, rows.clone()).copy_from_slice(&sums[..rows.len()]);
-            continue;
-        };
+        return;
+    }
+    // With one instruction for a product, loading the tokens would be the limit, so two panels share each load.
+    if const { S::DOT } { multiply_many::<S, B, 2>(simd, task) } else { multiply_many::<S, B, 1>(simd, task) }
+}
+
+fn multiply_many<S: Simd, B: Block, const P: usize>(simd: S, task: &mut Task) {
+    let (matrix, mut padded, mut room) = (task.matrix, Vec::new(), [[MaybeUninit::uninit(); SLICE_GROUPS]; P]);
+    let groups = matrix.cols() / GROUP;
+    for first in task.rows.clone().step_by(P * S::LANES) {
+        let rows = first..task.rows.end.min(first + P * S::LANES);
         for start in (0..groups).step_by(SLICE_GROUPS) {
-            let slice = &mut slice[..SLICE_GROUPS.min(groups - start)];
-            unpack::<S, B>(simd, panel, start, slice);
-            multiply_slice::<S, B::Codes>(simd, task, slice, start, rows.clone());
+            let (part, mut panels) = (start..groups.min(start + SLICE_GROUPS), rows.clone().step_by(S::LANES));
+            // A lone last panel is taken twice, and the second result dropped.
+            let slices = room.each_mut().map(|room| {
+                unpack::<S, B>(
+                    simd,
+                    whole_panel::<S>(matrix, panels.next().unwrap_or(first), &mut padded),
+                    part.clone(),
+                    room,
+                )
+            });
+            multiply_slices::<S, B::Codes, P>(simd, task, slices, start, rows.clone());
         }
+    }
+}
+
+/// A matrix's last rows are filled up with zeros.
+#[inline]
+fn whole_panel<'a, S: Simd>(matrix: &'a crate::Matrix, first: usize, padded: &'a mut Vec<u8>) -> Source<'a> {
+    match matrix.panel(first, S::LANES) {
+        Source::Stored(rows) if first + S::LANES > matrix.rows() => {
+            rows.clone_into(padded);
+            padded.resize(matrix.span(0..S::LANES).len(), 0);
+            Source::Stored(padded)
+        }
+        whole => whole,
     }
 }
 
@@ -49,169 +74,191 @@ struct Weights<S: Simd> {
     offsets: [S::F; 2],
 }
 
-impl<S: Simd> Weights<S> {
-    fn zero(simd: S) -> Self {
-        Self { codes: [simd.words(0); 8], scales: [simd.floats(0.0); 2], offsets: [simd.floats(0.0); 2] }
-    }
-
-    /// Adds this group's products with `T` tokens to their sums.
-    #[inline(always)]
-    fn accumulate<C: CodeKind, const T: usize>(&self, simd: S, x: [&Int8Group; T], sums: &mut [S::F; T]) {
-        let words = 8 / C::SCALES;
-        for part in 0..C::SCALES {
-            let dots = dots::<S, C, T>(simd, &self.codes[part * words..][..words], x, part * words);
-            for t in 0..T {
-                let total = if C::SCALES == 1 { x[t].sum } else { x[t].half_sums[part] };
-                let offset = self.offsets[part].mul_add(simd.floats(total), sums[t]);
-                sums[t] = dots[t].to_floats().mul_add(self.scales[part] * simd.floats(x[t].scale), offset);
+/// Adds the products of `P` panels' groups with `T` tokens to their sums.
+#[inline(always)]
+fn accumulate<S: Simd, C: CodeKind, const P: usize, const T: usize>(
+    simd: S,
+    weights: [&Weights<S>; P],
+    x: [&Int8Group; T],
+    sums: &mut [[S::F; P]; T],
+) {
+    for part in 0..C::SCALES {
+        let dots = dots::<S, C, P, T>(simd, weights, x, part * 8 / C::SCALES);
+        for t in 0..T {
+            let total = simd.floats(if C::SCALES == 1 { x[t].sum } else { x[t].half_sums[part] });
+            for p in 0..P {
+                let offset = weights[p].offsets[part].mul_add(total, sums[t][p]);
+                sums[t][p] = dots[t][p].to_floats().mul_add(weights[p].scales[part] * simd.floats(x[t].scale), offset);
             }
         }
     }
 }
 
-/// The exact products of `codes` with each token's words from `first` on.
+/// The exact products of the words from `first` on that share a scale.
 #[inline(always)]
-fn dots<S: Simd, C: CodeKind, const T: usize>(simd: S, codes: &[S::U], x: [&Int8Group; T], first: usize) -> [S::U; T] {
-    let zero = simd.words(0);
-    let mut dots = [zero; T];
+fn dots<S: Simd, C: CodeKind, const P: usize, const T: usize>(
+    simd: S,
+    weights: [&Weights<S>; P],
+    x: [&Int8Group; T],
+    first: usize,
+) -> [[S::U; P]; T] {
+    let (zero, words) = (simd.words(0), 8 / C::SCALES);
+    let mut dots = [[zero; P]; T];
     if S::DOT {
-        for (j, &codes) in codes.iter().enumerate() {
+        for j in 0..words {
             for t in 0..T {
-                dots[t] = dots[t].dot(codes, simd.words(x[t].codes[first + j]));
+                for p in 0..P {
+                    dots[t][p] = dots[t][p].dot(weights[p].codes[first + j], simd.words(x[t].codes[first + j]));
+                }
             }
         }
         return dots;
     }
     // Without VNNI, products gather in 16 bits for as long as they cannot overflow. Whole bytes overflow at once, so
     // they go as two nibbles.
-    let run = if C::BITS == 8 { 8 } else { 1 << (7 - C::BITS) }.min(codes.len());
+    let run = if C::BITS == 8 { 8 } else { 1 << (7 - C::BITS) }.min(words);
+    assert!(P == 1);
     for t in 0..T {
-        for start in 0..codes.len() / run {
+        for start in 0..words / run {
             let (mut low, mut high) = (zero, zero);
             for j in 0..run {
-                let (codes, x) = (codes[start * run + j], simd.words(x[t].codes[first + start * run + j]));
+                let word = first + start * run + j;
+                let (codes, x) = (weights[0].codes[word], simd.words(x[t].codes[word]));
                 if C::BITS == 8 {
                     (low, high) = (low.dot_halves(codes & NIBBLES, x), high.dot_halves((codes >> 4) & NIBBLES, x));
                 } else {
                     low = low.dot_halves(codes, x);
                 }
             }
-            dots[t] = dots[t] + low.sum_halves(1);
+            dots[t][0] = dots[t][0] + low.sum_halves(1);
             if C::BITS == 8 {
-                dots[t] = dots[t] + high.sum_halves(16);
+                dots[t][0] = dots[t][0] + high.sum_halves(16);
             }
         }
     }
     dots
 }
 
-/// Turns groups into [`Weights`], and meanwhile prefetches as much of the next panel as each group uses of this one.
-struct Stream<S, B> {
-    simd: S,
-    ahead: *const u8,
-    block: PhantomData<B>,
+trait Consumer<S: Simd> {
+    fn take(&mut self, weights: Weights<S>);
 }
 
-impl<S: Simd, B: Block> Stream<S, B> {
-    const STEP: usize = S::LANES * B::BYTES * GROUP / B::WEIGHTS;
-
-    #[inline(always)]
-    fn new(simd: S, panel: &[u8], first_group: usize) -> Self {
-        Self { simd, ahead: panel.as_ptr_range().end.wrapping_add(first_group * Self::STEP), block: PhantomData }
+/// Gives `consumer` some groups of a panel, and returns it.
+#[inline(always)]
+fn feed<S: Simd, B: Block, C: Consumer<S>>(simd: S, source: Source, groups: Range<usize>, consumer: C) -> C {
+    struct Feed<S, C> {
+        simd: S,
+        zero: u8,
+        /// Stored rows are read across, so the next panel is prefetched from its start, a step for each group.
+        ahead: *const u8,
+        step: usize,
+        consumer: C,
     }
 
-    #[inline(always)]
-    fn next(&mut self, Group { codes, scales, mins }: Group<S>) -> Weights<S> {
-        prefetch(self.ahead, Self::STEP);
-        self.ahead = self.ahead.wrapping_add(Self::STEP);
-        let mut offsets = scales;
-        for (half, offset) in offsets.iter_mut().enumerate() {
-            *offset = match mins {
-                Some(mins) => mins[half] * self.simd.floats(-1.0),
-                None => *offset * self.simd.floats(-f32::from(B::ZERO)),
-            };
-        }
-        Weights { codes, scales, offsets }
-    }
-}
-
-fn multiply_one<S: Simd, B: Block>(simd: S, panel: &[u8], x: &[Int8Group]) -> [f32; MAX_LANES] {
-    struct Multiply<'a, S: Simd, B>(Stream<S, B>, std::slice::Iter<'a, Int8Group>, [S::F; 1]);
-
-    impl<S: Simd, B: Block> Sink<S> for Multiply<'_, S, B> {
+    impl<S: Simd, C: Consumer<S>> Sink<S> for Feed<S, C> {
         #[inline(always)]
-        fn take(&mut self, group: Group<S>) {
-            let Self(stream, x, sums) = self;
-            let x = x.next().expect("a row has as many groups as its input");
-            stream.next(group).accumulate::<B::Codes, 1>(stream.simd, [x], sums);
+        fn take(&mut self, Group { codes, scales, mins }: Group<S>) {
+            prefetch(self.ahead, self.step);
+            self.ahead = self.ahead.wrapping_add(self.step);
+            let (mut offsets, factor) = mins.map_or((scales, f32::from(self.zero)), |mins| (mins, 1.0));
+            for offset in &mut offsets {
+                *offset = *offset * self.simd.floats(-factor);
+            }
+            self.consumer.take(Weights { codes, scales, offsets });
         }
     }
 
-    simd.run(
-        #[inline(always)]
-        || {
-            let (mut sink, mut sums) =
-                (Multiply(Stream::<S, B>::new(simd, panel, 0), x.iter(), [simd.floats(0.0)]), [0.0; MAX_LANES]);
-            Panel::<S, B>::unpack(simd, panel, 0..x.len(), &mut sink);
-            sink.2[0].store(&mut sums);
-            sums
-        },
-    )
+    // Each arm is compiled for its own layout.
+    let mut sink = Feed { simd, zero: B::ZERO, ahead: std::ptr::null(), step: 0, consumer };
+    match source {
+        Source::Packed { band, row_bytes, panel } if S::LANES > 1 => {
+            Panel::<S, B>::unpack(simd, Source::Packed { band, row_bytes, panel }, groups, &mut sink);
+        }
+        Source::Packed { .. } => unreachable!("one lane has nothing to pack"),
+        Source::Stored(rows) => {
+            sink.step = S::LANES * B::BYTES * GROUP / B::WEIGHTS;
+            sink.ahead = rows.as_ptr_range().end.wrapping_add(groups.start * sink.step);
+            Panel::<S, B>::unpack(simd, Source::Stored(rows), groups, &mut sink);
+        }
+    }
+    sink.consumer
 }
 
-fn unpack<S: Simd, B: Block>(simd: S, panel: &[u8], start: usize, slice: &mut [Weights<S>]) {
-    struct Keep<'a, S: Simd, B>(Stream<S, B>, std::slice::IterMut<'a, Weights<S>>);
+fn multiply_one<S: Simd, B: Block>(simd: S, source: Source, x: &[Int8Group], out: &mut [f32; MAX_LANES]) {
+    struct Multiply<'a, S: Simd, C>(S, std::slice::Iter<'a, Int8Group>, [[S::F; 1]; 1], std::marker::PhantomData<C>);
 
-    impl<S: Simd, B: Block> Sink<S> for Keep<'_, S, B> {
+    impl<S: Simd, C: CodeKind> Consumer<S> for Multiply<'_, S, C> {
         #[inline(always)]
-        fn take(&mut self, group: Group<S>) {
-            *self.1.next().expect("the slice has room for its groups") = self.0.next(group);
+        fn take(&mut self, weights: Weights<S>) {
+            let x = self.1.next().expect("a row has as many groups as its input");
+            accumulate::<S, C, 1, 1>(self.0, [&weights], [x], &mut self.2);
         }
     }
 
     simd.run(
         #[inline(always)]
         || {
-            let groups = start..start + slice.len();
-            Panel::<S, B>::unpack(
-                simd,
-                panel,
-                groups,
-                &mut Keep(Stream::<S, B>::new(simd, panel, start), slice.iter_mut()),
-            );
+            let consumer = Multiply(simd, x.iter(), [[simd.floats(0.0)]], std::marker::PhantomData::<B::Codes>);
+            feed::<S, B, _>(simd, source, 0..x.len(), consumer).2[0][0].store(out);
         },
     );
 }
 
-/// Continues every token's sums with the groups from `start` on.
-fn multiply_slice<S: Simd, C: CodeKind>(
+impl<S: Simd> Consumer<S> for std::slice::IterMut<'_, MaybeUninit<Weights<S>>> {
+    #[inline(always)]
+    fn take(&mut self, weights: Weights<S>) {
+        self.next().expect("the slice has room for its groups").write(weights);
+    }
+}
+
+fn unpack<'a, S: Simd, B: Block>(
+    simd: S,
+    source: Source,
+    groups: Range<usize>,
+    room: &'a mut [MaybeUninit<Weights<S>>; SLICE_GROUPS],
+) -> &'a [Weights<S>] {
+    let left = simd.run(
+        #[inline(always)]
+        || feed::<S, B, _>(simd, source, groups, room.iter_mut()).len(),
+    );
+    // SAFETY: every place that the iterator gave out was written.
+    unsafe { room[..SLICE_GROUPS - left].assume_init_ref() }
+}
+
+/// Continues every token's sums with the groups from `start` on. Lanes beyond `rows` are dropped.
+fn multiply_slices<S: Simd, C: CodeKind, const P: usize>(
     simd: S,
     task: &mut Task,
-    slice: &[Weights<S>],
+    slices: [&[Weights<S>]; P],
     start: usize,
-    rows: std::ops::Range<usize>,
+    rows: Range<usize>,
 ) {
-    let groups = task.matrix.cols() / GROUP;
     simd.run(
         #[inline(always)]
-        || {
-            tiles!(task.tokens.len(), S::TILE, |first, T| {
-                let (mut inputs, mut sums) = ([&task.groups[..0]; T], [simd.floats(0.0); T]);
+        move || {
+            let (tokens, groups, row_groups, count) =
+                (task.tokens, task.groups, task.matrix.cols() / GROUP, slices[0].len());
+            let (last, mut out) = (&slices[P - 1][..count], task.out(rows));
+            tiles!(tokens.len(), if P == 2 { 6 } else { S::TILE }, |first, T| {
+                let (mut inputs, mut sums) = ([groups; T], [[simd.floats(0.0); P]; T]);
                 for t in 0..T {
-                    inputs[t] = &task.groups[task.tokens[first + t] as usize * groups + start..][..slice.len()];
-                    if start > 0 {
-                        sums[t] = simd.load_some(task.out(first + t, rows.clone()));
+                    inputs[t] = &groups[tokens[first + t] as usize * row_groups + start..][..count];
+                }
+                if start > 0 {
+                    for (t, sums) in sums.iter_mut().enumerate() {
+                        *sums = simd.load_some(out.of(first + t));
                     }
                 }
-                for (group, weights) in slice.iter().enumerate() {
-                    let mut x = [&inputs[0][group]; T];
+                for group in 0..count {
+                    let (mut weights, mut x) = ([&slices[0][group]; P], [&inputs[0][group]; T]);
+                    weights[P - 1] = &last[group];
                     for t in 0..T {
                         x[t] = &inputs[t][group];
                     }
-                    weights.accumulate::<C, T>(simd, x, &mut sums);
+                    accumulate::<S, C, P, T>(simd, weights, x, &mut sums);
                 }
                 for (t, sums) in sums.into_iter().enumerate() {
-                    simd.store_some(sums, task.out(first + t, rows.clone()));
+                    simd.store_some(sums, out.of(first + t));
                 }
             });
         },

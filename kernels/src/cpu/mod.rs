@@ -19,6 +19,7 @@ use std::cell::RefCell;
 use blocks::Blocks;
 pub use experts::Choice;
 use math::{dot, sigmoid, silu};
+use matmul::{Input, Product};
 pub use pool::Pool;
 pub use rows::Rows;
 
@@ -40,6 +41,10 @@ impl Cpu {
     /// Pages and states may take `budget_bytes` together.
     pub fn new(isa: Isa, pool: Pool, layout: Layout, budget_bytes: usize) -> Self {
         Self { isa, pool, layout, blocks: RefCell::new(Blocks::new(budget_bytes)), batch: RefCell::default() }
+    }
+
+    pub fn isa(&self) -> Isa {
+        self.isa
     }
 
     pub fn pool(&self) -> &Pool {
@@ -116,7 +121,9 @@ impl Device for Cpu {
     }
 
     fn linear(&self, matrix: &Matrix, x: &Rows) -> Rows {
-        matmul::multiply(self, x, &[matmul::Product { matrix, tokens: &Vec::from_iter(0..x.rows() as u32) }])
+        let (mut y, tokens) = (Rows::new(x.rows(), matrix.rows()), &Vec::from_iter(0..x.rows() as u32));
+        matmul::multiply(self, Input::new(self, x, &[matrix]), &[Product { matrix, tokens }], y.values_mut());
+        y
     }
 
     fn norm(&self, x: &Rows, weights: &Vec<f32>, size: usize, epsilon: f32) -> Rows {

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -14,21 +14,31 @@ const SPINS: usize = 512;
 /// Fewer values than this are done sooner than they are handed out.
 const VALUES_PER_TASK: usize = 16 << 10;
 
-struct Job<'a> {
-    tasks: usize,
-    work: &'a (dyn Fn(usize) + Sync),
+type Job<'a> = &'a (dyn Fn(usize) + Sync);
+
+/// The next task of a run in the low half, and its end in the high one. Each has a cache line to itself.
+#[derive(Default)]
+#[repr(align(128))]
+struct Run(AtomicU64);
+
+impl Run {
+    fn claim(&self) -> Option<usize> {
+        let next = |run: u64| ((run as u32) < (run >> 32) as u32).then_some(run + 1);
+        self.0.fetch_update(Acquire, Relaxed, next).ok().map(|run| run as u32 as usize)
+    }
 }
 
 #[derive(Default)]
 struct Board {
     job: AtomicPtr<Job<'static>>,
-    unclaimed: AtomicUsize,
+    jobs_posted: AtomicUsize,
+    runs: Vec<Run>,
     unfinished: AtomicUsize,
     closed: AtomicBool,
 }
 
-/// Threads claim tasks one by one, and a job waits only for its tasks, so a thread that the system has put aside
-/// delays nobody.
+/// Each thread works through a run of neighbouring tasks, so that what it prefetches is its own, and then helps with
+/// the others' runs. A job waits only for its tasks, so a thread that the system has put aside delays nobody.
 pub struct Pool {
     board: Arc<Board>,
     workers: Vec<JoinHandle<()>>,
@@ -39,12 +49,18 @@ pub struct Pool {
 impl Pool {
     /// The caller's thread counts as one.
     pub fn new(threads: usize) -> std::io::Result<Self> {
-        let mut pool = Self { board: Arc::default(), workers: Vec::new(), not_sync: PhantomData };
+        let board = Arc::new(Board { runs: (0..threads).map(|_| Run::default()).collect(), ..Board::default() });
+        let mut pool = Self { board, workers: Vec::new(), not_sync: PhantomData };
         for number in 1..threads {
-            let board = pool.board.clone();
-            pool.workers.push(thread::Builder::new().name(format!("compute-{number}")).spawn(move || board.serve())?);
+            let (board, thread) = (pool.board.clone(), thread::Builder::new().name(format!("compute-{number}")));
+            pool.workers.push(thread.spawn(move || board.serve(number))?);
         }
         Ok(pool)
+    }
+
+    /// Only the caller's thread.
+    pub(super) fn alone() -> Self {
+        Self { board: Arc::default(), workers: Vec::new(), not_sync: PhantomData }
     }
 
     pub fn threads(&self) -> usize {
@@ -55,12 +71,17 @@ impl Pool {
         if tasks < 2 || self.workers.is_empty() {
             return (0..tasks).for_each(work);
         }
-        let job = Job { tasks, work };
+        let (job, runs): (Job, _) = (work, &self.board.runs[..tasks.min(self.threads())]);
+        assert!(u32::try_from(tasks).is_ok());
         self.board.job.store((&raw const job).cast_mut().cast(), Relaxed);
         self.board.unfinished.store(tasks, Relaxed);
-        self.board.unclaimed.store(tasks, SeqCst);
+        for (number, run) in runs.iter().enumerate() {
+            let [start, end] = [number, number + 1].map(|number| (number * tasks / runs.len()) as u64);
+            run.0.store(end << 32 | start, Release);
+        }
+        self.board.jobs_posted.fetch_add(1, SeqCst);
         self.workers.iter().take(tasks - 1).for_each(|worker| worker.thread().unpark());
-        self.board.help();
+        self.board.help(0);
         while !spin_until(|| self.board.unfinished.load(Acquire) == 0) {}
     }
 
@@ -90,11 +111,12 @@ impl Drop for Pool {
 }
 
 impl Board {
-    fn serve(&self) {
-        let mut last_job = Instant::now();
+    fn serve(&self, number: usize) {
+        let (mut seen, mut last_job) = (0, Instant::now());
         while !self.closed.load(SeqCst) {
-            if spin_until(|| self.unclaimed.load(Relaxed) > 0) {
-                self.help();
+            if spin_until(|| self.jobs_posted.load(Relaxed) != seen) {
+                seen = self.jobs_posted.load(Acquire);
+                self.help(number);
                 last_job = Instant::now();
             } else if last_job.elapsed() > STAY_AWAKE {
                 thread::park();
@@ -103,14 +125,20 @@ impl Board {
         }
     }
 
-    fn help(&self) {
-        while let Ok(left) = self.unclaimed.fetch_update(Acquire, Relaxed, |left| left.checked_sub(1)) {
-            // SAFETY: `Pool::run` keeps the job alive until this claimed task is finished.
-            let job = unsafe { &*self.job.load(Relaxed) };
-            // Unwinding would free what other tasks still use, or leave the job waiting forever.
-            let task = std::panic::AssertUnwindSafe(|| (job.work)(job.tasks - left));
-            std::panic::catch_unwind(task).unwrap_or_else(|_| std::process::abort());
-            self.unfinished.fetch_sub(1, Release);
+    fn help(&self, number: usize) {
+        let (earlier, own_and_later) = self.runs.split_at(number);
+        for run in own_and_later.iter().chain(earlier) {
+            let mut done = 0;
+            while let Some(task) = run.claim() {
+                // SAFETY: `Pool::run` keeps the job alive until this claimed task is reported as finished.
+                let work = std::panic::AssertUnwindSafe(unsafe { *self.job.load(Relaxed) });
+                // Unwinding would free what other tasks still use, or leave the job waiting forever.
+                std::panic::catch_unwind(move || ({ work }.0)(task)).unwrap_or_else(|_| std::process::abort());
+                done += 1;
+            }
+            if done > 0 && self.unfinished.fetch_sub(done, Release) == done {
+                return;
+            }
         }
     }
 }
@@ -142,12 +170,17 @@ impl<'a, T> Disjoint<'a, T> {
         Self { start: values.as_mut_ptr(), len: values.len(), borrow: PhantomData }
     }
 
+    #[inline(always)]
+    pub fn start_of(&self, start: usize, len: usize) -> *mut T {
+        assert!(start <= self.len && len <= self.len - start);
+        self.start.wrapping_add(start)
+    }
+
     /// # Safety
     /// No other part that is in use may overlap this one.
     #[inline(always)]
     pub unsafe fn part(&self, start: usize, len: usize) -> &'a mut [T] {
-        assert!(start <= self.len && len <= self.len - start);
         // SAFETY: the part is in bounds, and the caller's alone.
-        unsafe { std::slice::from_raw_parts_mut(self.start.add(start), len) }
+        unsafe { std::slice::from_raw_parts_mut(self.start_of(start, len), len) }
     }
 }

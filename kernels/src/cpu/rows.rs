@@ -6,8 +6,9 @@ use std::thread::LocalKey;
 use bytemuck::{Pod, Zeroable};
 
 use super::Cpu;
+use super::math::ROUNDER;
 use crate::quant::block::GROUP;
-use crate::simd::vectorized;
+use crate::simd::{Floats, Simd, with_simd};
 
 type Spare<T> = LocalKey<RefCell<Vec<Vec<T>>>>;
 
@@ -65,12 +66,14 @@ impl Rows {
         let groups = self.groups.get_or_init(|| {
             let mut groups = reuse(&SPARE_GROUPS, values.len());
             cpu.pool.pieces(&mut groups[..values.len()], 256, |piece, groups| {
-                vectorized!(
-                    isa,
-                    for (group, values) in groups.iter_mut().zip(&values[piece * 256..]) {
-                        *group = Int8Group::new(values);
+                with_simd!(isa, |simd| simd.run(
+                    #[inline(always)]
+                    || {
+                        for (group, values) in groups.iter_mut().zip(&values[piece * 256..]) {
+                            group.set(simd, values);
+                        }
                     }
-                );
+                ));
             });
             groups
         });
@@ -117,7 +120,7 @@ pub(super) struct Int8Group {
 
 impl Int8Group {
     #[inline(always)]
-    fn new(values: &[f32; GROUP]) -> Self {
+    fn set<S: Simd>(&mut self, simd: S, values: &[f32; GROUP]) {
         // Comparing bits vectorizes, and lets a NaN through.
         let mut largest = 0;
         for value in values {
@@ -125,16 +128,16 @@ impl Int8Group {
         }
         let scale = f32::from_bits(largest) / 127.0;
         let inverse = if scale > f32::MIN_POSITIVE { scale.recip() } else { 0.0 };
-        let (mut codes, mut sums) = ([0i8; GROUP], [0i32; 2]);
-        for (code, value) in codes.iter_mut().zip(values) {
-            *code = (value * inverse + super::math::ROUNDER).to_bits() as i8;
-        }
-        for (sum, codes) in sums.iter_mut().zip(codes.as_chunks::<16>().0) {
-            for &code in codes {
-                *sum += i32::from(code);
+        let (rounder, codes) = (simd.floats(ROUNDER), bytemuck::cast_slice_mut::<_, i8>(&mut self.codes));
+        for (half, half_sum) in self.half_sums.iter_mut().enumerate() {
+            let mut sums = simd.floats(0.0);
+            for start in (16 * half..16 * half + 16).step_by(S::LANES) {
+                let rounded = simd.load_some::<1>(&values[start..])[0] * simd.floats(inverse) + rounder - rounder;
+                rounded.store_bytes(&mut codes[start..]);
+                sums = sums + rounded;
             }
+            *half_sum = scale * sums.sum();
         }
-        let half_sums = [scale * sums[0] as f32, scale * sums[1] as f32];
-        Self { codes: bytemuck::cast(codes), scale, sum: scale * (sums[0] + sums[1]) as f32, half_sums }
+        (self.scale, self.sum) = (scale, self.half_sums[0] + self.half_sums[1]);
     }
 }

@@ -1,104 +1,60 @@
-//! Pages and states in VRAM, taken from the card a slab at a time. Snapshots stay in host memory.
+//! Pages and states in VRAM. Snapshots stay in host memory.
 
 use super::Cuda;
 use super::driver::{Address, Gpu, Memory};
+use crate::slabs::slab_bytes;
 use crate::{BlockId, BlockKind, Device};
 
-const SLAB_BYTES: usize = 16 << 20;
+/// Marks the number of one of the CPU's blocks.
+const ON_HOST: BlockId = 1 << 31;
 
-struct Slab {
-    memory: Memory,
-    block_bytes: usize,
-    vacant: Vec<Address>,
-}
-
-#[derive(Clone, Copy)]
-enum Place {
-    Vram { address: Address, bytes: usize },
-    Host(BlockId),
-}
-
-#[derive(Default)]
-pub(super) struct Blocks {
-    slabs: Vec<Slab>,
-    places: Vec<Place>,
-    vacant: Vec<BlockId>,
-}
-
-impl Blocks {
-    pub fn address(&self, block: BlockId) -> Address {
-        match self.places[block as usize] {
-            Place::Vram { address, .. } => address,
-            Place::Host(_) => panic!("a snapshot is not computed with"),
-        }
-    }
+fn on_host(block: BlockId) -> Option<BlockId> {
+    block.checked_sub(ON_HOST)
 }
 
 impl Cuda {
     /// The VRAM that pages and states hold.
     pub fn block_bytes(&self) -> usize {
-        self.blocks.borrow().slabs.iter().map(|slab| Gpu::footprint(slab.memory.bytes)).sum()
+        self.blocks.borrow().memories().map(|slab| Gpu::footprint(slab.bytes)).sum()
     }
 
     /// The VRAM that this many blocks of this size take.
     pub fn slab_bytes(blocks: usize, block_bytes: usize) -> usize {
-        let per_slab = (SLAB_BYTES / block_bytes.max(1)).max(1);
-        blocks.div_ceil(per_slab) * Gpu::footprint(per_slab * block_bytes)
+        (blocks * block_bytes).div_ceil(slab_bytes(block_bytes).max(1)) * Gpu::footprint(slab_bytes(block_bytes))
+    }
+
+    pub(super) fn address(&self, block: BlockId) -> Address {
+        let blocks = self.blocks.borrow();
+        let (slab, place) = blocks.get(block);
+        slab.address + place.start as Address
     }
 
     pub(super) fn allocate_block(&self, kind: BlockKind) -> Option<BlockId> {
-        let place = match kind {
-            BlockKind::Snapshot => Place::Host(self.cpu.allocate(kind)?),
-            BlockKind::Page | BlockKind::State => self.place_in_vram(self.layout.bytes(kind))?,
-        };
-        let mut blocks = self.blocks.borrow_mut();
-        let block = blocks.vacant.pop().unwrap_or_else(|| {
-            blocks.places.push(place);
-            blocks.places.len() as BlockId - 1
-        });
-        blocks.places[block as usize] = place;
+        if kind == BlockKind::Snapshot {
+            return self.cpu.allocate(kind).map(|block| block + ON_HOST);
+        }
+        let (bytes, room) = (self.layout.bytes(kind), self.most_block_bytes.saturating_sub(self.block_bytes()));
+        let obtain = |bytes| (Gpu::footprint(bytes) <= room).then(|| Memory::new(&self.gpu, bytes)).flatten();
+        let block = self.blocks.borrow_mut().allocate(bytes, obtain)?;
+        self.queue.copy(self.address(block), 0, bytes);
         Some(block)
     }
 
-    fn place_in_vram(&self, bytes: usize) -> Option<Place> {
-        let fits = |slab: &Slab| slab.block_bytes == bytes && !slab.vacant.is_empty();
-        if !self.blocks.borrow().slabs.iter().any(fits) {
-            (self.block_bytes() + Self::slab_bytes(1, bytes) <= self.most_block_bytes).then_some(())?;
-            let memory = Memory::new(&self.gpu, (SLAB_BYTES / bytes).max(1) * bytes)?;
-            let vacant = (0..memory.bytes).step_by(bytes).rev().map(|at| memory.address + at as Address).collect();
-            self.blocks.borrow_mut().slabs.push(Slab { memory, block_bytes: bytes, vacant });
-        }
-        let address = self.blocks.borrow_mut().slabs.iter_mut().find(|slab| fits(slab))?.vacant.pop()?;
-        self.queue.copy(address, 0, bytes);
-        Some(Place::Vram { address, bytes })
-    }
-
     pub(super) fn free_block(&self, block: BlockId) {
-        let mut blocks = self.blocks.borrow_mut();
-        blocks.vacant.push(block);
-        let address = match blocks.places[block as usize] {
-            Place::Host(block) => return self.cpu.free(block),
-            Place::Vram { address, .. } => address,
-        };
-        let holds = |slab: &Slab| address.wrapping_sub(slab.memory.address) < slab.memory.bytes as Address;
-        let index = blocks.slabs.iter().position(holds).expect("a block lies in a slab");
-        let slab = &mut blocks.slabs[index];
-        slab.vacant.push(address);
-        if slab.vacant.len() * slab.block_bytes == slab.memory.bytes {
+        if let Some(block) = on_host(block) {
+            self.cpu.free(block);
+        } else if let Some(_slab) = self.blocks.borrow_mut().free(block) {
             self.queue.synchronize(None);
-            blocks.slabs.remove(index);
         }
     }
 
     pub(super) fn copy_block(&self, from: BlockId, to: BlockId) {
-        let (places, mut host) = (&self.blocks.borrow().places, self.cpu.blocks.borrow_mut());
-        match (places[from as usize], places[to as usize]) {
-            (Place::Vram { address: from, bytes }, Place::Vram { address, .. }) => {
-                self.queue.copy(address, from, bytes)
-            }
-            (Place::Vram { address, .. }, Place::Host(to)) => self.queue.flush().download(address, host.get_mut(to)),
-            (Place::Host(from), Place::Vram { address, .. }) => self.queue.flush().upload(address, host.get(from)),
-            (Place::Host(from), Place::Host(to)) => host.copy(from, to),
+        let mut host = self.cpu.blocks.borrow_mut();
+        match (on_host(from), on_host(to)) {
+            (None, None) => self.queue.copy(self.address(to), self.address(from), self.blocks.borrow().get(to).1.len()),
+            (None, Some(to)) => self.queue.flush().download(self.address(from), host.get_mut(to)),
+            (Some(from), None) => self.queue.flush().upload(self.address(to), host.get(from)),
+            (Some(from), Some(to)) => host.copy(from, to),
         }
     }
 }

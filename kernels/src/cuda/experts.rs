@@ -137,7 +137,7 @@ impl Experts {
             let (mut x, values) = (Rows::new(sum.rows, sum.width), sum.rows * sum.width);
             x.values_mut().copy_from_slice(&self.inputs.values()[..values]);
             let missing = |expert| !self.residence.holds(layer, expert as usize);
-            let sums = cuda.cpu.mix_experts(&self.residence.layers[layer], &x, self.choices(layer, sum.rows), missing);
+            let sums = cuda.cpu.mix_experts(&self.residence.layers[layer], &x, self.choices(layer, sum.rows), &missing);
             self.sums.values_mut()[..values].copy_from_slice(sums.values());
         }
         let (from_cpu, table) = (if needs_cpu { self.sums.address() } else { 0 }, self.residence.table(layer, 0));

@@ -51,18 +51,22 @@ pub(super) fn fits_matvec(format: Format, cols: usize) -> bool {
     format.is_float() || cols / 32 * GROUP_BYTES <= SHARED_BYTES
 }
 
-/// The format's codebook as formats.cuh reads it: points of eight have their digits in the weights' order.
+/// The format's codebook as formats.cuh reads it: four levels as bytes, or eight digits as nibbles.
 pub(super) fn grid(format: Format) -> Vec<u32> {
-    let digits: &[u32] = match format {
-        Format::IQ3_S => return grids::IQ3_S.into(),
-        Format::IQ3_XXS => return grids::IQ3_XXS.into(),
-        Format::IQ2_S => &grids::IQ2_S,
-        Format::IQ2_XS => &grids::IQ2_XS,
-        Format::IQ2_XXS => &grids::IQ2_XXS,
-        Format::IQ1_S | Format::IQ1_M => &grids::IQ1,
-        _ => &[],
+    let (points, levels): (&[u16], _) = match format {
+        Format::IQ3_S => (&grids::IQ3_S.0, Some(grids::IQ3_S_LEVELS)),
+        Format::IQ3_XXS => (&grids::IQ3_XXS.0, Some(grids::IQ3_XXS_LEVELS)),
+        Format::IQ2_S => (&grids::IQ2_S.0, None),
+        Format::IQ2_XS => (&grids::IQ2_XS.0, None),
+        Format::IQ2_XXS => (&grids::IQ2_XXS.0, None),
+        Format::IQ1_S | Format::IQ1_M => (&grids::IQ1.0, None),
+        _ => (&[], None),
     };
-    digits.iter().map(|point| (0..8).map(|i| (point >> (i % 4 * 8 + i / 4 * 4) & 15) << (4 * i)).sum()).collect()
+    let word = |point: &u16| match levels {
+        Some(levels) => u32::from_le_bytes([0, 1, 2, 3].map(|i| levels[usize::from(point >> grids::shift(i) & 7)])),
+        None => (0..8).map(|i| u32::from(point >> grids::shift(i) & 3) << (4 * i)).sum(),
+    };
+    points.iter().map(word).collect()
 }
 
 impl Cuda {

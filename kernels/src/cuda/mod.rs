@@ -28,6 +28,7 @@ use transfer::Pass;
 pub use workspace::Buffer;
 
 use crate::cpu::Cpu;
+use crate::slabs::Slabs;
 use crate::{
     Activation, Batch, BlockId, BlockKind, Convolution, DeltaRule, Device, DeviceError, Fill, Format, Layout, Matrix,
     PAGE_TOKENS, Rotation,
@@ -63,7 +64,7 @@ pub struct Cuda {
     workspace: Rc<workspace::Workspace>,
     own_memory: Memory,
     borrowed_memory: RefCell<Option<Memory>>,
-    blocks: RefCell<blocks::Blocks>,
+    blocks: RefCell<Slabs<Memory>>,
     most_block_bytes: usize,
     staging: RefCell<transfer::Staging>,
     pass: RefCell<Option<Pass>>,
@@ -189,6 +190,7 @@ impl Device for Cuda {
     type Selection = Buffer;
 
     fn matrix(&self, matrix: Matrix) -> Result<Weights, DeviceError> {
+        assert!(!matrix.is_packed());
         self.load_kernels(matrix.format())?;
         Ok(Weights {
             address: self.store(matrix.bytes())?,

@@ -51,6 +51,7 @@ impl Residence {
         let (gpu, count) = (&cuda.gpu, layers.first().map_or(0, Vec::len));
         assert!(layers.iter().all(|layer| layer.len() == count));
         for matrix in layers.iter().flat_map(|layer| layer[0].matrices()) {
+            assert!(!matrix.is_packed());
             cuda.load_kernels(matrix.format())?;
         }
         let addresses = vec![0; layers.len() * 3 * count];

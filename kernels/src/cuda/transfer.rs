@@ -65,14 +65,14 @@ impl Cuda {
         self.send(&memory, |words: &mut [u32]| {
             let (words, numbers) = words.split_at_mut(2 * addresses);
             let (rows, table) = words.split_at_mut(batch.rows() * size_of::<Row>() / 4);
-            let (rows, blocks) = (bytemuck::cast_slice_mut::<_, Row>(rows), self.blocks.borrow());
+            let rows = bytemuck::cast_slice_mut::<_, Row>(rows);
             for (address, &page) in bytemuck::cast_slice_mut::<_, Address>(table).iter_mut().zip(&batch.pages) {
-                *address = blocks.address(page);
+                *address = self.address(page);
             }
             for (run, row) in batch.runs.iter().flat_map(|run| run.rows.clone().map(move |row| (run, row))) {
                 rows[row] = Row {
                     pages: pages + 8 * run.pages.start as Address,
-                    state: run.state.map_or(0, |state| blocks.address(state)),
+                    state: run.state.map_or(0, |state| self.address(state)),
                     position: run.position_of(row) as u32,
                     first: run.rows.start as u32,
                     end: run.rows.end as u32,

@@ -3,10 +3,8 @@
 //! Each vector lane holds one matrix row, so a format describes its block as if for a single row, in shifts and
 //! masks on 32-bit words. That one description is the decoder and, on 8 or 16 lanes, the heart of the fast kernels.
 
-use std::marker::PhantomData;
-use std::ops::Range;
-
-use crate::simd::{Simd, Words};
+use super::panel::Panel;
+use crate::simd::Simd;
 
 /// Weights per [`Group`], and activations per scale.
 pub(crate) const GROUP: usize = 32;
@@ -58,6 +56,8 @@ impl<const BITS: usize, const SCALES: usize> CodeKind for Codes<BITS, SCALES> {
 pub(crate) trait Block: Sized {
     const WEIGHTS: usize;
     const BYTES: usize;
+    /// Where the f16 scale is: first or last.
+    const SCALE_AT: usize = 0;
     /// The code that stands for 0. A format with mins has none, and says 0.
     const ZERO: u8;
     type Codes: CodeKind;
@@ -66,61 +66,7 @@ pub(crate) trait Block: Sized {
     fn unpack<S: Simd>(block: Panel<S, Self>, sink: &mut impl Sink<S>);
 }
 
-/// One block in each of `S::LANES` rows. Offsets count bytes from the block's start.
-pub(crate) struct Panel<S, B> {
-    pub simd: S,
-    start: *const u8,
-    stride: usize,
-    block: PhantomData<B>,
-}
-
-impl<S: Simd, B: Block> Panel<S, B> {
-    /// Unpacks some groups, which must be whole blocks, of `S::LANES` rows.
-    #[inline(always)]
-    pub fn unpack(simd: S, rows: &[u8], groups: Range<usize>, sink: &mut impl Sink<S>) {
-        let stride = rows.len() / S::LANES;
-        let blocks = groups.start * GROUP / B::WEIGHTS..groups.end * GROUP / B::WEIGHTS;
-        assert!(blocks.end <= stride / B::BYTES && (S::LANES == 1 || i32::try_from(rows.len()).is_ok()));
-        for block in blocks {
-            B::unpack(Self { simd, start: rows[block * B::BYTES..].as_ptr(), stride, block: PhantomData }, sink);
-        }
-    }
-
-    #[inline(always)]
-    pub fn word(&self, offset: usize) -> S::U {
-        assert!(offset + 4 <= B::BYTES);
-        // SAFETY: the bytes are inside the block, and `unpack` made sure that each row has it.
-        unsafe { self.simd.word(self.start.add(offset), self.stride) }
-    }
-
-    #[inline(always)]
-    pub fn quad(&self, offset: usize) -> [S::U; 4] {
-        assert!(offset + 16 <= B::BYTES);
-        // SAFETY: as in `word`.
-        unsafe { self.simd.quad(self.start.add(offset), self.stride) }
-    }
-
-    #[inline(always)]
-    pub fn octet(&self, offset: usize) -> [S::U; 8] {
-        let ([a, b, c, d], [e, f, g, h]) = (self.quad(offset), self.quad(offset + 16));
-        [a, b, c, d, e, f, g, h]
-    }
-
-    /// 16 bytes that hold weights 0 to 15 in their low nibbles, and 16 to 31 in their high ones.
-    #[inline(always)]
-    pub fn nibbles(&self, offset: usize) -> [S::U; 8] {
-        let bytes = self.quad(offset);
-        eight!(|j| (bytes[j % 4] >> (j / 4 * 4)) & NIBBLES)
-    }
-
-    /// The f16 that most blocks begin with.
-    #[inline(always)]
-    pub fn scale(&self) -> S::F {
-        self.word(0).half()
-    }
-}
-
-/// The masks with which [`Words::select`] reads a spread byte's bits, for the first and the last four of 8 weights.
+/// The masks with which `Words::select` reads a spread byte's bits, for the first and the last four of 8 weights.
 pub(crate) const BIT_OF_WEIGHT: [u32; 2] = [0x0804_0201, 0x8040_2010];
 
 /// `std::array::from_fn` without a closure, which might not be inlined.
@@ -137,9 +83,18 @@ macro_rules! eight {
 }
 pub(crate) use eight;
 
+/// A loop that is sure to be unrolled, so that the shifts and indices in it are constants.
+macro_rules! unrolled {
+    ($j:ident in [$($index:literal),*] $body:block) => {$({
+        let $j: usize = $index;
+        $body
+    })*};
+}
+pub(crate) use unrolled;
+
 /// Implements [`Block`]: `Name: weights in bytes, zero code, codes => |block, sink| body`.
 macro_rules! block {
-    ($(#[$doc:meta])* $name:ident: $weights:literal in $bytes:literal, zero $zero:literal, $codes:ty =>
+    ($(#[$doc:meta])* $name:ident: $weights:literal in $bytes:literal, $(scale at $at:literal,)? zero $zero:literal, $codes:ty =>
         |$block:ident, $sink:ident| $body:block) => {
         $(#[$doc])*
         pub(crate) struct $name;
@@ -147,6 +102,7 @@ macro_rules! block {
         impl Block for $name {
             const WEIGHTS: usize = $weights;
             const BYTES: usize = $bytes;
+            $(const SCALE_AT: usize = $at;)?
             const ZERO: u8 = $zero;
             type Codes = $codes;
 

@@ -1,25 +1,27 @@
 //! Formats of 256 weights that pick each 4 or 8 from a grid.
+//!
+//! Points are looked up two at a time, by an index in each half of a word.
 
-use super::block::{BIT_OF_WEIGHT, Block, Codes, NIBBLES, ONES, Panel, Sink, block, eight};
-use super::grids;
-use crate::simd::{Simd, Words};
+use super::block::{BIT_OF_WEIGHT, Block, Codes, NIBBLES, ONES, Sink, block, eight, unrolled};
+use super::grids::{self, IQ2_LEVELS, IQ3_S_LEVELS, IQ3_XXS_LEVELS};
+use super::panel::Panel;
+use crate::simd::{Simd, Table, Words};
 
-const IQ2_LEVELS: [u8; 16] = [8, 25, 43, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+const EVEN_BYTES: u32 = 0x00ff_00ff;
 
 block! {
     /// f16 scale, 64 low index bytes, 64 ninth bits, 256 signs, eight 4-bit scales.
     Iq3S: 256 in 110, zero 16, Codes<5, 1> => |block, sink| {
-        let (scale, high, signs, scales) = (block.scale(), block.quad(66), block.octet(74), block.word(106));
+        let (scale, high, signs, [.., scales]) = (block.scale(), block.quad(66), block.octet(74), block.quad(94));
         for pair in 0..4 {
             let low = block.quad(2 + 16 * pair);
-            for half in 0..2 {
-                let group = 2 * pair + half;
-                let ninths = high[group / 4].byte(group % 4);
-                let sizes = eight!(|j| {
-                    (low[2 * half + j / 4].byte(j % 4) | ((ninths << (8 - j)) & 256)).gather(&grids::IQ3_S)
-                });
-                sink.scaled(signed(&block, sizes, signs[group]), scale * odd(block.simd, (scales >> (4 * group)) & 15));
-            }
+            unrolled!(half in [0, 1] {
+                let (group, ninths) = (2 * pair + half, high[pair / 2].byte(pair % 2 * 2 + half));
+                let [a, b, c, d] = points(low[2 * half], ninths, 1, &grids::IQ3_S);
+                let [e, f, g, h] = points(low[2 * half + 1], ninths >> 4, 1, &grids::IQ3_S);
+                let codes = iq3_codes(&block, [a, b, c, d, e, f, g, h], signs[group], IQ3_S_LEVELS);
+                sink.scaled(codes, scale * odd(block.simd, (scales >> (4 * group)) & 15));
+            });
         }
     }
 }
@@ -30,11 +32,13 @@ block! {
         let (scale, tails) = (block.scale() * block.simd.floats(0.25), block.octet(66));
         for pair in 0..4 {
             let indices = block.quad(2 + 16 * pair);
-            for half in 0..2 {
+            unrolled!(half in [0, 1] {
                 let tail = tails[2 * pair + half];
-                let sizes = eight!(|j| indices[2 * half + j / 4].byte(j % 4).gather(&grids::IQ3_XXS));
-                sink.scaled(signed(&block, sizes, packed_signs(tail)), scale * odd(block.simd, tail >> 28));
-            }
+                let [a, b, c, d] = points(indices[2 * half], tail, 0, &grids::IQ3_XXS);
+                let [e, f, g, h] = points(indices[2 * half + 1], tail, 0, &grids::IQ3_XXS);
+                let codes = iq3_codes(&block, [a, b, c, d, e, f, g, h], packed_signs(tail), IQ3_XXS_LEVELS);
+                sink.scaled(codes, scale * odd(block.simd, tail >> 28));
+            });
         }
     }
 }
@@ -45,11 +49,11 @@ block! {
         let scale = block.scale() * block.simd.floats(0.125);
         for pair in 0..4 {
             let words = block.quad(2 + 16 * pair);
-            for half in 0..2 {
+            unrolled!(half in [0, 1] {
                 let (low, tail) = (words[2 * half], words[2 * half + 1]);
-                let sizes = iq2_sizes([low.byte(0), low.byte(1), low.byte(2), low.byte(3)], &grids::IQ2_XXS);
-                sink.scaled(signed(&block, sizes, packed_signs(tail)), scale * odd(block.simd, tail >> 28));
-            }
+                let codes = iq2_codes(&block, points(low, tail, 0, &grids::IQ2_XXS), packed_signs(tail));
+                sink.scaled(codes, scale * odd(block.simd, tail >> 28));
+            });
         }
     }
 }
@@ -60,13 +64,13 @@ block! {
         let (scale, [_, _, scales @ ..]) = (block.scale() * block.simd.floats(0.125), block.quad(58));
         for pair in 0..4 {
             let words = block.quad(2 + 16 * pair);
-            for half in 0..2 {
+            unrolled!(half in [0, 1] {
                 let (group, a, b) = (2 * pair + half, words[2 * half], words[2 * half + 1]);
-                let sizes = iq2_sizes([a, a >> 16, b, b >> 16], &grids::IQ2_XS);
+                let ([p, q], [r, s]) = (two_points(a, &grids::IQ2_XS), two_points(b, &grids::IQ2_XS));
                 let signs = ((a >> 9) & 0x7f) | ((a >> 25) << 8) | ((b << 7) & 0x7f_0000) | ((b >> 25) << 24);
                 let scales = nibble_scales(block.simd, scale, scales[group / 4].byte(group % 4));
-                sink.scaled_by_16(signed(&block, sizes, with_parity(signs)), scales);
-            }
+                sink.scaled_by_16(iq2_codes(&block, [p, q, r, s], with_parity(signs)), scales);
+            });
         }
     }
 }
@@ -77,13 +81,9 @@ block! {
         let scale = block.scale() * block.simd.floats(0.125);
         let (low, signs, tail) = (block.octet(2), block.octet(34), block.quad(66));
         for group in 0..8 {
-            let high = tail[group / 4].byte(group % 4);
-            let mut indices = [high; 4];
-            for (i, index) in indices.iter_mut().enumerate() {
-                *index = low[group].byte(i) | ((high >> (2 * i)) << 8);
-            }
+            let points = points(low[group], tail[group / 4].byte(group % 4), 2, &grids::IQ2_S);
             let scales = nibble_scales(block.simd, scale, tail[2 + group / 4].byte(group % 4));
-            sink.scaled_by_16(signed(&block, iq2_sizes(indices, &grids::IQ2_S), signs[group]), scales);
+            sink.scaled_by_16(iq2_codes(&block, points, signs[group]), scales);
         }
     }
 }
@@ -94,10 +94,7 @@ block! {
         let (scale, low, tails) = (block.scale() * block.simd.floats(0.125), block.octet(2), block.quad(34));
         for group in 0..8 {
             let tail = tails[group / 2] >> (group % 2 * 16);
-            let mut codes = [tail; 8];
-            for (i, codes) in codes.as_chunks_mut().0.iter_mut().enumerate() {
-                *codes = iq1_codes(block.simd, low[group].byte(i) | ((tail >> (3 * i)) << 8), tail >> 15);
-            }
+            let codes = iq1_codes(block.simd, points(low[group], tail, 3, &grids::IQ1), [tail >> 15; 4]);
             sink.scaled(codes, scale * odd(block.simd, (tail >> 12) & 7));
         }
     }
@@ -111,11 +108,9 @@ block! {
         let scale = ((a >> 12) & 0xf) | ((a >> 24) & 0xf0) | ((b >> 4) & 0xf00) | ((b >> 16) & 0xf000);
         let scale = scale.half() * block.simd.floats(0.125);
         for group in 0..8 {
-            let mut codes = [a; 8];
-            for (i, codes) in codes.as_chunks_mut().0.iter_mut().enumerate() {
-                let nibble = high[group / 2] >> (group % 2 * 16 + 4 * i);
-                *codes = iq1_codes(block.simd, low[group].byte(i) | (nibble << 8), nibble >> 3);
-            }
+            let high = high[group / 2] >> (group % 2 * 16);
+            let downs = [high >> 3, high >> 7, high >> 11, high >> 15];
+            let codes = iq1_codes(block.simd, points(low[group], high, 4, &grids::IQ1), downs);
             let scales = [a, b][group / 4] >> (group / 2 % 2 * 16 + group % 2 * 6);
             sink.scaled_by_16(codes, [scale * odd(block.simd, scales & 7), scale * odd(block.simd, (scales >> 3) & 7)]);
         }
@@ -133,11 +128,52 @@ fn nibble_scales<S: Simd>(simd: S, scale: S::F, byte: S::U) -> [S::F; 2] {
     [scale * odd(simd, byte & 15), scale * odd(simd, byte >> 4)]
 }
 
-/// The codes of 32 magnitudes, given a sign bit for each.
+/// The points that the halves index, each with a nibble in each byte.
 #[inline(always)]
-fn signed<S: Simd, B: Block>(block: &Panel<S, B>, sizes: [S::U; 8], signs: S::U) -> [S::U; 8] {
-    let zero = block.simd.words(u32::from(B::ZERO) * ONES);
-    eight!(|j| signs.spread(j / 2).select(BIT_OF_WEIGHT[j % 2], zero + sizes[j], zero - sizes[j]))
+fn two_points<U: Words, const N: usize>(indices: U, grid: &Table<N>) -> [U; 2] {
+    let both = indices.gather_halves(grid);
+    [(both & 0x0f0f) | ((both << 12) & 0x0f0f_0000), ((both >> 16) & 0x0f0f) | ((both >> 4) & 0x0f0f_0000)]
+}
+
+/// Four points, given a byte of each index, and in `high` a field of `bits` with the rest of each.
+#[inline(always)]
+fn points<U: Words, const N: usize>(low: U, high: U, bits: usize, grid: &Table<N>) -> [U; 4] {
+    // The first two fields go to the low half, and the others to the high one.
+    let high = if bits == 0 { high } else { (high & 0xff) | (high << (16 - 2 * bits)) & 0xffff_0000 };
+    let [a, c] = two_points((low & EVEN_BYTES) | ((high << 8) & !EVEN_BYTES), grid);
+    let [b, d] = two_points(((low >> 8) & EVEN_BYTES) | ((high << (8 - bits)) & !EVEN_BYTES), grid);
+    [a, b, c, d]
+}
+
+/// The codes of the levels, and then of their negatives.
+const fn signed_codes<const N: usize>(zero: u8, levels: [u8; N]) -> [u8; 16] {
+    let (mut codes, mut digit) = ([zero; 16], 0);
+    while digit < N {
+        (codes[digit], codes[8 + digit]) = (zero + levels[digit], zero - levels[digit]);
+        digit += 1;
+    }
+    codes
+}
+
+#[inline(always)]
+fn with_signs<S: Simd>(simd: S, digits: [S::U; 8], signs: S::U, codes: &[u8; 16]) -> [S::U; 8] {
+    let minus = simd.words(8 * ONES);
+    eight!(|j| signs.spread(j / 2).select(BIT_OF_WEIGHT[j % 2], digits[j], digits[j] | minus).lookup(codes))
+}
+
+#[inline(always)]
+fn iq3_codes<S: Simd, B: Block>(block: &Panel<S, B>, points: [S::U; 8], signs: S::U, levels: [u8; 8]) -> [S::U; 8] {
+    with_signs(block.simd, points, signs, &signed_codes(B::ZERO, levels))
+}
+
+#[inline(always)]
+fn iq2_codes<S: Simd, B: Block>(block: &Panel<S, B>, points: [S::U; 4], signs: S::U) -> [S::U; 8] {
+    with_signs(block.simd, eight_digits(points), signs, &const { signed_codes(B::ZERO, IQ2_LEVELS) })
+}
+
+#[inline(always)]
+fn eight_digits<U: Words>(points: [U; 4]) -> [U; 8] {
+    eight!(|j| (points[j / 2] >> (j % 2 * 2)) & (3 * ONES))
 }
 
 /// 32 signs from four fields of 7 bits.
@@ -153,16 +189,10 @@ fn with_parity<U: Words>(signs: U) -> U {
     signs | ((signs ^ (signs >> 4)) & NIBBLES).lookup(&ODD)
 }
 
+/// Weights of -1, 0 or 1, moved up by an eighth, or down if the lowest bit of their point's `down` is set. Codes count
+/// eighths.
 #[inline(always)]
-fn iq2_sizes<U: Words, const N: usize>([a, b, c, d]: [U; 4], grid: &[u32; N]) -> [U; 8] {
-    let points = [a.gather(grid), b.gather(grid), c.gather(grid), d.gather(grid)];
-    eight!(|j| ((points[j / 2] >> (j % 2 * 4)) & NIBBLES).lookup(&IQ2_LEVELS))
-}
-
-/// Eight weights of -1, 0 or 1, moved up by an eighth, or down if the lowest bit of `down` is set. Codes count eighths.
-#[inline(always)]
-fn iq1_codes<S: Simd>(simd: S, index: S::U, down: S::U) -> [S::U; 2] {
-    let point = index.gather(&grids::IQ1);
-    let shift = simd.words(2 * ONES) - ((down & 1) << 1).spread(0);
-    [((point & NIBBLES) << 3) + shift, ((point >> 1) & (24 * ONES)) + shift]
+fn iq1_codes<S: Simd>(simd: S, points: [S::U; 4], downs: [S::U; 4]) -> [S::U; 8] {
+    let digits = eight_digits(points);
+    eight!(|j| (digits[j] << 3) + simd.words(2 * ONES) - ((downs[j / 2] & 1) << 1).spread(0))
 }

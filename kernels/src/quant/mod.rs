@@ -4,11 +4,13 @@ pub(crate) mod block;
 pub(crate) mod codebook;
 mod encode;
 pub(crate) mod grids;
+pub(crate) mod panel;
 pub(crate) mod plain;
 pub(crate) mod superblock;
 
-use block::{Block, Group, Panel, Sink};
+use block::{Block, Group, Sink};
 use half::{bf16, f16};
+use panel::{Panel, Source};
 
 use crate::simd::{Element, Scalar};
 
@@ -137,7 +139,7 @@ impl Visitor for Decode<'_> {
 
     fn block<B: Block>(mut self) {
         self.zero = B::ZERO.into();
-        Panel::<_, B>::unpack(Scalar, self.bytes, 0..self.weights.len() / block::GROUP, &mut self);
+        Panel::<_, B>::unpack(Scalar, Source::Stored(self.bytes), 0..self.weights.len() / block::GROUP, &mut self);
     }
 }
 

@@ -1,6 +1,7 @@
 //! Formats with one scale for the whole block.
 
-use super::block::{BIT_OF_WEIGHT, Block, Codes, ONES, Panel, Sink, block, eight};
+use super::block::{BIT_OF_WEIGHT, Block, Codes, ONES, Sink, block, eight};
+use super::panel::Panel;
 use crate::simd::{Simd, Words};
 
 /// The levels of IQ4_NL and IQ4_XS, plus 128.
@@ -26,7 +27,7 @@ block! {
 block! {
     /// f16 scale, f16 offset, 32 nibbles.
     Q4_1: 32 in 20, zero 0, Codes<4, 1> => |block, sink| {
-        let head = block.word(0);
+        let head = block.quad(0)[0];
         sink.offset(block.nibbles(4), head.half(), (head >> 16).half() * block.simd.floats(-1.0));
     }
 }
@@ -41,14 +42,14 @@ block! {
 block! {
     /// f16 scale, f16 offset, 32 fifth bits, 32 nibbles.
     Q5_1: 32 in 24, zero 0, Codes<5, 1> => |block, sink| {
-        let head = block.word(0);
+        let head = block.quad(0)[0];
         sink.offset(five_bits(&block, 4), head.half(), (head >> 16).half() * block.simd.floats(-1.0));
     }
 }
 
 #[inline(always)]
 fn five_bits<S: Simd, B: Block>(block: &Panel<S, B>, offset: usize) -> [S::U; 8] {
-    let (high, low, fifth) = (block.word(offset), block.nibbles(offset + 4), block.simd.words(16 * ONES));
+    let (high, low, fifth) = (block.quad(offset)[0], block.nibbles(offset + 4), block.simd.words(16 * ONES));
     eight!(|j| high.spread(j / 2).select(BIT_OF_WEIGHT[j % 2], low[j], low[j] | fifth))
 }
 
@@ -80,7 +81,7 @@ block! {
     /// An exponent byte, 32 four-bit floats.
     Mxfp4: 32 in 17, zero 16, Codes<5, 1> => |block, sink| {
         // 2^(exponent - 128) can be subnormal, so it is made from two normal factors.
-        let (exponent, bias) = (block.word(0).byte(0), block.simd.words(127 - 64));
+        let (exponent, bias) = (block.scale_bits().byte(0), block.simd.words(127 - 64));
         let (a, b) = (exponent >> 1, exponent - (exponent >> 1));
         let scale = ((a + bias) << 23).as_floats() * ((b + bias) << 23).as_floats();
         let nibbles = block.nibbles(1);

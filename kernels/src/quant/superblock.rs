@@ -1,6 +1,7 @@
 //! Formats of 256 weights, in which an f16 scales a small integer scale for each 16 or 32.
 
-use super::block::{Block, Codes, Group, NIBBLES, ONES, Panel, Sink, block, eight};
+use super::block::{Block, Codes, Group, NIBBLES, ONES, Sink, block, eight, unrolled};
+use super::panel::Panel;
 use super::plain::IQ4_LEVELS;
 use crate::simd::{Simd, Words};
 
@@ -24,11 +25,11 @@ block! {
         let (scales, high) = (SixBitScales::<S>::new(block.quad(0)), block.octet(16));
         for pair in 0..4 {
             let bytes = block.octet(48 + 32 * pair);
-            for half in 0..2 {
+            unrolled!(half in [0, 1] {
                 let group = 2 * pair + half;
                 let codes = eight!(|j| ((bytes[j] >> (4 * half)) & NIBBLES) | (((high[j] >> group) & ONES) << 4));
                 scales.give(sink, group, codes);
-            }
+            });
         }
     }
 }
@@ -61,34 +62,34 @@ impl<S: Simd> SixBitScales<S> {
 
 block! {
     /// 256 nibbles, 256 high pairs of bits, 16 signed scales, f16 scale.
-    Q6K: 256 in 210, zero 32, Codes<6, 2> => |block, sink| {
-        let (scale, scales) = ((block.word(206) >> 16).half(), block.quad(192));
+    Q6K: 256 in 210, scale at 208, zero 32, Codes<6, 2> => |block, sink| {
+        let (scale, scales) = (block.scale(), block.quad(192));
         for half in 0..2 {
             let (low, high) = ([block.octet(64 * half), block.octet(64 * half + 32)], block.octet(128 + 32 * half));
-            for part in 0..4 {
+            unrolled!(part in [0, 1, 2, 3] {
                 let codes = eight!(|j| {
                     ((low[part % 2][j] >> (part / 2 * 4)) & NIBBLES) | (((high[j] >> (2 * part)) & PAIRS) << 4)
                 });
                 let biased = scales[2 * half + part / 2] ^ block.simd.words(128 * ONES);
                 sink.scaled_by_16(codes, byte_scales(block.simd, scale, biased, part % 2, 128));
-            }
+            });
         }
     }
 }
 
 block! {
     /// 256 third bits, 256 pairs of bits, 16 six-bit scales, f16 scale.
-    Q3K: 256 in 110, zero 4, Codes<4, 2> => |block, sink| {
-        let (scale, high, [_, first, second, top]) = ((block.word(106) >> 16).half(), block.octet(0), block.quad(92));
+    Q3K: 256 in 110, scale at 108, zero 4, Codes<4, 2> => |block, sink| {
+        let (scale, high, [_, first, second, top]) = (block.scale(), block.octet(0), block.quad(92));
         for half in 0..2 {
             let low = block.octet(32 + 32 * half);
-            for part in 0..4 {
+            unrolled!(part in [0, 1, 2, 3] {
                 let group = 4 * half + part;
                 let codes = eight!(|j| ((low[j] >> (2 * part)) & PAIRS) | (((high[j] >> group) & ONES) << 2));
                 let nibbles = ([first, second][part / 2] >> (4 * half)) & NIBBLES;
                 let biased = nibbles | (((top >> (group / 2 * 2)) & PAIRS) << 4);
                 sink.scaled_by_16(codes, byte_scales(block.simd, scale, biased, part % 2, 32));
-            }
+            });
         }
     }
 }
@@ -96,18 +97,18 @@ block! {
 block! {
     /// 16 bytes of scale and min nibbles, 256 pairs of bits, f16 scale and min.
     Q2K: 256 in 84, zero 0, Codes<4, 2> => |block, sink| {
-        let (halves, nibbles) = (block.word(80), block.quad(0));
+        let ([.., halves], nibbles) = (block.quad(68), block.quad(0));
         let (scale, min) = (halves.half(), (halves >> 16).half());
         for half in 0..2 {
             let bytes = block.octet(16 + 32 * half);
-            for part in 0..4 {
+            unrolled!(part in [0, 1, 2, 3] {
                 let both = nibbles[2 * half + part / 2];
                 sink.take(Group {
                     codes: eight!(|j| (bytes[j] >> (2 * part)) & PAIRS),
                     scales: byte_scales(block.simd, scale, both & NIBBLES, part % 2, 0),
                     mins: Some(byte_scales(block.simd, min, (both >> 4) & NIBBLES, part % 2, 0)),
                 });
-            }
+            });
         }
     }
 }

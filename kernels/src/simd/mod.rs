@@ -34,38 +34,62 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// # Safety
     /// All those bytes must be readable. They need no alignment.
     unsafe fn quad(self, base: *const u8, stride: usize) -> [Self::U; 4];
-    /// The first vector of [`Simd::quad`].
+    /// An unsigned integer of 1, 2 or 4 bytes for each lane.
     ///
     /// # Safety
-    /// As for [`Simd::quad`], and `LANES * stride` must fit in an `i32`.
-    unsafe fn word(self, base: *const u8, stride: usize) -> Self::U;
+    /// `LANES * BYTES` bytes must be readable. They need no alignment.
+    unsafe fn widen<const BYTES: usize>(self, from: *const u8) -> Self::U;
     /// # Safety
     /// `LANES` elements must be readable. They need no alignment.
     unsafe fn load<E: Element>(self, from: *const E) -> Self::F;
 
-    /// Lanes past the end of `values` are 0.
+    /// `2^x` for `x` up to 127, within 3e-7. Below -126.5 it is exactly 0.
     #[inline(always)]
-    fn load_some(self, values: &[f32]) -> Self::F {
-        let mut padded;
-        let from = if values.len() >= Self::LANES {
-            values
-        } else {
-            padded = [0.0; MAX_LANES];
-            padded[..values.len()].copy_from_slice(values);
-            &padded
-        };
-        // SAFETY: either way there are enough.
-        unsafe { self.load(from.as_ptr()) }
+    fn exp2(self, x: Self::F) -> Self::F {
+        // Adding this leaves the nearest integer plus the exponent's bias in the low bits.
+        let (rounder, x) = (self.floats(1.5 * (1 << 23) as f32 + 127.0), self.floats(-127.0).max(x));
+        let rounded = x + rounder;
+        let (rest, mut series) = (x - (rounded - rounder), self.floats(1.540_353e-4));
+        for term in [1.333_355_8e-3, 9.618_129e-3, 5.550_411e-2, 0.240_226_5, std::f32::consts::LN_2, 1.0] {
+            series = series.mul_add(rest, self.floats(term));
+        }
+        series * rounded.bits_as_exponent()
     }
 
-    /// Lanes past the end of `out` are dropped.
+    /// One or two vectors. Lanes past the end of `values` are 0.
     #[inline(always)]
-    fn store_some(self, values: Self::F, out: &mut [f32]) {
-        if out.len() >= Self::LANES {
-            return values.store(out);
+    fn load_some<const N: usize>(self, values: &[f32]) -> [Self::F; N] {
+        let mut padded;
+        let from = if values.len() >= N * Self::LANES {
+            values
+        } else {
+            std::hint::cold_path();
+            padded = [0.0; 2 * MAX_LANES];
+            padded[..values.len()].copy_from_slice(values);
+            &padded[..N * Self::LANES]
+        };
+        let mut vectors = [self.floats(0.0); N];
+        for (index, vector) in vectors.iter_mut().enumerate() {
+            // SAFETY: either way there are enough.
+            *vector = unsafe { self.load(from.as_ptr().add(index * Self::LANES)) };
         }
-        let mut padded = [0.0; MAX_LANES];
-        values.store(&mut padded);
+        vectors
+    }
+
+    /// One or two vectors. Lanes past the end of `out` are dropped.
+    #[inline(always)]
+    fn store_some<const N: usize>(self, vectors: [Self::F; N], out: &mut [f32]) {
+        if out.len() >= N * Self::LANES {
+            for (index, vector) in vectors.into_iter().enumerate() {
+                vector.store(&mut out[index * Self::LANES..]);
+            }
+            return;
+        }
+        std::hint::cold_path();
+        let mut padded = [0.0; 2 * MAX_LANES];
+        for (index, vector) in vectors.into_iter().enumerate() {
+            vector.store(&mut padded[index * Self::LANES..]);
+        }
         out.copy_from_slice(&padded[..out.len()]);
     }
 }
@@ -88,8 +112,8 @@ pub(crate) trait Words:
     /// The f16 in each lane's low half.
     fn half(self) -> Self::F;
     fn as_floats(self) -> Self::F;
-    /// `table[lane % N]`, for `N` a power of two.
-    fn gather<const N: usize>(self, table: &[u32; N]) -> Self;
+    /// `table[half % N]` for both halves of each lane.
+    fn gather_halves<const N: usize>(self, table: &Table<N>) -> Self;
     /// `table[byte]`, for bytes below 16.
     fn lookup(self, table: &[u8; 16]) -> Self;
     /// Each lane's byte `index`, four times.
@@ -114,7 +138,37 @@ pub(crate) trait Floats: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Ou
     fn mul_add(self, factor: Self, addend: Self) -> Self;
     /// Fills the start of `out`.
     fn store(self, out: &mut [f32]);
+    /// Fills the start of `out`. The lanes must be whole numbers that fit.
+    fn store_bytes(self, out: &mut [i8]);
     fn sum(self) -> f32;
+    /// `other` where either is a NaN.
+    fn max(self, other: Self) -> Self;
+    /// The low bits, moved up to be the exponent of a power of two.
+    fn bits_as_exponent(self) -> Self;
+}
+
+/// `N` is a power of two from 64 to 2048. A gather reads whole words, so the last entry has a neighbour.
+#[repr(C, align(64))]
+pub(crate) struct Table<const N: usize>(pub [u16; N], u16);
+
+impl<const N: usize> Table<N> {
+    pub const fn new(entries: [u16; N]) -> Self {
+        assert!(N.is_power_of_two() && N >= 64 && N <= 2048);
+        Self(entries, 0)
+    }
+}
+
+/// Asks for the cache lines of `bytes` bytes, which need not exist.
+#[inline(always)]
+pub(crate) fn prefetch(start: *const u8, bytes: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for line in 0..bytes.div_ceil(64) {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        // SAFETY: every x86-64 has the instruction, and it never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(start.wrapping_add(64 * line).cast()) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (start, bytes);
 }
 
 pub(crate) enum Kind {
@@ -172,6 +226,13 @@ impl Isa {
             Some(Chosen::Portable(Scalar)),
         ];
         found.into_iter().flatten().map(Self).collect()
+    }
+
+    pub(crate) fn lanes(self) -> usize {
+        fn of<S: Simd>(_: S) -> usize {
+            S::LANES
+        }
+        crate::simd::with_simd!(self, |simd| of(simd))
     }
 
     pub fn name(self) -> &'static str {

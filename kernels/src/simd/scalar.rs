@@ -4,7 +4,7 @@ use std::ops::{Add, BitAnd, BitOr, BitXor, Shl, Shr, Sub};
 
 use half::f16;
 
-use super::{Element, Floats, Simd, Words};
+use super::{Element, Floats, Simd, Table, Words};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Scalar;
@@ -37,9 +37,11 @@ impl Simd for Scalar {
         unsafe { base.cast::<[u32; 4]>().read_unaligned() }.map(Word)
     }
 
-    unsafe fn word(self, base: *const u8, _: usize) -> Word {
+    unsafe fn widen<const BYTES: usize>(self, from: *const u8) -> Word {
+        let mut bytes = [0; 4];
         // SAFETY: the caller's promise.
-        Word(unsafe { base.cast::<u32>().read_unaligned() })
+        bytes[..BYTES].copy_from_slice(unsafe { std::slice::from_raw_parts(from, BYTES) });
+        Word(u32::from_le_bytes(bytes))
     }
 
     unsafe fn load<E: Element>(self, from: *const E) -> f32 {
@@ -93,8 +95,8 @@ impl Words for Word {
         f32::from_bits(self.0)
     }
 
-    fn gather<const N: usize>(self, table: &[u32; N]) -> Self {
-        Self(table[self.0 as usize % N])
+    fn gather_halves<const N: usize>(self, table: &Table<N>) -> Self {
+        Self(u32::from(table.0[self.0 as usize % N]) | u32::from(table.0[(self.0 >> 16) as usize % N]) << 16)
     }
 
     fn lookup(self, table: &[u8; 16]) -> Self {
@@ -136,6 +138,18 @@ impl Floats for f32 {
 
     fn store(self, out: &mut [f32]) {
         out[0] = self;
+    }
+
+    fn max(self, other: f32) -> f32 {
+        if self > other { self } else { other }
+    }
+
+    fn bits_as_exponent(self) -> f32 {
+        f32::from_bits(self.to_bits() << 23)
+    }
+
+    fn store_bytes(self, out: &mut [i8]) {
+        out[0] = self as i8;
     }
 
     fn sum(self) -> f32 {

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Shl, Shr, Sub};
 
-use super::{Element, Floats, Kind, Simd, Words};
+use super::{Element, Floats, Kind, Simd, Table, Words};
 
 /// Methods whose bodies are intrinsics.
 macro_rules! intrinsics {
@@ -85,9 +85,12 @@ impl Simd for Avx2 {
             ]
         }
 
-        #[unsafe] fn word(self, base: *const u8, stride: usize) -> U256 {
-            let rows = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
-            U256(_mm256_i32gather_epi32::<1>(base.cast(), _mm256_mullo_epi32(rows, self.words(stride as u32).0)))
+        #[unsafe] fn widen[const BYTES: usize](self, from: *const u8) -> U256 {
+            U256(match BYTES {
+                1 => _mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast())),
+                2 => _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())),
+                _ => _mm256_loadu_si256(from.cast()),
+            })
         }
 
         #[unsafe] fn load[E: Element](self, from: *const E) -> F256 {
@@ -107,8 +110,8 @@ operators! {
     [] U256: BitOr::bitor(a, b: Self) _mm256_or_si256(a, b.0);
     [] U256: BitXor::bitxor(a, b: Self) _mm256_xor_si256(a, b.0);
     [] U256: BitAnd::bitand(a, b: u32) _mm256_and_si256(a, _mm256_set1_epi32(b.cast_signed()));
-    [] U256: Shl::shl(a, b: usize) _mm256_sllv_epi32(a, _mm256_set1_epi32(b as i32));
-    [] U256: Shr::shr(a, b: usize) _mm256_srlv_epi32(a, _mm256_set1_epi32(b as i32));
+    [] U256: Shl::shl(a, b: usize) _mm256_sllv_epi32(a, _mm256_set1_epi32(b as i32 & 31));
+    [] U256: Shr::shr(a, b: usize) _mm256_srlv_epi32(a, _mm256_set1_epi32(b as i32 & 31));
     [] F256: Add::add(a, b: Self) _mm256_add_ps(a, b.0);
     [] F256: Sub::sub(a, b: Self) _mm256_sub_ps(a, b.0);
     [] F256: Mul::mul(a, b: Self) _mm256_mul_ps(a, b.0);
@@ -126,8 +129,11 @@ impl Words for U256 {
             F256(_mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256::<1>(low))))
         }
 
-        fn gather[const N: usize](self, table: &[u32; N]) -> Self {
-            Self(_mm256_i32gather_epi32::<4>(table.as_ptr().cast(), (self & (N as u32 - 1)).0))
+        fn gather_halves[const N: usize](self, table: &Table<N>) -> Self {
+            let (entries, mask) = (std::ptr::from_ref(table).cast(), N as u32 - 1);
+            let low = _mm256_i32gather_epi32::<2>(entries, (self & mask).0);
+            let high = Self(_mm256_i32gather_epi32::<2>(entries, ((self >> 16) & mask).0)) << 16;
+            Self(_mm256_blend_epi16::<0xaa>(low, high.0))
         }
 
         fn lookup(self, table: &[u8; 16]) -> Self {
@@ -158,7 +164,15 @@ impl Words for U256 {
 impl Floats for F256 {
     intrinsics! {
         fn mul_add(self, factor: Self, addend: Self) -> Self { Self(_mm256_fmadd_ps(self.0, factor.0, addend.0)) }
+        fn max(self, other: Self) -> Self { Self(_mm256_max_ps(self.0, other.0)) }
+        fn bits_as_exponent(self) -> Self { Self(_mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0)))) }
         fn store(self, out: &mut [f32]) -> () { _mm256_storeu_ps(out[..8].as_mut_ptr(), self.0) }
+
+        fn store_bytes(self, out: &mut [i8]) -> () {
+            let words = _mm256_cvtps_epi32(self.0);
+            let halves = _mm_packs_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256::<1>(words));
+            _mm_storel_epi64(out[..8].as_mut_ptr().cast(), _mm_packs_epi16(halves, halves))
+        }
 
         fn sum(self) -> f32 {
             let four = _mm_add_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
@@ -231,9 +245,12 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             ]
         }
 
-        #[unsafe] fn word(self, base: *const u8, stride: usize) -> Self::U {
-            let rows = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
-            U512(_mm512_i32gather_epi32::<1>(_mm512_mullo_epi32(rows, self.words(stride as u32).0), base.cast()))
+        #[unsafe] fn widen[const BYTES: usize](self, from: *const u8) -> Self::U {
+            U512(match BYTES {
+                1 => _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast())),
+                2 => _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast())),
+                _ => _mm512_loadu_si512(from.cast()),
+            })
         }
 
         #[unsafe] fn load[E: Element](self, from: *const E) -> F512 {
@@ -253,8 +270,8 @@ operators! {
     [const V: bool] U512<V>: BitOr::bitor(a, b: Self) _mm512_or_si512(a, b.0);
     [const V: bool] U512<V>: BitXor::bitxor(a, b: Self) _mm512_xor_si512(a, b.0);
     [const V: bool] U512<V>: BitAnd::bitand(a, b: u32) _mm512_and_si512(a, _mm512_set1_epi32(b.cast_signed()));
-    [const V: bool] U512<V>: Shl::shl(a, b: usize) _mm512_sllv_epi32(a, _mm512_set1_epi32(b as i32));
-    [const V: bool] U512<V>: Shr::shr(a, b: usize) _mm512_srlv_epi32(a, _mm512_set1_epi32(b as i32));
+    [const V: bool] U512<V>: Shl::shl(a, b: usize) _mm512_sllv_epi32(a, _mm512_set1_epi32(b as i32 & 31));
+    [const V: bool] U512<V>: Shr::shr(a, b: usize) _mm512_srlv_epi32(a, _mm512_set1_epi32(b as i32 & 31));
     [] F512: Add::add(a, b: Self) _mm512_add_ps(a, b.0);
     [] F512: Sub::sub(a, b: Self) _mm512_sub_ps(a, b.0);
     [] F512: Mul::mul(a, b: Self) _mm512_mul_ps(a, b.0);
@@ -268,8 +285,22 @@ impl<const VNNI: bool> Words for U512<VNNI> {
         fn as_floats(self) -> F512 { F512(_mm512_castsi512_ps(self.0)) }
         fn half(self) -> F512 { F512(_mm512_cvtph_ps(_mm512_cvtepi32_epi16(self.0))) }
 
-        fn gather[const N: usize](self, table: &[u32; N]) -> Self {
-            Self(_mm512_i32gather_epi32::<4>((self & (N as u32 - 1)).0, table.as_ptr().cast()))
+        // Permuting 64 entries at a time, and then picking by the higher bits, beats the gather instruction.
+        fn gather_halves[const N: usize](self, table: &Table<N>) -> Self {
+            let entries = table.0.as_ptr().cast::<__m512i>();
+            macro_rules! pick {
+                ($at:expr;) => { _mm512_permutex2var_epi16(*entries.add($at), self.0, *entries.add($at + 1)) };
+                ($at:expr; $bit:literal $($lower:literal)*) => {{
+                    let clear = pick!($at; $($lower)*);
+                    if const { $bit < N } {
+                        let is_set = _mm512_test_epi16_mask(self.0, _mm512_set1_epi16($bit));
+                        _mm512_mask_blend_epi16(is_set, clear, pick!($at + $bit / 32; $($lower)*))
+                    } else {
+                        clear
+                    }
+                }};
+            }
+            Self(pick!(0; 1024 512 256 128 64))
         }
 
         fn lookup(self, table: &[u8; 16]) -> Self {
@@ -305,7 +336,13 @@ impl<const VNNI: bool> Words for U512<VNNI> {
 impl Floats for F512 {
     intrinsics! {
         fn mul_add(self, factor: Self, addend: Self) -> Self { Self(_mm512_fmadd_ps(self.0, factor.0, addend.0)) }
+        fn max(self, other: Self) -> Self { Self(_mm512_max_ps(self.0, other.0)) }
+        fn bits_as_exponent(self) -> Self { Self(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0)))) }
         fn store(self, out: &mut [f32]) -> () { _mm512_storeu_ps(out[..16].as_mut_ptr(), self.0) }
+        fn store_bytes(self, out: &mut [i8]) -> () {
+            _mm_storeu_si128(out[..16].as_mut_ptr().cast(), _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(self.0)))
+        }
+
         fn sum(self) -> f32 { (F256(_mm512_castps512_ps256(self.0)) + F256(_mm512_extractf32x8_ps::<1>(self.0))).sum() }
     }
 }

@@ -28,7 +28,7 @@ impl Backend for CpuBackend {
     }
 
     fn begin_experts(&self, layer: usize, x: &Rows, logits: &Rows, routing: Routing) -> Rows {
-        self.cpu.mix_experts(&self.experts[layer], x, &self.cpu.route(logits, routing), |_| true)
+        self.cpu.mix_experts(&self.experts[layer], x, &self.cpu.route(logits, routing), &|_| true)
     }
 
     fn finish_experts(&self, sum: Rows) -> Rows {

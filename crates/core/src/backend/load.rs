@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 
 use strata_kernels::cpu::Pool;
-use strata_kernels::{Arena, Bytes, Device, Expert, Matrix};
+use strata_kernels::{Arena, Bytes, Device, Expert, Isa, Matrix, Packing};
 
 use super::LoadError;
 use super::plan::{HostPlan, Sizes};
@@ -14,6 +14,7 @@ use crate::store::Tensor;
 /// What one thread reads at a time, and how many such pieces lie between two reports of progress.
 const PIECE_BYTES: usize = 4 << 20;
 const PIECES_PER_REPORT: usize = 16;
+const CACHE_LINE_BYTES: usize = 64;
 
 /// Hears what is being done, how many bytes of it are, and their total.
 pub type Progress<'a> = &'a mut dyn FnMut(&str, u64, u64);
@@ -21,6 +22,8 @@ pub type Progress<'a> = &'a mut dyn FnMut(&str, u64, u64);
 pub struct Loader<'a> {
     pool: &'a Pool,
     plan: &'a HostPlan,
+    /// Set if only this instruction set will read the weights.
+    pub packed_for: Option<Isa>,
     progress: Progress<'a>,
     done: u64,
     total: u64,
@@ -29,16 +32,28 @@ pub struct Loader<'a> {
 impl<'a> Loader<'a> {
     pub fn new(pool: &'a Pool, plan: &'a HostPlan, sizes: &Sizes, progress: Progress<'a>) -> Self {
         let total = sizes.dense + sizes.embedding + if plan.experts_in_ram { sizes.experts } else { 0 };
-        Self { pool, plan, progress, done: 0, total: total as u64 }
+        Self { pool, plan, packed_for: None, progress, done: 0, total: total as u64 }
     }
 
     pub fn dense<D: Device>(&mut self, spec: &Spec, device: &D) -> Result<Weights<D>, LoadError> {
-        let manifest = &spec.manifest;
-        let embedding = self.read(&manifest.tables[spec.embedding.0])?;
+        let (manifest, tied) = (&spec.manifest, spec.tied_output.map(|output| output.0));
+        let embedding = self.read(&[&manifest.tables[spec.embedding.0]], tied.map(|_| 1))?.1.remove(0);
         let mut weights = Weights { matrices: Vec::new(), vectors: Vec::new(), tables: Vec::new() };
-        for (index, tensor) in manifest.matrices.iter().enumerate() {
-            let tied = spec.tied_output.is_some_and(|output| output.0 == index);
-            weights.matrices.push(device.matrix(if tied { embedding.clone() } else { self.read(tensor)? })?);
+        let tensors: Vec<_> = manifest
+            .matrices
+            .iter()
+            .enumerate()
+            .filter(|&(index, _)| Some(index) != tied)
+            .map(|(_, tensor)| tensor)
+            .collect();
+        // What stays in RAM shares an arena, so that small matrices get huge pages too.
+        for tensors in tensors.chunks(if self.packed_for.is_some() { usize::MAX } else { 1 }) {
+            for matrix in self.read(tensors, Some(1))?.1 {
+                weights.matrices.push(device.matrix(matrix)?);
+            }
+        }
+        if let Some(index) = tied {
+            weights.matrices.insert(index, device.matrix(embedding.clone())?);
         }
         for tensor in &manifest.vectors {
             let (values, rows, cols) = (tensor.floats(0..tensor.rows())?, tensor.rows(), tensor.cols());
@@ -63,9 +78,9 @@ impl<'a> Loader<'a> {
     }
 
     fn layer(&mut self, layer: &ExpertTensors, show: &mut impl FnMut(&Bytes)) -> Result<Vec<Expert>, LoadError> {
-        let in_ram = layer.stacks.iter().filter(|_| self.plan.experts_in_ram);
-        let stacks = in_ram.map(|stack| self.read(stack)).collect::<Result<Vec<_>, _>>()?;
-        stacks.iter().for_each(|stack| show(stack.bytes()));
+        let read =
+            self.plan.experts_in_ram.then(|| self.read(&layer.stacks.each_ref(), Some(layer.count))).transpose()?;
+        let stacks = read.inspect(|(arena, _)| show(arena)).map_or(Vec::new(), |(_, stacks)| stacks);
         let matrix = |which: usize, expert: usize| -> Result<Matrix, LoadError> {
             let rows = layer.stacks[which].rows() / layer.count;
             let rows = expert * rows..(expert + 1) * rows;
@@ -78,22 +93,42 @@ impl<'a> Loader<'a> {
         (0..layer.count).map(expert).collect()
     }
 
-    fn read(&mut self, tensor: &Tensor) -> Result<Matrix, LoadError> {
-        let mut arena = Arena::new(tensor.bytes()).map_err(LoadError::System)?;
-        let (rows, failure) = (PIECE_BYTES.div_ceil(tensor.row_bytes()), Mutex::new(Ok(())));
-        for (round, bytes) in arena.chunks_mut(PIECES_PER_REPORT * rows * tensor.row_bytes()).enumerate() {
+    /// An arena with the tensors, and their places in it. Each is this many matrices, or else a table to look up in.
+    fn read(&mut self, tensors: &[&Tensor], matrices: Option<usize>) -> Result<(Bytes, Vec<Matrix>), LoadError> {
+        let room = |tensor: &Tensor| tensor.bytes().next_multiple_of(CACHE_LINE_BYTES);
+        let mut arena = Arena::new(tensors.iter().map(|tensor| room(tensor)).sum()).map_err(LoadError::System)?;
+        let (mut places, mut start) = (Vec::new(), 0);
+        for &tensor in tensors {
+            let packing = self.packed_for.zip(matrices);
+            let packing =
+                packing.and_then(|(isa, count)| Packing::new(isa, tensor.format, tensor.rows() / count, count > 1));
+            self.fill(&mut arena[start..][..tensor.bytes()], tensor, packing)?;
+            places.push((tensor, start..start + tensor.bytes(), packing));
+            start += room(tensor);
+        }
+        let arena = arena.freeze();
+        let matrices = places.into_iter().map(|(tensor, place, packing)| {
+            Matrix::new(tensor.format, tensor.rows(), tensor.cols(), arena.slice(place)).with_packing(packing)
+        });
+        Ok((arena.clone(), matrices.collect()))
+    }
+
+    fn fill(&mut self, bytes: &mut [u8], tensor: &Tensor, packing: Option<Packing>) -> Result<(), LoadError> {
+        let rows = PIECE_BYTES.div_ceil(tensor.row_bytes()).next_multiple_of(packing.map_or(1, Packing::band_rows));
+        let failure = Mutex::new(Ok(()));
+        for (round, bytes) in bytes.chunks_mut(PIECES_PER_REPORT * rows * tensor.row_bytes()).enumerate() {
             self.pool.pieces(bytes, rows * tensor.row_bytes(), |piece, bytes| {
                 if let Err(error) = tensor.read((round * PIECES_PER_REPORT + piece) * rows, bytes) {
                     *failure.lock().expect("no task panics") = Err(error);
                 }
+                packing.inspect(|packing| packing.apply(tensor.format, tensor.cols(), bytes));
             });
             self.advance(bytes.len());
         }
-        failure.into_inner().expect("no task panics")?;
         if !self.plan.keep_file_cached {
             tensor.uncache();
         }
-        Ok(Matrix::new(tensor.format, tensor.rows(), tensor.cols(), arena.freeze()))
+        Ok(failure.into_inner().expect("no task panics")?)
     }
 
     fn advance(&mut self, bytes: usize) {

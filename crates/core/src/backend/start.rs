@@ -102,6 +102,7 @@ impl<'a> Load<'a> {
     fn onto_cpu(self, progress: Progress) -> Result<Started, LoadError> {
         let (cpu, device) = self.cpu()?;
         let mut loader = Loader::new(cpu.pool(), &self.plan, &self.sizes, progress);
+        loader.packed_for = Some(cpu.isa());
         let weights = loader.dense(&self.spec, &cpu)?;
         let experts = loader.experts(&self.spec, |_| ())?;
         Ok(self.finish(CpuBackend { cpu, experts }, weights, device))

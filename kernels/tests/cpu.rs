@@ -1,0 +1,170 @@
+//! Every instruction set of this CPU against plain sums in f64, on seeded random shapes.
+
+use fastrand::Rng;
+use strata_kernels::cpu::{Cpu, Pool, Rows};
+use strata_kernels::{
+    Arena, Batch, BlockKind, Device, Expert, Format, Isa, KvType, Layout, Matrix, PAGE_TOKENS, Packing, Routing,
+};
+
+const LAYOUT: Layout =
+    Layout { kv: KvType::F32, attention_layers: 2, kv_heads: 2, head_dim: 32, index_dim: 0, state_floats: 0 };
+
+fn cpus(layout: Layout) -> impl Iterator<Item = Cpu> {
+    Isa::available()
+        .into_iter()
+        .zip([3, 1, 2, 1])
+        .map(move |(isa, threads)| Cpu::new(isa, Pool::new(threads).unwrap(), layout, 1 << 30))
+}
+
+fn random(rows: usize, width: usize, rng: &mut Rng) -> Rows {
+    let mut x = Rows::new(rows, width);
+    x.values_mut().fill_with(|| 2.0 * rng.f32() - 1.0);
+    x
+}
+
+fn part(x: &Rows, rows: std::ops::Range<usize>) -> Rows {
+    let mut part = Rows::new(rows.len(), x.width());
+    part.values_mut().copy_from_slice(&x.values()[rows.start * x.width()..rows.end * x.width()]);
+    part
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f64 {
+    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+}
+
+fn times(matrix: &Matrix, x: &[f32]) -> Vec<f64> {
+    let mut weights = vec![0.0; matrix.cols()];
+    let row = |row| {
+        matrix.decode_row(row, &mut weights);
+        dot(&weights, x)
+    };
+    (0..matrix.rows()).map(row).collect()
+}
+
+#[track_caller]
+fn assert_close(found: &[f32], expected: &[f64], limit: f64, case: &str) {
+    assert_eq!(found.len(), expected.len(), "{case}");
+    for (at, (&found, expected)) in found.iter().zip(expected).enumerate() {
+        assert!((f64::from(found) - expected).abs() < limit, "{case}: {found} at {at}, not {expected}");
+    }
+}
+
+fn packed(matrix: &Matrix, isa: Isa) -> Matrix {
+    let (mut bytes, packing) =
+        (Arena::new(matrix.bytes().len()).unwrap(), Packing::new(isa, matrix.format(), matrix.rows(), false));
+    bytes.copy_from_slice(matrix.bytes());
+    packing.inspect(|packing| packing.apply(matrix.format(), matrix.cols(), &mut bytes));
+    Matrix::new(matrix.format(), matrix.rows(), matrix.cols(), bytes.freeze()).with_packing(packing)
+}
+
+#[test]
+fn products_are_right_and_the_same_in_any_batch_and_layout() {
+    let mut rng = Rng::with_seed(1);
+    for (cpu, &format) in
+        cpus(LAYOUT).collect::<Vec<_>>().iter().flat_map(|cpu| Format::ALL.iter().map(move |f| (cpu, f)))
+    {
+        for (rows, tokens) in [(rng.usize(1..16), 2), (rng.usize(16..100), 21), (1061, 3)] {
+            let cols = format.block().0 * rng.usize(1..=800 / format.block().0);
+            let (matrix, mut x) =
+                (Matrix::random(format, rows, cols, &mut rng).unwrap(), random(tokens, cols, &mut rng));
+            // Values that int8 holds exactly, so that a wrong weight cannot hide in the rounding.
+            for (at, value) in x.values_mut().iter_mut().enumerate() {
+                *value = if at % cols % 32 == 0 { 1.0 } else { (*value * 127.0).round() / 127.0 };
+            }
+            let case = format!("{} {format} {rows}x{cols}", cpu.isa().name());
+            let (y, packed) = (cpu.linear(&matrix, &x), packed(&matrix, cpu.isa()));
+            let expected: Vec<_> = x.values().chunks(cols).flat_map(|x| times(&packed, x)).collect();
+            assert_close(y.values(), &expected, 2e-5, &case);
+            assert_eq!(y.values(), cpu.linear(&packed, &x).values(), "{case}");
+            for matrix in [&matrix, &packed] {
+                assert_eq!(cpu.linear(matrix, &part(&x, 1..2)).values(), &y.values()[rows..2 * rows], "{case}");
+            }
+        }
+    }
+}
+
+#[test]
+fn the_largest_codes_do_not_overflow() {
+    for (cpu, &format) in
+        cpus(LAYOUT).collect::<Vec<_>>().iter().flat_map(|cpu| Format::ALL.iter().map(move |f| (cpu, f)))
+    {
+        let matrix = Matrix::random(format, 64, 256, &mut Rng::with_seed(2)).unwrap();
+        let mut x = Rows::new(64, 256);
+        for (row, x) in x.values_mut().chunks_mut(256).enumerate() {
+            matrix.decode_row(row, x);
+            x.iter_mut().for_each(|x| *x = if row < 2 { 1.0 - 2.0 * row as f32 } else { x.signum() });
+        }
+        let expected: Vec<_> = x.values().chunks(256).flat_map(|x| times(&matrix, x)).collect();
+        assert_close(cpu.linear(&matrix, &x).values(), &expected, 1e-4, &format!("{} {format}", cpu.isa().name()));
+    }
+}
+
+#[test]
+fn experts_are_the_weighted_sum_of_the_chosen() {
+    let (mut rng, routing) = (Rng::with_seed(3), Routing { used: 3, normalize: true });
+    for (format, limit) in [(Format::F16, 1e-5), (Format::Q8_0, 1e-2)] {
+        let mut matrix = |rows, cols| Matrix::random(format, rows, cols, &mut rng).unwrap();
+        let experts: Vec<_> =
+            (0..7).map(|_| Expert { gate: matrix(96, 64), up: matrix(96, 64), down: matrix(64, 96) }).collect();
+        let (x, logits) = (random(40, 64, &mut rng), random(40, 7, &mut rng));
+        let mut expected = vec![0.0; 40 * 64];
+        for ((sum, x), logits) in expected.chunks_mut(64).zip(x.values().chunks(64)).zip(logits.values().chunks(7)) {
+            let chosen = (0..7).filter(|&e| logits.iter().filter(|&&other| other > logits[e]).count() < 3);
+            let total: f32 = chosen.clone().map(|e| logits[e].exp()).sum();
+            for e in chosen.filter(|&e| e != 4) {
+                let both = times(&experts[e].gate, x).into_iter().zip(times(&experts[e].up, x));
+                let hidden: Vec<_> = both.map(|(gate, up)| (gate / (1.0 + (-gate).exp()) * up) as f32).collect();
+                let weight = f64::from(logits[e].exp() / total);
+                sum.iter_mut().zip(times(&experts[e].down, &hidden)).for_each(|(sum, y)| *sum += weight * y);
+            }
+        }
+        for cpu in cpus(LAYOUT) {
+            let mix = |x: &Rows, logits: &Rows| cpu.mix_experts(&experts, x, &cpu.route(logits, routing), &|e| e != 4);
+            let all = mix(&x, &logits);
+            assert_close(all.values(), &expected, limit, cpu.isa().name());
+            assert_eq!(mix(&part(&x, 9..10), &part(&logits, 9..10)).values(), part(&all, 9..10).values());
+        }
+    }
+}
+
+fn attend(cpu: &Cpu, qkv: &[Rows; 3], chunks: &[usize], scale: f32) -> Vec<f32> {
+    let pages: Vec<_> =
+        (0..qkv[0].rows().div_ceil(PAGE_TOKENS)).map(|_| cpu.allocate(BlockKind::Page).unwrap()).collect();
+    let (mut start, mut out) = (0, Vec::new());
+    for &tokens in chunks {
+        let mut batch = Batch::default();
+        batch.push(start..start + tokens, pages.iter().copied(), None, 0);
+        cpu.begin(&batch);
+        let [q, k, v] = qkv.each_ref().map(|x| part(x, start..start + tokens));
+        out.extend(cpu.attend(1, [&q, &k, &v], scale, None).values());
+        start += tokens;
+    }
+    out
+}
+
+#[test]
+fn attention_is_right_and_the_same_in_any_chunks() {
+    const TOKENS: usize = 600;
+    let mut rng = Rng::with_seed(4);
+    for (kv, limit, group, dim) in [(KvType::F32, 1e-5, 1, 32), (KvType::F16, 2e-3, 7, 64), (KvType::Int8, 2e-2, 2, 96)]
+    {
+        let (qkv, scale) =
+            ([2 * group, 2, 2].map(|heads| random(TOKENS, heads * dim, &mut rng)), 6.0 / (dim as f32).sqrt());
+        let head = |which: usize, row: usize, head: usize| {
+            &qkv[which].values()[row * qkv[which].width() + head * dim..][..dim]
+        };
+        let mut expected = Vec::new();
+        for (row, h) in (0..TOKENS).flat_map(|row| (0..2 * group).map(move |h| (row, h))) {
+            let odds: Vec<_> =
+                (0..=row).map(|t| (f64::from(scale) * dot(head(0, row, h), head(1, t, h / group))).exp()).collect();
+            let sum = |i: usize| (0..=row).map(|t| odds[t] * f64::from(head(2, t, h / group)[i])).sum::<f64>();
+            let total: f64 = odds.iter().sum();
+            expected.extend((0..dim).map(|i| sum(i) / total));
+        }
+        for cpu in cpus(Layout { kv, head_dim: dim, ..LAYOUT }) {
+            let (whole, case) = (attend(&cpu, &qkv, &[TOKENS], scale), format!("{} {kv:?}", cpu.isa().name()));
+            assert_close(&whole, &expected, limit, &case);
+            assert!(whole == attend(&cpu, &qkv, &[1, 2, 29, 1, 222, 1, 1, 300, 40, 1, 2], scale), "{case}");
+        }
+    }
+}
