@@ -12,6 +12,7 @@ mod progress;
 mod requests;
 mod service;
 mod setup;
+mod web;
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind, Write};

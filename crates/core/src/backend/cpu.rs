@@ -1,14 +1,24 @@
 //! Everything on the CPU.
 
+use std::cell::RefCell;
+
 use strata_kernels::cpu::{Cpu, Rows};
 use strata_kernels::{Expert, Routing};
 
 use super::Backend;
 use super::plan::CPU_CHUNK_TOKENS;
+use crate::protocol::engine::ExpertUse;
 
 pub struct CpuBackend {
-    pub cpu: Cpu,
-    pub experts: Vec<Vec<Expert>>,
+    cpu: Cpu,
+    experts: Vec<Vec<Expert>>,
+    expert_use: RefCell<ExpertUse>,
+}
+
+impl CpuBackend {
+    pub fn new(cpu: Cpu, experts: Vec<Vec<Expert>>) -> Self {
+        Self { cpu, expert_use: ExpertUse::new(experts.iter().map(Vec::len)).into(), experts }
+    }
 }
 
 impl Backend for CpuBackend {
@@ -28,10 +38,16 @@ impl Backend for CpuBackend {
     }
 
     fn begin_experts(&self, layer: usize, x: &Rows, logits: &Rows, routing: Routing) -> Rows {
-        self.cpu.mix_experts(&self.experts[layer], x, &self.cpu.route(logits, routing), &|_| true)
+        let choices = self.cpu.route(logits, routing);
+        self.expert_use.borrow_mut().count(layer, choices.iter().map(|choice| choice.expert));
+        self.cpu.mix_experts(&self.experts[layer], x, &choices, &|_| true)
     }
 
     fn finish_experts(&self, sum: Rows) -> Rows {
         sum
+    }
+
+    fn expert_use(&self) -> ExpertUse {
+        self.expert_use.borrow().clone()
     }
 }

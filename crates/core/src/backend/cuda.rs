@@ -8,7 +8,7 @@ use strata_kernels::{DeviceError, Routing};
 use super::Backend;
 use super::expert_cache::ExpertCache;
 use super::vram::VramPlan;
-use crate::protocol::engine::GpuStats;
+use crate::protocol::engine::{ExpertUse, GpuStats};
 
 /// Uploads that are started together. From pinned memory they end within a token or two. From other memory the host
 /// does the copying, and the token waits for it.
@@ -32,6 +32,7 @@ struct Strata {
     /// Lowered if the card turns out to have less room than planned.
     most_slots: usize,
     stats: GpuStats,
+    expert_use: ExpertUse,
 }
 
 impl Strata {
@@ -65,7 +66,9 @@ impl CudaBackend {
             total_experts: layers * count,
             ..Default::default()
         };
-        let strata = Strata { experts, policy: ExpertCache::new(layers, count), most_slots: plan.slots, stats };
+        let expert_use = ExpertUse::new(vec![count; layers]);
+        let strata =
+            Strata { experts, expert_use, policy: ExpertCache::new(layers, count), most_slots: plan.slots, stats };
         let backend = Self { strata: strata.into(), cuda, plan, layers, count, uploads_at_once };
         {
             let strata = &mut *backend.strata.borrow_mut();
@@ -152,9 +155,10 @@ impl Backend for CudaBackend {
 
     fn review(&self, rows: usize) {
         let (strata, calls) = (&mut *self.strata.borrow_mut(), self.cuda.take_calls());
-        let Strata { experts, policy, stats, .. } = strata;
+        let Strata { experts, policy, stats, expert_use, .. } = strata;
         for layer in 0..self.layers {
             let choices = experts.choices(layer, rows);
+            expert_use.count(layer, choices.iter().map(|choice| choice.expert));
             for token in choices.chunks(choices.len() / rows.min(SHARED_ROWS)) {
                 policy.observe(layer, token.iter().map(|choice| choice.expert as usize));
             }
@@ -184,6 +188,10 @@ impl Backend for CudaBackend {
         let (strata, used) = (&mut *self.strata.borrow_mut(), self.cuda.gpu().used_bytes());
         self.release_borrowed(strata);
         self.cuda.gpu().used_bytes() < used || strata.shrink()
+    }
+
+    fn expert_use(&self) -> ExpertUse {
+        self.strata.borrow().expert_use.clone()
     }
 
     fn gpu_stats(&self) -> Option<GpuStats> {

@@ -17,7 +17,7 @@ pub(crate) use runner::{Runner, Step};
 pub(crate) use start::{LoadError, Started, start};
 use strata_kernels::{Device, DeviceError, Routing};
 
-use crate::protocol::engine::GpuStats;
+use crate::protocol::engine::{ExpertUse, GpuStats};
 
 pub(crate) type Buffer<B> = <<B as Backend>::Device as Device>::Buffer;
 
@@ -50,6 +50,8 @@ pub(crate) trait Backend {
     fn make_room(&self) -> bool {
         false
     }
+
+    fn expert_use(&self) -> ExpertUse;
 
     fn gpu_stats(&self) -> Option<GpuStats> {
         None

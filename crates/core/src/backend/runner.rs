@@ -8,7 +8,7 @@ use strata_kernels::{Batch, BlockId, BlockKind, Device, DeviceError};
 use super::Backend;
 use crate::layers::Weights;
 use crate::model::Spec;
-use crate::protocol::engine::{GpuStats, Token};
+use crate::protocol::engine::{ExpertUse, GpuStats, Token};
 
 /// One sequence's part in a pass.
 pub struct Step<'a> {
@@ -31,6 +31,7 @@ pub trait Runner {
     fn copy(&self, from: BlockId, to: BlockId);
     /// Gives up some cached experts. False if there are none.
     fn make_room(&self) -> bool;
+    fn expert_use(&self) -> ExpertUse;
     fn gpu_stats(&self) -> Option<GpuStats>;
 
     /// Leaves a row in `logits` for each step that wants one. `proceed` is asked after each layer; if it breaks off
@@ -91,6 +92,10 @@ impl<B: Backend> Runner for Model<B> {
 
     fn make_room(&self) -> bool {
         self.backend.make_room()
+    }
+
+    fn expert_use(&self) -> ExpertUse {
+        self.backend.expert_use()
     }
 
     fn gpu_stats(&self) -> Option<GpuStats> {

@@ -105,7 +105,7 @@ impl<'a> Load<'a> {
         loader.packed_for = Some(cpu.isa());
         let weights = loader.dense(&self.spec, &cpu)?;
         let experts = loader.experts(&self.spec, |_| ())?;
-        Ok(self.finish(CpuBackend { cpu, experts }, weights, device))
+        Ok(self.finish(CpuBackend::new(cpu, experts), weights, device))
     }
 
     /// Compares the GPU with the CPU, in this model's weight formats and shape of attention.

@@ -12,6 +12,7 @@ mod sequence;
 use std::error::Error;
 use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
+use std::time::Instant;
 
 pub use bench::{Bench, Measurement};
 use grammar::{Constraint, Grammars};
@@ -21,7 +22,7 @@ use sequence::Sequence;
 
 use crate::backend::{self, LoadError, Progress};
 pub use crate::backend::{MemoryNeed, Sizes, memory_need, physical_cores};
-use crate::protocol::engine::{EngineConfig, FromEngine, Job, JobError, JobEvent, ToEngine};
+use crate::protocol::engine::{EngineConfig, FromEngine, HEARTBEAT_INTERVAL, Job, JobError, JobEvent, ToEngine};
 use crate::store::{self, Header};
 
 /// Returns only after a failure, which the daemon has been told of.
@@ -44,9 +45,14 @@ fn serve(link: &mut Link) -> Result<std::convert::Infallible, Box<dyn Error>> {
     let header = prepare(&config, progress)?;
     let started = backend::start(&header, &config, progress)?;
     let (vocab_size, mut grammars) = (started.runner.vocab_size(), None);
-    let mut scheduler = Scheduler::new(started.runner, config.parallel, started.cache_bytes);
+    let mut scheduler = Scheduler::new(started.runner.clone(), config.parallel, started.cache_bytes);
     link.tell(&FromEngine::Ready(started.info));
+    let mut last_map = Instant::now();
     loop {
+        if scheduler.is_idle() || last_map.elapsed() >= HEARTBEAT_INTERVAL {
+            link.tell(&FromEngine::ExpertUse(started.runner.expert_use()));
+            last_map = Instant::now();
+        }
         link.publish(scheduler.stats(), scheduler.is_idle());
         while let Some(message) = link.receive(scheduler.is_idle()) {
             match message {

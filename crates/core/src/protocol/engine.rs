@@ -32,6 +32,7 @@ pub enum FromEngine {
     /// The reason why the engine is about to exit, during the load or after it.
     Failed(String),
     Heartbeat(Heartbeat),
+    ExpertUse(ExpertUse),
     Job(JobId, JobEvent),
 }
 
@@ -165,6 +166,20 @@ pub struct GpuStats {
     /// Kernel or graph launches, and waits for the GPU, in the latest forward pass.
     pub launches_per_step: u64,
     pub syncs_per_step: u64,
+}
+
+/// How often each expert of each layer has been chosen since the load.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct ExpertUse(Vec<Vec<u64>>);
+
+impl ExpertUse {
+    pub fn new(experts_by_layer: impl IntoIterator<Item = usize>) -> Self {
+        Self(experts_by_layer.into_iter().map(|experts| vec![0; experts]).collect())
+    }
+
+    pub fn count(&mut self, layer: usize, chosen: impl IntoIterator<Item = u32>) {
+        chosen.into_iter().for_each(|expert| self.0[layer][expert as usize] += 1);
+    }
 }
 
 /// One generation. The daemon has checked that the prompt is not empty, that every token is in the vocabulary, and

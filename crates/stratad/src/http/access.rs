@@ -18,6 +18,7 @@ use super::state::{HEALTH_ROUTES, LOAD_ROUTES, UNLOAD_ROUTES};
 use crate::config::Settings;
 use crate::error::ApiError;
 use crate::lifecycle::Handle;
+use crate::web;
 
 /// Middleware.
 pub async fn guard(State(lifecycle): State<Handle>, request: Request, next: Next) -> Response {
@@ -84,7 +85,8 @@ fn check_key(request: &Request, settings: &Settings) -> Result<(), ApiError> {
     let bearer = text("authorization").and_then(|value| value.split_at_checked(7));
     let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer ")).map(|(_, key)| key);
     let known = |sent: &[u8]| settings.api_key.iter().any(|key| key.as_bytes().ct_eq(sent.trim_ascii()).into());
-    let open = settings.api_key.is_empty() || HEALTH_ROUTES.contains(&request.uri().path());
+    let path = request.uri().path();
+    let open = settings.api_key.is_empty() || HEALTH_ROUTES.contains(&path) || web::is_file(path);
     if open || bearer.into_iter().chain(text("x-api-key")).any(known) { Ok(()) } else { Err(ApiError::Unauthorized) }
 }
 

@@ -22,14 +22,14 @@ use crate::error::ApiError;
 use crate::lifecycle::Handle;
 use crate::requests::{self, RequestLog};
 use crate::service::Service;
-use crate::{admin, api};
+use crate::{admin, api, web};
 
 /// The routes for the TCP port, and those for the admin socket, which its file mode guards.
 pub fn routers(lifecycle: &Handle) -> (Router, Router) {
     let log = RequestLog::default();
     let track = from_fn_with_state(log.clone(), requests::track);
     let shared = (api::routes().with_state(Service::new(lifecycle.clone())))
-        .merge(state::routes().with_state(lifecycle.clone()))
+        .merge(state::routes().merge(web::routes()).with_state(lifecycle.clone()))
         .merge(monitor_routes(lifecycle.clone(), log.clone()))
         .fallback(async |uri: Uri| ApiError::NotFound(format!("there is no route {}", uri.path())))
         .method_not_allowed_fallback(async || ApiError::MethodNotAllowed)

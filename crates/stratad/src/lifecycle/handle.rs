@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use strata_core::protocol::admin::Status;
+use strata_core::protocol::engine::ExpertUse;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::jobs::Submission;
@@ -45,6 +46,7 @@ pub(super) enum Message {
 #[derive(Clone)]
 pub(super) struct View {
     pub status: Status,
+    pub expert_use: Arc<ExpertUse>,
     pub setup: Arc<Setup>,
 }
 
@@ -78,9 +80,13 @@ impl Handle {
     }
 
     pub fn status(&self) -> Status {
-        let View { mut status, setup } = self.view.borrow().clone();
+        let View { mut status, setup, .. } = self.view.borrow().clone();
         status.max_context = setup.known_model().map(|model| model.max_context);
         status
+    }
+
+    pub fn expert_use(&self) -> Arc<ExpertUse> {
+        self.view.borrow().expert_use.clone()
     }
 
     pub fn setup(&self) -> Arc<Setup> {

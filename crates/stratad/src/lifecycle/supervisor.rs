@@ -10,7 +10,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use rustix::process::Signal;
 use strata_core::protocol::admin::{State, Status};
-use strata_core::protocol::engine::{EngineStats, FromEngine, JobEvent, ToEngine, VERSION};
+use strata_core::protocol::engine::{EngineStats, ExpertUse, FromEngine, JobEvent, ToEngine, VERSION};
 use strata_core::terminal::describe;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -67,6 +67,7 @@ struct Engine {
     pulse: Pulse,
     device: Option<String>,
     stats: Option<EngineStats>,
+    expert_use: Arc<ExpertUse>,
 }
 
 impl Supervisor {
@@ -82,7 +83,8 @@ impl Supervisor {
                 }
             });
         }
-        let (view, viewer) = watch::channel(View { status: Status::default(), setup: setup.clone() });
+        let (view, viewer) =
+            watch::channel(View { status: Status::default(), expert_use: Arc::default(), setup: setup.clone() });
         let (machine, first_actions) = Machine::start(setup.settings.lazy);
         let mut supervisor = Self {
             machine,
@@ -241,6 +243,7 @@ impl Supervisor {
             }
             FromEngine::Failed(cause) => self.broke(cause),
             FromEngine::Heartbeat(beat) => engine.stats = Some(beat.stats),
+            FromEngine::ExpertUse(counts) => engine.expert_use = counts.into(),
             FromEngine::Job(id, event) => {
                 let routine = matches!(event, JobEvent::Token { .. });
                 if self.jobs.deliver(id, event) {
@@ -341,7 +344,16 @@ impl Supervisor {
                 let mut reporter = self.setup.meter.reporter();
                 reporter.stage("starting the engine");
                 let (loading, pulse) = (Some((load_lock, reporter)), Pulse::default());
-                self.engine = Some(Engine { process, model, loading, doomed: false, pulse, device: None, stats: None });
+                self.engine = Some(Engine {
+                    process,
+                    model,
+                    loading,
+                    doomed: false,
+                    pulse,
+                    device: None,
+                    stats: None,
+                    expert_use: Arc::default(),
+                });
                 self.starts += 1;
             }
             Err(cause) => self.fail(cause, Event::StartFailed { after: Duration::ZERO }),
@@ -439,7 +451,8 @@ impl Supervisor {
         if status.progress != self.view.borrow().status.progress {
             log::show_progress(status.progress.clone());
         }
-        self.view.send_replace(View { status, setup: self.setup.clone() });
+        let expert_use = self.engine.as_ref().map(|engine| engine.expert_use.clone()).unwrap_or_default();
+        self.view.send_replace(View { status, expert_use, setup: self.setup.clone() });
     }
 }
 
