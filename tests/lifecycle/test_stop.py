@@ -114,6 +114,21 @@ def test_clients_that_say_nothing_do_not_delay_a_stop(serve):
         assert silent.recv(1) == b""
 
 
+def test_a_browser_that_hangs_does_not_delay_a_stop(serve, tmp_path):
+    (browser := tmp_path / "browser").write_text('#!/bin/sh\necho $$ "$1" > "$0.called"\nexec sleep 600\n')
+    browser.chmod(0o755)
+    daemon = serve(TINY, "--open", env={"BROWSER": browser})
+    called = tmp_path / "browser.called"
+    pid, url = wait_for(lambda: called.exists() and called.read_text().split(), "the browser")
+    try:
+        assert url == f"{daemon.url}/"
+        daemon.signal_group(signal.SIGINT)
+        assert_clean_exit(daemon)
+        assert alive(int(pid))
+    finally:
+        os.kill(int(pid), signal.SIGKILL)
+
+
 @pytest.mark.parametrize("before", ["", "exec sleep 600"], ids=["ready", "loading"])
 def test_a_killed_daemon_takes_its_engine_along_and_its_socket_is_taken_over(launch, before):
     daemon = launch(TINY, before=before)

@@ -13,6 +13,7 @@ mod requests;
 mod service;
 mod setup;
 mod web;
+mod welcome;
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind, Write};
@@ -88,6 +89,9 @@ async fn run(setup: Arc<Setup>) -> Result<ExitCode, String> {
     let (public, private) = http::routers(&lifecycle);
     let port = tokio::spawn(http::serve(port, public, closed.clone()));
     let socket = tokio::spawn(http::serve(socket, private, closed));
+    if settings.open {
+        tokio::spawn(welcome::open_browser(address));
+    }
     drop(setup);
 
     let success = supervisor.run().await;

@@ -12,7 +12,7 @@ use super::replies::SamplingDefaults;
 use super::{ReplyDefaults, SKIPPED_FLAGS, command, first_line};
 
 /// The Python server's keys and engine arguments that are flags here under another name.
-const RENAMED: [(&str, &str); 10] = [
+const RENAMED: [(&str, &str); 11] = [
     ("batch", "parallel"),
     ("conversation-cache-mib", "cache-ram"),
     ("cors-origins", "trusted-origins"),
@@ -20,6 +20,7 @@ const RENAMED: [(&str, &str); 10] = [
     ("idle-unload-s", "idle-unload"),
     ("lazy-load", "lazy"),
     ("native", "model"),
+    ("open-browser", "open"),
     ("pool-workers", "threads"),
     ("shutdown-timeout", "stop-timeout"),
     ("slots", "parallel"),
@@ -32,7 +33,7 @@ const OWN_KEYS: [&str; 6] = ["args", "cwd", "env", "reasoning-budget-tokens", "r
 const UPSTREAM: &str = "answer-room anthropic-thinking arch args-written backend batch-mtp codex-compaction-cache \
     codex-thread-titles cuda draft-vocab drafting effort-position env-to-user exe expert-profile expert-profile-save \
     expert-profile-save-every gpu-order gpus-asked hip-ordinal kv-grow kv-resident layer-split lib-dirs log mcp \
-    mcp-servers mmap-experts open-browser pack pcie-frac ple-gguf ple-io prefill prevent-sleep prompt-cache \
+    mcp-servers mmap-experts pack pcie-frac ple-gguf ple-io prefill prevent-sleep prompt-cache \
     reasoning-close-retry reasoning-loop-recovery repeat-stop-tokens resident-budget-gib resident-experts rope-scaling \
     spec spec-min-p split-skip-if-fits suffix-draft tool-call-recovery tool-markup-retry undeclared-tool-calls \
     user-args vram-elastic vram-segment-mib";

@@ -89,6 +89,9 @@ pub struct Settings {
     /// The admin socket [default: $XDG_RUNTIME_DIR/strata/stratad-PORT.sock]
     #[arg(long, help_heading = "Network", value_name = "PATH")]
     pub socket: Option<PathBuf>,
+    /// Open the chat page in a browser
+    #[arg(long, help_heading = "Network")]
+    pub open: bool,
     /// Keys that clients must send, separated by commas
     #[arg(long, help_heading = "Network", value_name = "KEYS", value_delimiter = ',')]
     #[arg(env = "STRATA_API_KEY", hide_env_values = true)]

@@ -22,7 +22,7 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 const UPSTREAM_PORT: u16 = 8095;
 
 /// The Python server's flags that are accepted with a warning, and whether each takes a value.
-const SKIPPED_FLAGS: [(&str, bool); 16] = [
+const SKIPPED_FLAGS: [(&str, bool); 15] = [
     ("api-monitor", false),
     ("batch-groups", true),
     ("fit-max-tokens", false),
@@ -31,7 +31,6 @@ const SKIPPED_FLAGS: [(&str, bool); 16] = [
     ("mmproj", true),
     ("mtp", true),
     ("no-fit-max-tokens", false),
-    ("open", false),
     ("queue-timeout", true),
     ("ready-file", true),
     ("replicas", true),

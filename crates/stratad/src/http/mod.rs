@@ -6,8 +6,7 @@ mod connections;
 mod metrics;
 mod state;
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::Once;
+use std::net::SocketAddr;
 
 use axum::extract::DefaultBodyLimit;
 use axum::http::Uri;
@@ -50,24 +49,4 @@ pub fn warn_if_open(address: SocketAddr, settings: &Settings) {
     if !address.ip().to_canonical().is_loopback() && settings.api_key.is_empty() {
         tracing::warn!("NO API KEY: anyone who can reach {address} can use and unload the model; set --api-key");
     }
-}
-
-/// Shows a newcomer what to try, once.
-pub fn greet(mut address: SocketAddr, settings: &Settings) {
-    static GREETED: Once = Once::new();
-    GREETED.call_once(|| {
-        if address.ip().is_unspecified() {
-            address.set_ip(if address.is_ipv4() {
-                IpAddr::V4(Ipv4Addr::LOCALHOST)
-            } else {
-                Ipv6Addr::LOCALHOST.into()
-            });
-        }
-        let key = if settings.api_key.is_empty() { "" } else { r#" -H "Authorization: Bearer $STRATA_API_KEY""# };
-        let body = r#"{"messages": [{"role": "user", "content": "Hello!"}]}"#;
-        tracing::info!("ready; try `strata chat`, or:");
-        tracing::info!(
-            "curl http://{address}/v1/chat/completions{key} -H 'Content-Type: application/json' -d '{body}'"
-        );
-    });
 }

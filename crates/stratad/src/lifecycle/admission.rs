@@ -5,15 +5,15 @@ use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
+use strata_core::memory::{self, Promise, proc_file};
 use strata_core::protocol::runtime;
 use strata_core::terminal::size;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::notify;
+use super::notify::helper_command;
 use super::reservation::{Neighbour, Reservation, neighbours};
 use crate::progress::Reporter;
 use crate::setup::{Model, Setup};
-use strata_core::memory::{self, Promise, proc_file};
 
 const LOCK_LIMIT: Duration = Duration::from_secs(30 * 60);
 const NEIGHBOUR_LIMIT: Duration = Duration::from_secs(2 * 60);
@@ -97,11 +97,8 @@ async fn wait<T>(
 }
 
 async fn run_hook(command: &str) -> Result<(), String> {
-    let mut shell = tokio::process::Command::new("/bin/sh");
+    let mut shell = helper_command("/bin/sh");
     shell.args(["-c", command]).stdin(Stdio::null()).kill_on_drop(true);
-    for name in notify::VARIABLES {
-        shell.env_remove(name);
-    }
     match timeout(HOOK_LIMIT, shell.status()).await {
         Ok(Ok(status)) if status.success() => Ok(()),
         Ok(Ok(status)) => Err(format!("failed with {status}")),

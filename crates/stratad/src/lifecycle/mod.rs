@@ -13,5 +13,6 @@ mod supervisor;
 
 pub use handle::{Grant, Handle, Request, Ticket};
 pub use jobs::{Inlet, Submission};
+pub use notify::helper_command;
 pub use process::{ENGINE_FLAG, run_as_engine};
 pub use supervisor::Supervisor;

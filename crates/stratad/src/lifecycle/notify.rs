@@ -1,5 +1,6 @@
 //! The service manager's protocol, as in sd_notify(3).
 
+use std::ffi::OsStr;
 use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
@@ -8,12 +9,11 @@ use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 use strata_core::terminal::printable;
+use tokio::process::Command;
 
 use super::machine::Notice;
 use crate::outbox::Outbox;
 
-/// Meant for this process alone.
-pub const VARIABLES: [&str; 3] = ["NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID"];
 const EXTENSION: Duration = Duration::from_secs(30);
 /// systemd drops a message of more than 4,096 bytes.
 const STATUS_CHARS: usize = 500;
@@ -74,10 +74,17 @@ impl Notifier {
     }
 }
 
+/// A child must not speak to the service manager in this process's name.
+pub fn helper_command(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    command.env_remove("NOTIFY_SOCKET").env_remove("WATCHDOG_USEC").env_remove("WATCHDOG_PID");
+    command
+}
+
 fn connect(name: &[u8]) -> io::Result<Outbox<String>> {
     let address = match name.strip_prefix(b"@") {
         Some(name) => SocketAddr::from_abstract_name(name)?,
-        None => SocketAddr::from_pathname(std::ffi::OsStr::from_bytes(name))?,
+        None => SocketAddr::from_pathname(OsStr::from_bytes(name))?,
     };
     let socket = UnixDatagram::unbound()?;
     Ok(Outbox::spawn(move |message: String| {

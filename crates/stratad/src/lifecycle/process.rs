@@ -19,7 +19,7 @@ use tokio::process::{Child, Command};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::notify;
+use super::notify::helper_command;
 use super::reservation::{self, Reservation};
 use crate::config::Settings;
 use crate::log;
@@ -92,15 +92,13 @@ impl Process {
             .spawn(move || outgoing.iter().try_for_each(|next| frame::write(&mut writer, &next)))?;
         std::thread::Builder::new().spawn(move || read_frames(reader, &incoming))?;
 
-        let mut command = Command::new(program);
+        let mut command = helper_command(program);
         command.arg(ENGINE_FLAG).arg(reservation.path()).envs(settings.engine_env.iter().cloned()).process_group(0);
         command.stdin(OwnedFd::from(engine_socket)).stdout(engine_output.try_clone()?).stderr(engine_output);
         if settings.engine_program.is_none() {
             command.arg0("stratad");
         }
-        for name in notify::VARIABLES.into_iter().chain(["STRATA_API_KEY"]) {
-            command.env_remove(name);
-        }
+        command.env_remove("STRATA_API_KEY");
         die_with_this_process(&mut command);
         let child = command.spawn()?;
         let pid = child.id().expect("the child has not been waited for");

@@ -26,7 +26,7 @@ use super::pulse::Pulse;
 use crate::error::ApiError;
 use crate::progress::Reporter;
 use crate::setup::{Model, Setup};
-use crate::{http, log};
+use crate::{http, log, welcome};
 
 const TICK: Duration = Duration::from_millis(200);
 const HOLD: Duration = Duration::from_secs(1);
@@ -412,7 +412,7 @@ impl Supervisor {
 
     fn notify(&mut self, notice: Notice) {
         match notice {
-            Notice::Ready => http::greet(self.address, &self.setup.settings),
+            Notice::Ready => welcome::greet(self.address, &self.setup.settings),
             Notice::Reloading => tracing::info!("reloading"),
             Notice::Stopping => tracing::info!("stopping"),
         }

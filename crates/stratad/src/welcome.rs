@@ -1,0 +1,40 @@
+//! Pointing a person at the running server.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::process::Stdio;
+use std::sync::Once;
+
+use crate::config::Settings;
+use crate::lifecycle::helper_command;
+
+/// Shows a newcomer what to try, once.
+pub fn greet(address: SocketAddr, settings: &Settings) {
+    static GREETED: Once = Once::new();
+    GREETED.call_once(|| {
+        let url = local_url(address);
+        let key = if settings.api_key.is_empty() { "" } else { r#" -H "Authorization: Bearer $STRATA_API_KEY""# };
+        let body = r#"{"messages": [{"role": "user", "content": "Hello!"}]}"#;
+        tracing::info!("ready; open {url} in a browser, or try `strata chat`, or:");
+        tracing::info!("curl {url}v1/chat/completions{key} -H 'Content-Type: application/json' -d '{body}'");
+    });
+}
+
+/// The browser is no part of the daemon: no stop waits for it, and no Ctrl+C reaches it.
+pub async fn open_browser(address: SocketAddr) {
+    let program = std::env::var("BROWSER").ok().filter(|name| !name.is_empty()).unwrap_or("xdg-open".into());
+    let (mut browser, url) = (helper_command(&program), local_url(address));
+    browser.arg(&url).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0);
+    let problem = match browser.status().await {
+        Ok(status) if status.success() => return,
+        Ok(status) => status.to_string(),
+        Err(error) => error.to_string(),
+    };
+    tracing::warn!("{program} could not open {url} ({problem}); BROWSER names another program");
+}
+
+fn local_url(mut address: SocketAddr) -> String {
+    if address.ip().is_unspecified() {
+        address.set_ip(if address.is_ipv4() { IpAddr::V4(Ipv4Addr::LOCALHOST) } else { Ipv6Addr::LOCALHOST.into() });
+    }
+    format!("http://{address}/")
+}
