@@ -10,6 +10,8 @@ use crate::store::{Error, Metadata, Value};
 
 /// How much is held in memory at a time.
 const PIECE_WEIGHTS: usize = 4 << 20;
+/// On a slow disk, one wait for all of a large file would look like a hang.
+const SYNC_BYTES: u64 = 256 << 20;
 
 pub struct Entry {
     pub name: String,
@@ -53,6 +55,9 @@ pub fn write(
             fill(entry, rows, &mut piece)?;
             put(&piece)?;
             done += piece.len() as u64;
+            if done % SYNC_BYTES < piece.len() as u64 {
+                draft.as_file().sync_data().map_err(Error::io(path))?;
+            }
             progress(done, total);
         }
         put(&[0; ALIGNMENT as usize][..(entry.bytes().next_multiple_of(ALIGNMENT) - entry.bytes()) as usize])?;
