@@ -82,7 +82,11 @@ pub trait Device {
     fn input(&self, width: usize, fill: Fill) -> Self::Buffer;
     /// The rows whose logits are wanted.
     fn outputs(&self, x: &Self::Buffer) -> Self::Buffer;
-    /// Ends the pass: waits for all its work, and replaces `values` with those of `x`.
+    /// The last rows of `x`.
+    fn tail(&self, x: &Self::Buffer, rows: usize) -> Self::Buffer;
+    /// The same values, in rows of another width.
+    fn reshape(&self, x: Self::Buffer, width: usize) -> Self::Buffer;
+    /// Ends the pass: waits for all its work, and replaces `values` with those of `x`. Other buffers can be read next.
     fn read(&self, x: Option<&Self::Buffer>, values: &mut Vec<f32>) -> Result<(), DeviceError>;
 
     fn linear(&self, weights: &Self::Matrix, x: &Self::Buffer) -> Self::Buffer;

@@ -54,7 +54,7 @@ def test_the_python_servers_file_starts_as_it_is_saved(configured, encoding, new
     assert {key: settings[key] for key in expected} == expected
     assert daemon.get("/health").json()["model"] == "flash-iq3_s" and ask(daemon).status == 200
     skipped, context = warnings(daemon)
-    assert skipped.endswith(": --pack, --prefill, --spec, --mtp, --vision, exe, tokenizer, log, vision")
+    assert ": --pack, --prefill, --spec, --vision, exe, tokenizer, log, vision, --mtp with a folder" in skipped
     assert "262144" in context and "4096" in context
 
 

@@ -13,7 +13,7 @@ use strata_core::store::name::{Located, Network, Watcher, locate};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
-use crate::config::{self, ReplyDefaults, Settings};
+use crate::config::{self, Mtp, ReplyDefaults, Settings};
 use crate::progress::Meter;
 
 /// All that the daemon knows of a model without an engine.
@@ -141,6 +141,8 @@ impl Setup {
             vram_reserve_bytes: u64::from(settings.vram_reserve_mib) << 20,
             vram_limit_bytes: settings.vram_limit,
             speculation: settings.speculate,
+            mtp_file: if let Some(Mtp::File(file)) = &settings.mtp { Some(file.clone()) } else { None },
+            mtp_tokens: if let Some(Mtp::Tokens(tokens)) = settings.mtp { Some(tokens) } else { None },
         };
         Ok(Arc::new(Model {
             name: settings.served_name().into(),

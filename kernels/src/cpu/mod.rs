@@ -115,6 +115,15 @@ impl Device for Cpu {
         self.map_rows(outputs.len(), x.width, |row, y| y.copy_from_slice(x.row(outputs[row] as usize)))
     }
 
+    fn tail(&self, x: &Rows, rows: usize) -> Rows {
+        let (first, x) = (x.rows() - rows, x.view());
+        self.map_rows(rows, x.width, |row, y| y.copy_from_slice(x.row(first + row)))
+    }
+
+    fn reshape(&self, x: Rows, width: usize) -> Rows {
+        x.reshaped(width)
+    }
+
     fn read(&self, x: Option<&Rows>, values: &mut Vec<f32>) -> Result<(), DeviceError> {
         x.map_or(&[][..], Rows::values).clone_into(values);
         Ok(())

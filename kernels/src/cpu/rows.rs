@@ -48,6 +48,12 @@ impl Rows {
         self.width
     }
 
+    pub(super) fn reshaped(mut self, width: usize) -> Self {
+        assert!(self.values().len().is_multiple_of(width));
+        (self.rows, self.width) = (self.values().len() / width, width);
+        self
+    }
+
     pub fn values(&self) -> &[f32] {
         &self.values[..self.rows * self.width]
     }

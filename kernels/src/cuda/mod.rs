@@ -236,6 +236,23 @@ impl Device for Cuda {
         self.gather(x, self.pass().outputs, self.pass().batch.outputs.len(), x.width)
     }
 
+    fn tail(&self, x: &Buffer, rows: usize) -> Buffer {
+        assert!(rows <= x.rows);
+        let (y, none): (_, Address) = (self.buffer(rows, x.width), 0);
+        self.each_value(
+            "gather",
+            &y,
+            arguments![&y, x.address + (x.bytes() - y.bytes()) as Address, none, x.width, x.width],
+        );
+        y
+    }
+
+    fn reshape(&self, mut x: Buffer, width: usize) -> Buffer {
+        assert!((x.rows * x.width).is_multiple_of(width));
+        (x.rows, x.width) = (x.rows * x.width / width, width);
+        x
+    }
+
     fn read(&self, x: Option<&Buffer>, values: &mut Vec<f32>) -> Result<(), DeviceError> {
         self.end_pass(x, values)
     }

@@ -1,6 +1,7 @@
 //! The GPU, with a cache of experts in its memory and the CPU computing the others.
 
 use std::cell::RefCell;
+use std::ops::Range;
 
 use strata_kernels::cuda::{Buffer, Cuda, Experts, Gpu, Pending, SHARED_ROWS};
 use strata_kernels::{DeviceError, Routing};
@@ -153,10 +154,10 @@ impl Backend for CudaBackend {
         Ok(())
     }
 
-    fn review(&self, rows: usize) {
+    fn review(&self, rows: usize, layers: Range<usize>) {
         let (strata, calls) = (&mut *self.strata.borrow_mut(), self.cuda.take_calls());
         let Strata { experts, policy, stats, expert_use, .. } = strata;
-        for layer in 0..self.layers {
+        for layer in layers {
             let choices = experts.choices(layer, rows);
             expert_use.count(layer, choices.iter().map(|choice| choice.expert));
             for token in choices.chunks(choices.len() / rows.min(SHARED_ROWS)) {

@@ -10,10 +10,13 @@ mod runner;
 mod start;
 mod vram;
 
+use std::ops::Range;
+
 pub use host::physical_cores;
 pub use load::Progress;
+pub(crate) use plan::MOST_DRAFT_TOKENS;
 pub use plan::{MemoryNeed, Sizes, memory_need};
-pub(crate) use runner::{Runner, Step};
+pub(crate) use runner::{Outputs, Runner, Step};
 pub(crate) use start::{LoadError, Started, start};
 use strata_kernels::{Device, DeviceError, Routing};
 
@@ -39,7 +42,7 @@ pub(crate) trait Backend {
     fn prepare(&self, _rows: usize) -> Result<(), DeviceError> {
         Ok(())
     }
-    fn review(&self, _rows: usize) {}
+    fn review(&self, _rows: usize, _expert_layers: Range<usize>) {}
 
     /// Routes the rows of `x` by `logits`. What is queued before `finish_experts` runs beside the experts.
     fn begin_experts(&self, layer: usize, x: &Buffer<Self>, logits: &Buffer<Self>, routing: Routing) -> Self::Pending;

@@ -9,6 +9,7 @@ use crate::store::{self, Error, Header, Tensor};
 
 /// The most tokens in one pass on the CPU.
 pub const CPU_CHUNK_TOKENS: usize = 512;
+pub const MOST_DRAFT_TOKENS: usize = 15;
 /// The program itself, the header and a grammar's tables.
 const OVERHEAD_BYTES: usize = 64 << 20;
 /// Pages are taken as they are needed, but a load makes sure of this much context.
@@ -26,7 +27,7 @@ pub struct MemoryNeed {
 pub fn memory_need(header: &Header, config: &EngineConfig) -> Result<MemoryNeed, Error> {
     let converted = config.quantize.as_ref().map(|to| Ok(header.converted(store::target_format(&to.format)?)));
     let converted = converted.transpose()?;
-    let sizes = Sizes::of(&Spec::read(converted.as_ref().unwrap_or(header))?, config.kv, config.parallel);
+    let sizes = Sizes::of(&Spec::for_engine(converted.as_ref().unwrap_or(header), config)?, config.kv, config.parallel);
     let required = sizes.required(config.max_context.min(ASSURED_CONTEXT));
     Ok(MemoryNeed { required_bytes: required as u64, wanted_bytes: (required + sizes.experts) as u64 })
 }
@@ -50,7 +51,7 @@ pub struct Sizes {
     /// Buffers, for each token of a pass.
     pub token_buffers: usize,
     pub logits: usize,
-    /// The recurrent state of every running sequence.
+    /// The recurrent state of every running sequence. One that runs alone keeps a second for its drafts.
     pub states: usize,
     pub(crate) layout: Layout,
 }
@@ -76,8 +77,8 @@ impl Sizes {
             attended_tokens: manifest.attended_tokens,
             mapped: manifest.tables.iter().map(Tensor::bytes).sum::<usize>() - embedding,
             token_buffers: 4 * spec.activation_floats(),
-            logits: 4 * spec.vocab_size * parallel,
-            states: layout.bytes(BlockKind::State).saturating_mul(parallel),
+            logits: 4 * spec.vocab_size * parallel.max(1 + MOST_DRAFT_TOKENS),
+            states: layout.bytes(BlockKind::State).saturating_mul(parallel.max(2)),
             layout,
         }
     }

@@ -7,17 +7,26 @@ use strata_kernels::{Batch, BlockId, BlockKind, Device, DeviceError};
 
 use super::Backend;
 use crate::layers::Weights;
-use crate::model::Spec;
+use crate::model::{Inputs, Results, Spec};
 use crate::protocol::engine::{ExpertUse, GpuStats, Token};
 
 /// One sequence's part in a pass.
+#[derive(Clone, Copy, Default)]
 pub struct Step<'a> {
     /// Those from `computed` on are new.
     pub tokens: &'a [Token],
     pub computed: usize,
     pub pages: &'a [BlockId],
     pub state: Option<BlockId>,
-    pub wants_logits: bool,
+    /// So many of the last tokens give their logits. A pass's last step can also ask for hidden states.
+    pub logit_rows: usize,
+    pub hidden_rows: usize,
+}
+
+#[derive(Default)]
+pub struct Outputs {
+    pub logits: Vec<f32>,
+    pub hidden: Vec<f32>,
 }
 
 pub trait Runner {
@@ -34,12 +43,16 @@ pub trait Runner {
     fn expert_use(&self) -> ExpertUse;
     fn gpu_stats(&self) -> Option<GpuStats>;
 
-    /// Leaves a row in `logits` for each step that wants one. `proceed` is asked after each layer; if it breaks off
-    /// the pass, the steps' states are useless.
+    /// The width of a hidden state, if there is an MTP layer to take it.
+    fn mtp_width(&self) -> Option<usize>;
+
+    /// Runs the model or, given the hidden state before each new token, its MTP layer. `proceed` is asked after each
+    /// layer; if it breaks off the pass, the steps' states are useless.
     fn forward(
         &self,
         steps: &[Step],
-        logits: &mut Vec<f32>,
+        hidden: Option<&[f32]>,
+        outputs: &mut Outputs,
         proceed: &mut dyn FnMut() -> ControlFlow<()>,
     ) -> Result<ControlFlow<()>, DeviceError>;
 
@@ -47,8 +60,8 @@ pub trait Runner {
         let block = |kind| self.allocate(kind).ok_or_else(|| DeviceError("no memory for one token".into()));
         let page = block(BlockKind::Page)?;
         let state = (self.block_bytes(BlockKind::State) > 0).then(|| block(BlockKind::State)).transpose()?;
-        let step = Step { tokens: &[0], computed: 0, pages: &[page], state, wants_logits: true };
-        let ended = self.forward(&[step], &mut Vec::new(), &mut || ControlFlow::Continue(()));
+        let step = Step { tokens: &[0], pages: &[page], state, logit_rows: 1, ..Step::default() };
+        let ended = self.forward(&[step], None, &mut Outputs::default(), &mut || ControlFlow::Continue(()));
         state.into_iter().chain([page]).for_each(|block| self.free(block));
         ended.map(drop)
     }
@@ -90,6 +103,10 @@ impl<B: Backend> Runner for Model<B> {
         self.backend.device().copy(from, to);
     }
 
+    fn mtp_width(&self) -> Option<usize> {
+        self.spec.mtp_width()
+    }
+
     fn make_room(&self) -> bool {
         self.backend.make_room()
     }
@@ -105,27 +122,36 @@ impl<B: Backend> Runner for Model<B> {
     fn forward(
         &self,
         steps: &[Step],
-        logits: &mut Vec<f32>,
+        hidden: Option<&[f32]>,
+        outputs: &mut Outputs,
         proceed: &mut dyn FnMut() -> ControlFlow<()>,
     ) -> Result<ControlFlow<()>, DeviceError> {
         let (device, mut batch, mut histories) = (self.backend.device(), self.batch.borrow_mut(), Vec::new());
         batch.clear();
         for step in steps {
             let positions = step.computed..step.tokens.len();
-            batch.push(positions.clone(), step.pages.iter().copied(), step.state, step.wants_logits.into());
+            batch.push(positions.clone(), step.pages.iter().copied(), step.state, step.logit_rows);
             histories.extend(positions.map(|position| &step.tokens[..=position]));
         }
         self.backend.prepare(batch.rows())?;
         device.begin(&batch);
-        let ended = self.spec.forward(&self.backend, &self.weights, &histories, batch.has_outputs(), proceed);
-        let ControlFlow::Continue(output) = ended else {
-            return device.read(None, logits).map(ControlFlow::Break);
+        let hidden_rows = steps.last().map_or(0, |step| step.hidden_rows);
+        let inputs = Inputs { histories: &histories, hidden, wants_logits: batch.has_outputs(), hidden_rows };
+        let ControlFlow::Continue(Results { logits, hidden: states }) =
+            self.spec.forward(&self.backend, &self.weights, inputs, proceed)
+        else {
+            return device.read(None, &mut outputs.logits).map(ControlFlow::Break);
         };
-        device.read(output.as_ref(), logits)?;
-        self.backend.review(batch.rows());
+        device.read(logits.as_ref(), &mut outputs.logits)?;
+        outputs.hidden.clear();
+        states.as_ref().map_or(Ok(()), |states| device.read(Some(states), &mut outputs.hidden))?;
+        drop((logits, states));
+        let own = self.spec.own_expert_layers;
+        self.backend
+            .review(batch.rows(), if hidden.is_some() { own..self.spec.manifest.experts.len() } else { 0..own });
         if self.spec.logit_scale != 1.0 {
             let factor = self.spec.logit_scale.recip();
-            logits.iter_mut().for_each(|logit| *logit *= factor);
+            outputs.logits.iter_mut().for_each(|logit| *logit *= factor);
         }
         Ok(ControlFlow::Continue(()))
     }

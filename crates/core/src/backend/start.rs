@@ -80,7 +80,7 @@ struct Load<'a> {
 
 impl<'a> Load<'a> {
     fn new(header: &Header, config: &'a EngineConfig, on_gpu: bool) -> Result<Self, LoadError> {
-        let mut spec = Spec::read(header)?;
+        let mut spec = Spec::for_engine(header, config)?;
         let sizes = Sizes::of(&spec, config.kv, config.parallel);
         spec.layout = sizes.layout;
         let available = crate::memory::available(&[]).map_or(usize::MAX, |memory| memory.bytes as usize);

@@ -57,7 +57,7 @@ impl VramPlan {
 
         let [page, state] = [BlockKind::Page, BlockKind::State].map(|kind| sizes.layout.bytes(kind));
         let pages = |tokens: usize| Cuda::slab_bytes(tokens / PAGE_TOKENS + 2, page);
-        let states = Cuda::slab_bytes(config.parallel, state);
+        let states = Cuda::slab_bytes(sizes.states / state.max(1), state);
         let least = states + pages(config.max_context.min(ASSURED_CONTEXT));
         let Some(left) = available.checked_sub(fixed + least) else {
             let [all, weights, buffers, least, available] =
@@ -129,7 +129,7 @@ mod tests {
     #[test]
     fn a_12_gb_card_caches_experts_and_still_reaches_the_full_context() {
         let plan = plan(11 * GIB, ExpertCache::Auto).unwrap();
-        assert_eq!((plan.chunk_tokens, plan.slots), (4096, 61));
+        assert_eq!((plan.chunk_tokens, plan.slots), (4096, 69));
         assert!(plan.allotment.blocks > 262_144 * 14_000 + 4 * (116 << 20));
     }
 
@@ -139,7 +139,7 @@ mod tests {
         assert_eq!(slots(ExpertCache::Off), (0, 0));
         assert_eq!(slots(ExpertCache::Experts(480)), (10, 10));
         assert_eq!(slots(ExpertCache::Bytes(GIB as u64)), (9, 9));
-        assert_eq!(slots(ExpertCache::Bytes(100 * GIB as u64)), (512, 61));
+        assert_eq!(slots(ExpertCache::Bytes(100 * GIB as u64)), (512, 69));
     }
 
     #[test]

@@ -9,7 +9,7 @@ use strata_kernels::cuda::SHARED_ROWS;
 use strata_kernels::{BlockId, BlockKind, PAGE_TOKENS};
 
 use super::sampler::Sampler;
-use crate::backend::{self, Progress, Runner, Sizes, Step};
+use crate::backend::{self, Outputs, Progress, Runner, Sizes, Step};
 use crate::model::Spec;
 use crate::protocol::engine::{EngineConfig, EngineInfo, GpuStats, Sampling, Token};
 
@@ -25,7 +25,7 @@ pub struct Bench {
     tokens: Vec<Token>,
     pages: Vec<BlockId>,
     state: Option<BlockId>,
-    logits: Vec<f32>,
+    outputs: Outputs,
     rng: fastrand::Rng,
 }
 
@@ -68,7 +68,7 @@ impl Bench {
             tokens: Vec::new(),
             pages: Vec::new(),
             state,
-            logits: Vec::new(),
+            outputs: Outputs::default(),
             rng,
         })
     }
@@ -83,7 +83,7 @@ impl Bench {
         let (mut sampler, start) =
             (Sampler::new(Sampling { top_k: Some(20), ..Sampling::default() }, 0), Instant::now());
         for _ in 0..answer_tokens {
-            let token = sampler.sample(&self.logits);
+            let token = sampler.sample(&self.outputs.logits);
             self.pass(&[token])?;
         }
         let (decode, gpu) = (start.elapsed(), self.runner.gpu_stats());
@@ -121,7 +121,14 @@ impl Bench {
                 None => return Err(format!("no memory for a context of {} tokens", self.tokens.len()).into()),
             }
         }
-        let step = Step { tokens: &self.tokens, computed, pages: &self.pages, state: self.state, wants_logits: true };
-        Ok(self.runner.forward(&[step], &mut self.logits, &mut || ControlFlow::Continue(())).map(drop)?)
+        let step = Step {
+            tokens: &self.tokens,
+            computed,
+            pages: &self.pages,
+            state: self.state,
+            logit_rows: 1,
+            hidden_rows: 0,
+        };
+        Ok(self.runner.forward(&[step], None, &mut self.outputs, &mut || ControlFlow::Continue(())).map(drop)?)
     }
 }

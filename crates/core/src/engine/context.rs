@@ -50,6 +50,10 @@ pub struct Context {
 }
 
 impl Context {
+    pub fn table(&self) -> Vec<BlockId> {
+        self.pages.iter().map(|page| page.id).collect()
+    }
+
     pub fn blocks(&self) -> impl Iterator<Item = &Rc<Block>> {
         self.pages.iter().chain(&self.state)
     }

@@ -8,6 +8,7 @@ mod prefix_cache;
 mod sampler;
 mod scheduler;
 mod sequence;
+mod speculation;
 
 use std::error::Error;
 use std::os::unix::net::UnixStream;
@@ -45,7 +46,7 @@ fn serve(link: &mut Link) -> Result<std::convert::Infallible, Box<dyn Error>> {
     let header = prepare(&config, progress)?;
     let started = backend::start(&header, &config, progress)?;
     let (vocab_size, mut grammars) = (started.runner.vocab_size(), None);
-    let mut scheduler = Scheduler::new(started.runner.clone(), config.parallel, started.cache_bytes);
+    let mut scheduler = Scheduler::new(started.runner.clone(), &config, started.cache_bytes);
     link.tell(&FromEngine::Ready(started.info));
     let mut last_map = Instant::now();
     loop {

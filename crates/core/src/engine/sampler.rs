@@ -33,9 +33,7 @@ impl Sampler {
 
     /// Applies the bias and the penalties, given the sequence so far.
     pub fn adjust(&mut self, logits: &mut [f32], tokens: &[Token]) {
-        for &(token, bias) in &self.settings.logit_bias {
-            logits[token as usize] += bias;
-        }
+        self.bias(logits);
         let Sampling {
             repetition_penalty: repetition, presence_penalty: presence, frequency_penalty: frequency, ..
         } = self.settings;
@@ -50,6 +48,16 @@ impl Sampler {
                 *logit -= presence + frequency * uses.in_answer as f32;
             }
         }
+    }
+
+    fn bias(&self, logits: &mut [f32]) {
+        self.settings.logit_bias.iter().for_each(|&(token, bias)| logits[token as usize] += bias);
+    }
+
+    /// The token that will most likely be drawn, judged by a draft's logits.
+    pub fn guess(&self, logits: &mut [f32]) -> Token {
+        self.bias(logits);
+        Self::new(Sampling { temperature: 0.0, ..Sampling::default() }, 0).sample(logits)
     }
 
     fn count(&mut self, tokens: &[Token]) {

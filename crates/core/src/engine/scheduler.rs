@@ -9,8 +9,9 @@ use strata_kernels::{BlockKind, DeviceError, PAGE_TOKENS};
 use super::context::{Block, Context, Memory};
 use super::prefix_cache::{Match, PrefixCache};
 use super::sequence::Sequence;
-use crate::backend::{Runner, Step};
-use crate::protocol::engine::{EngineStats, JobError, JobEvent, JobId};
+use super::speculation::{Attempt, Speculator};
+use crate::backend::{Outputs, Runner, Step};
+use crate::protocol::engine::{EngineConfig, EngineStats, JobError, JobEvent, JobId};
 
 /// While answers are streaming, a prompt advances by this fraction of a chunk between two of their tokens.
 const SHARED_CHUNK_DIVISOR: usize = 8;
@@ -34,13 +35,23 @@ pub struct Scheduler {
     running: Vec<Sequence>,
     /// Memory ran out, so nothing new starts until a running job ends.
     full: bool,
-    logits: Vec<f32>,
+    speculator: Speculator,
+    outputs: Outputs,
 }
 
 impl Scheduler {
-    pub fn new(runner: Rc<dyn Runner>, parallel: usize, cache_bytes: usize) -> Self {
-        let (memory, cache) = (Rc::new(Memory { runner, used_bytes: 0.into() }), PrefixCache::new(cache_bytes));
-        Self { memory, cache, parallel, queue: VecDeque::new(), running: Vec::new(), full: false, logits: Vec::new() }
+    pub fn new(runner: Rc<dyn Runner>, config: &EngineConfig, cache_bytes: usize) -> Self {
+        let memory = Rc::new(Memory { runner, used_bytes: 0.into() });
+        Self {
+            speculator: Speculator::new(memory.clone(), config),
+            memory,
+            cache: PrefixCache::new(cache_bytes),
+            parallel: config.parallel,
+            queue: VecDeque::new(),
+            running: Vec::new(),
+            full: false,
+            outputs: Outputs::default(),
+        }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -53,6 +64,8 @@ impl Scheduler {
             queued: self.queue.len(),
             kv_bytes: self.memory.used_bytes.get() as u64,
             prefix_cache_bytes: self.cache.bytes() as u64,
+            drafted_tokens: self.speculator.drafted_tokens,
+            accepted_tokens: self.speculator.accepted_tokens,
             gpu: self.memory.runner.gpu_stats(),
         }
     }
@@ -73,6 +86,7 @@ impl Scheduler {
     pub fn admit(&mut self, client: &mut impl Client) {
         while self.running.len() < self.parallel && !self.full {
             let Some(mut sequence) = self.queue.pop_front() else { return };
+            self.speculator.rest();
             if self.restore(&mut sequence).is_none() {
                 self.give_way(sequence, client);
                 continue;
@@ -97,6 +111,7 @@ impl Scheduler {
         if shares.is_empty() {
             return Ok(());
         }
+        let attempt = self.draft(&shares)?;
         if self.forward(&shares, client)?.is_break() {
             for &(index, _) in shares.iter().rev() {
                 if !self.memory.is_recurrent() {
@@ -106,8 +121,19 @@ impl Scheduler {
             }
             return Ok(());
         }
-        self.sample(&shares, client);
+        self.sample(&shares, attempt, client);
         Ok(())
+    }
+
+    /// Gives a job that runs alone its draft, if one would pay.
+    fn draft(&mut self, shares: &[(usize, usize)]) -> Result<Option<Attempt>, DeviceError> {
+        let ([sequence], &[(_, tokens)]) = (&mut self.running[..], shares) else { return Ok(None) };
+        let attempt = (tokens == sequence.pending()).then(|| self.speculator.plan(sequence)).flatten();
+        let Some(mut attempt) = attempt.filter(|attempt| self.reserve(0, tokens + attempt.len).is_some()) else {
+            return Ok(None);
+        };
+        self.speculator.draft(&mut self.running[0], &mut attempt)?;
+        Ok(Some(attempt))
     }
 
     /// The running jobs that take part in the next pass, in order, with their numbers of tokens. Every answer gets its
@@ -128,50 +154,57 @@ impl Scheduler {
     }
 
     fn forward(&mut self, shares: &[(usize, usize)], client: &mut impl Client) -> Result<ControlFlow<()>, DeviceError> {
-        let sequences = || shares.iter().map(|&(index, tokens)| (&self.running[index], tokens));
-        let tables: Vec<Vec<_>> =
-            sequences().map(|(sequence, _)| sequence.context.pages.iter().map(|page| page.id).collect()).collect();
+        self.running.iter_mut().for_each(|sequence| sequence.tokens.extend(&sequence.drafts.tokens));
+        let sequences = || {
+            shares
+                .iter()
+                .map(|&(index, tokens)| (&self.running[index], tokens + self.running[index].drafts.tokens.len()))
+        };
+        let tables: Vec<_> = sequences().map(|(sequence, _)| sequence.context.table()).collect();
         let jobs: Vec<_> = sequences().map(|(sequence, _)| sequence.id).collect();
         let steps = sequences().zip(&tables).map(|((sequence, tokens), pages)| Step {
             tokens: &sequence.tokens[..sequence.context.len + tokens],
             computed: sequence.context.len,
             pages,
             state: sequence.context.state.as_ref().map(|state| state.id),
-            wants_logits: tokens == sequence.pending(),
+            logit_rows: if tokens == sequence.pending() { 1 + sequence.drafts.tokens.len() } else { 0 },
+            hidden_rows: if self.running.len() == 1 { self.speculator.hidden_rows(sequence, tokens) } else { 0 },
         });
-        self.memory.runner.forward(&steps.collect::<Vec<_>>(), &mut self.logits, &mut || client.proceed(&jobs))
+        let ended = self
+            .memory
+            .runner
+            .forward(&steps.collect::<Vec<_>>(), None, &mut self.outputs, &mut || client.proceed(&jobs));
+        self.running
+            .iter_mut()
+            .for_each(|sequence| sequence.tokens.truncate(sequence.tokens.len() - sequence.drafts.tokens.len()));
+        ended
     }
 
-    fn sample(&mut self, shares: &[(usize, usize)], client: &mut impl Client) {
-        let mut logits = std::mem::take(&mut self.logits);
-        let mut rows = logits.rchunks_exact_mut(self.memory.runner.vocab_size());
+    fn sample(&mut self, shares: &[(usize, usize)], mut attempt: Option<Attempt>, client: &mut impl Client) {
+        let (mut outputs, vocab_size) = (std::mem::take(&mut self.outputs), self.memory.runner.vocab_size());
+        let mut logits = &mut outputs.logits[..];
         // Backwards, so that retiring a job moves none that is still to come.
         for &(index, tokens) in shares.iter().rev() {
             let sequence = &mut self.running[index];
+            let (draft, start) = (std::mem::take(&mut sequence.drafts.tokens), sequence.context.len);
+            let rows = if tokens == sequence.pending() { 1 + draft.len() } else { 0 };
+            let rows = logits.split_off_mut(logits.len() - rows * vocab_size..).expect("it asked for them");
             sequence.context.len += tokens;
-            let (id, mut worth_keeping) = (sequence.id, sequence.checkpoints.contains(&sequence.context.len));
-            let advanced = (sequence.pending() == 0).then(|| sequence.advance(rows.next().expect("it wanted logits")));
-            let end = match advanced {
-                None => None,
-                Some(Ok((token, finish))) => {
-                    client.send(id, token);
-                    worth_keeping |= finish.is_some();
-                    finish.map(JobEvent::Finished)
-                }
-                Some(Err(error)) => {
-                    worth_keeping = false;
-                    Some(JobEvent::Failed(error))
-                }
-            };
-            let ended = end.map(|end| client.send(id, end)).is_some();
+            let mut worth_keeping = sequence.checkpoints.contains(&sequence.context.len);
+            let end = sequence.answer(rows.chunks_exact_mut(vocab_size), &draft, |id, event| client.send(id, event));
+            self.speculator.settle(sequence, start..start + tokens + draft.len(), &outputs.hidden, attempt.take());
+            if let Some(end) = &end {
+                worth_keeping = matches!(end, JobEvent::Finished(_));
+                client.send(sequence.id, end.clone());
+            }
             if worth_keeping {
                 self.remember(index);
             }
-            if ended {
+            if end.is_some() {
                 self.retire(index);
             }
         }
-        self.logits = logits;
+        self.outputs = outputs;
     }
 
     /// Gives a sequence the longest cached start of its tokens, but for the last, whose logits it needs.
@@ -244,7 +277,8 @@ impl Scheduler {
     fn retire(&mut self, index: usize) -> Sequence {
         self.full = false;
         let mut sequence = self.running.remove(index);
-        sequence.context = Context::default();
+        (sequence.context, sequence.drafts) = Default::default();
+        self.speculator.rest();
         sequence
     }
 

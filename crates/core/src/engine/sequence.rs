@@ -3,6 +3,7 @@
 use super::context::Context;
 use super::grammar::Constraint;
 use super::sampler::{self, Sampler};
+use super::speculation::Drafts;
 use crate::protocol::engine::{Finish, Job, JobError, JobEvent, JobId, Token};
 
 pub struct Sequence {
@@ -15,10 +16,11 @@ pub struct Sequence {
     /// The lengths at which the context is offered to the prefix cache. A pass never runs across one.
     pub checkpoints: Vec<usize>,
     pub announced: bool,
+    pub drafts: Drafts,
+    pub sampler: Sampler,
     max_tokens: usize,
     stop_tokens: Vec<Token>,
     logprobs: Option<usize>,
-    sampler: Sampler,
     constraint: Option<Constraint>,
 }
 
@@ -33,6 +35,7 @@ impl Sequence {
             context: Context::default(),
             checkpoints: Vec::new(),
             announced: false,
+            drafts: Drafts::default(),
             max_tokens: job.max_tokens,
             stop_tokens: job.stop_tokens,
             logprobs: job.logprobs,
@@ -45,14 +48,42 @@ impl Sequence {
         self.tokens.len() - self.context.len
     }
 
+    pub fn tokens_left(&self) -> usize {
+        self.max_tokens - (self.tokens.len() - self.prompt_tokens)
+    }
+
     /// The most tokens that the next pass may take.
     pub fn until_checkpoint(&self) -> usize {
         let ahead = self.checkpoints.iter().filter_map(|&at| at.checked_sub(self.context.len));
         ahead.filter(|&tokens| tokens > 0).fold(self.pending(), usize::min)
     }
 
+    /// Draws a token from each row of logits, for as long as the draft had guessed the one before. Returns the event
+    /// that ends the job, if it is over.
+    pub fn answer<'a>(
+        &mut self,
+        rows: impl Iterator<Item = &'a mut [f32]>,
+        draft: &[Token],
+        mut send: impl FnMut(JobId, JobEvent),
+    ) -> Option<JobEvent> {
+        for (row, logits) in rows.enumerate() {
+            let finish = match self.advance(logits) {
+                Ok((token, finish)) => {
+                    send(self.id, token);
+                    finish
+                }
+                Err(error) => return Some(JobEvent::Failed(error)),
+            };
+            if finish.is_some() || draft.get(row) != self.tokens.last() {
+                return finish.map(JobEvent::Finished);
+            }
+            self.context.len += 1;
+        }
+        None
+    }
+
     /// Chooses the next token. Returns its event, and whether the job is over.
-    pub fn advance(&mut self, logits: &mut [f32]) -> Result<(JobEvent, Option<Finish>), JobError> {
+    fn advance(&mut self, logits: &mut [f32]) -> Result<(JobEvent, Option<Finish>), JobError> {
         if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
             return Err(JobError::NotFinite);
         }
@@ -69,7 +100,7 @@ impl Sequence {
         let finish = if self.stop_tokens.contains(&token) {
             Some(Finish::StopToken)
         } else {
-            (self.tokens.len() - self.prompt_tokens >= self.max_tokens).then_some(Finish::MaxTokens)
+            (self.tokens_left() == 0).then_some(Finish::MaxTokens)
         };
         let logprobs = raw.map(|(logits, alternatives)| sampler::logprobs(&logits, token, alternatives));
         Ok((JobEvent::Token { token, logprobs }, finish))

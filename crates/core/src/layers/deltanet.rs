@@ -24,7 +24,7 @@ impl DeltaNet {
     /// Whether the current layer is one, in a model that mixes them with attention.
     pub fn is_next(w: &Wiring) -> Result<bool, Error> {
         let by_interval = !(w.layer.unwrap_or(0) + 1).is_multiple_of(w.size_or("full_attention_interval", 4)?);
-        Ok(w.of_layer("attention.recurrent_layers")?.unwrap_or(by_interval))
+        Ok(!w.is_drafting && w.of_layer("attention.recurrent_layers")?.unwrap_or(by_interval))
     }
 
     /// `activation` is that of the output gate.

@@ -17,4 +17,4 @@ pub(crate) use ngram::NGrams;
 pub(crate) use pass::{Pass, Table, Weights};
 pub(crate) use residual::Residual;
 pub(crate) use rope::Rope;
-pub(crate) use wiring::{ExpertTensors, Manifest, MatrixId, TableId, Wiring};
+pub(crate) use wiring::{ExpertTensors, Manifest, MatrixId, Norm, TableId, Wiring};

@@ -19,14 +19,15 @@ impl Residual {
         Ok(Self::Plain { norm: w.norm(norm, w.hidden, 1)?, factor: w.get("residual_scale")?.unwrap_or(1.0) })
     }
 
+    /// A layer's blocks have prefixes that start with `hc_`. Others are for a head.
     pub fn streams(w: &mut Wiring, prefix: &str) -> Result<Self, Error> {
         let (streams, rank) = (w.size("hyper_connection.count")?, w.size("hyper_connection.low_rank")?);
         let [norm, down, up, inject, fused] =
             ["norm", "down", "up", "inject", "down_inject"].map(|n| format!("{prefix}_{n}"));
         let width = streams * w.hidden;
-        let (down, inject) = match w.layer {
-            Some(_) => w.matrices(&fused, [(&down, rank), (&inject, streams)], width).map(|[a, b]| (a, Some(b)))?,
-            None => (w.matrix(&down, rank, width)?, None),
+        let (down, inject) = match prefix.starts_with("hc_") {
+            true => w.matrices(&fused, [(&down, rank), (&inject, streams)], width).map(|[a, b]| (a, Some(b)))?,
+            false => (w.matrix(&down, rank, width)?, None),
         };
         w.scratch(2 * width + rank + streams);
         Ok(Self::Streams {
@@ -56,6 +57,14 @@ impl Residual {
                 let input = pass.device.mix_streams(&normed, &pass.linear(up, &low), streams);
                 (input, inject.map(|inject| pass.linear(inject, &normed)))
             }
+        }
+    }
+
+    /// What a head hands on to an MTP layer: a single stream after its norm, or several as they are.
+    pub fn hidden_state<B: Backend>(&self, pass: &Pass<B>, x: Buffer<B>) -> Buffer<B> {
+        match *self {
+            Self::Plain { norm, .. } => pass.norm(norm, &x),
+            Self::Streams { .. } => x,
         }
     }
 

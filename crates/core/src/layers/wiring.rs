@@ -63,6 +63,8 @@ pub struct Wiring<'a> {
     architecture: &'a str,
     /// The layer that is being wired.
     pub layer: Option<usize>,
+    /// That layer drafts tokens, and so has attention.
+    pub is_drafting: bool,
     pub hidden: usize,
     pub manifest: Manifest,
     pub layout: Layout,
@@ -74,7 +76,7 @@ impl<'a> Wiring<'a> {
         let layout =
             Layout { kv: KvType::F16, attention_layers: 0, kv_heads: 0, head_dim: 0, index_dim: 0, state_floats: 0 };
         let (manifest, used) = Default::default();
-        let wiring = Self { header, architecture, layer: None, hidden: 0, manifest, layout, used };
+        let wiring = Self { header, architecture, layer: None, is_drafting: false, hidden: 0, manifest, layout, used };
         Ok(Self { hidden: wiring.size("embedding_length")?, ..wiring })
     }
 

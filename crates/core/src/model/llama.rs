@@ -5,7 +5,7 @@ use crate::layers::{Attention, AttentionOptions, Wiring};
 use crate::store::Error;
 
 pub const LLAMA: Architecture =
-    Architecture { name: "llama", model_type: "llama", adjacent_rope: true, layer, head: final_norm };
+    Architecture { name: "llama", model_type: "llama", adjacent_rope: true, layer, head: final_norm, mtp_head: None };
 pub const GRANITE_MOE: Architecture = Architecture { name: "granitemoe", model_type: "granitemoe", ..LLAMA };
 
 fn layer(w: &mut Wiring) -> Result<Layer, Error> {

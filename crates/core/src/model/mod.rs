@@ -1,14 +1,17 @@
 //! The architectures. Each file says which layers a model has; none holds arithmetic or device code.
 
 mod llama;
+mod mtp;
 mod qwen3;
 mod qwen3_5;
 mod qwen4;
 mod spec;
 
 pub use spec::Spec;
+pub(crate) use spec::{Inputs, Results};
 
-use crate::layers::{Attention, DeltaNet, FeedForward, NGrams, Residual, Wiring};
+use crate::backend::{Backend, Buffer};
+use crate::layers::{Attention, DeltaNet, FeedForward, NGrams, Pass, Residual, Wiring};
 use crate::store::Error;
 
 const ARCHITECTURES: &[Architecture] =
@@ -21,8 +24,12 @@ pub(crate) struct Architecture {
     /// Its GGUFs reorder the rows of queries and keys, so that rope turns neighbouring elements.
     pub adjacent_rope: bool,
     layer: fn(&mut Wiring) -> Result<Layer, Error>,
-    head: fn(&mut Wiring) -> Result<Residual, Error>,
+    head: Head,
+    mtp_head: Option<Head>,
 }
+
+/// Wires what comes between the last layer and the output matrix.
+type Head = fn(&mut Wiring) -> Result<Residual, Error>;
 
 impl Architecture {
     pub fn find(name: &str, name_of: impl Fn(&Self) -> &'static str) -> Result<&'static Self, Error> {
@@ -53,6 +60,18 @@ impl Layer {
             mixer: (Residual::plain(w, "attn_norm")?, mixer),
             feed_forward: (Residual::plain(w, second_norm)?, FeedForward::new(w)?),
         })
+    }
+
+    fn forward<B: Backend>(&self, pass: &Pass<B>, x: &mut Buffer<B>) {
+        let Self { ngrams, mixer, feed_forward } = self;
+        if let Some(ngrams) = ngrams {
+            ngrams.forward(pass, x);
+        }
+        mixer.0.apply(pass, x, |x| match &mixer.1 {
+            Mixer::Attention(attention) => attention.forward(pass, x),
+            Mixer::DeltaNet(deltanet) => deltanet.forward(pass, x),
+        });
+        feed_forward.0.apply(pass, x, |x| feed_forward.1.forward(pass, x));
     }
 }
 

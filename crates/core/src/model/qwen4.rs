@@ -12,6 +12,7 @@ pub const EXP: Architecture = Architecture {
     adjacent_rope: false,
     layer,
     head: |w| Residual::streams(w, "output_hc"),
+    mtp_head: Some(|w| Residual::streams(w, "nextn.hc_head")),
 };
 
 fn layer(w: &mut Wiring) -> Result<Layer, Error> {

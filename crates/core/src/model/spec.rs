@@ -4,10 +4,11 @@ use std::ops::ControlFlow;
 
 use strata_kernels::{Device, INDEX_BLOCK, Layout};
 
-use super::{Architecture, Layer, Mixer};
+use super::mtp::Mtp;
+use super::{Architecture, Layer};
 use crate::backend::{Backend, Buffer};
 use crate::layers::{Manifest, MatrixId, Pass, Residual, Rope, TableId, Weights, Wiring};
-use crate::protocol::engine::Token;
+use crate::protocol::engine::{EngineConfig, Speculation, Token};
 use crate::store::{Error, Header};
 
 const MAX_LAYERS: usize = 1 << 10;
@@ -28,23 +29,57 @@ pub struct Spec {
     rope: Rope,
     layers: Vec<Layer>,
     head: (Residual, MatrixId),
+    mtp: Option<Mtp>,
+    /// How many of the manifest's expert layers are the model's own, and not the MTP layer's.
+    pub(crate) own_expert_layers: usize,
+}
+
+pub(crate) struct Inputs<'a> {
+    /// For each row, its sequence up to and including its own token.
+    pub histories: &'a [&'a [Token]],
+    /// With the hidden state before each row's token, the MTP layer runs in the model's place.
+    pub hidden: Option<&'a [f32]>,
+    pub wants_logits: bool,
+    /// So many of the last rows give their hidden states.
+    pub hidden_rows: usize,
+}
+
+pub(crate) struct Results<B: Backend> {
+    pub logits: Option<Buffer<B>>,
+    pub hidden: Option<Buffer<B>>,
 }
 
 impl Spec {
     pub fn read(header: &Header) -> Result<Self, Error> {
-        let spec = Self::wire(header)?;
-        match spec.manifest.missing.first() {
+        Self::wire(header, false)?.whole()
+    }
+
+    /// With the MTP layer, if the engine is to draft with one.
+    pub(crate) fn for_engine(header: &Header, config: &EngineConfig) -> Result<Self, Error> {
+        let wanted = matches!(config.speculation, Speculation::Auto | Speculation::Mtp) && config.mtp_tokens != Some(0);
+        match config.mtp_file.as_ref().filter(|_| wanted) {
+            Some(file) => Self::wire(&header.with_mtp_from(file)?, true)?.whole(),
+            None if header.mtp_layer().is_some() => Self::wire(header, wanted)?.whole(),
+            None if wanted && config.speculation == Speculation::Mtp => Err(Error::Unsupported(
+                "--speculate mtp: the model has no MTP layer; name a file that holds it with --mtp, or use --speculate auto".into(),
+            )),
+            None => Self::read(header),
+        }
+    }
+
+    fn whole(self) -> Result<Self, Error> {
+        match self.manifest.missing.first() {
             Some((name, _)) => Err(Error::MissingTensor(name.clone())),
-            None => Ok(spec),
+            None => Ok(self),
         }
     }
 
     /// The names and shapes of the tensors that the header's settings ask for and that it lacks.
     pub fn missing_tensors(header: &Header) -> Result<Vec<(String, Vec<usize>)>, Error> {
-        Ok(Self::wire(header)?.manifest.missing)
+        Ok(Self::wire(header, false)?.manifest.missing)
     }
 
-    fn wire(header: &Header) -> Result<Self, Error> {
+    fn wire(header: &Header, with_mtp: bool) -> Result<Self, Error> {
         let architecture = Architecture::find(header.metadata.require("general.architecture")?, |known| known.name)?;
         let mut w = Wiring::new(header, architecture.name)?;
         let vocab_size = w.find("token_embd").map_or_else(|| w.size("vocab_size"), |table| Ok(table.rows()))?;
@@ -58,10 +93,13 @@ impl Spec {
             (architecture.layer)(&mut w)
         };
         let layers = (0..depth).map(&mut layer).collect::<Result<_, _>>()?;
-        w.layer = None;
         if w.layout.attention_layers == 0 {
             return Err(w.wrong("block_count", depth, "large enough to include an attention layer"));
         }
+        let own_expert_layers = w.manifest.experts.len();
+        w.layer = Some(depth);
+        let mtp = with_mtp.then(|| Mtp::new(&mut w, architecture)).transpose()?;
+        w.layer = None;
 
         let tied = w.find("output").is_none() && w.find("token_embd").is_some();
         let output = w.matrix(if tied { "token_embd" } else { "output" }, vocab_size, w.hidden)?;
@@ -80,6 +118,8 @@ impl Spec {
             rope,
             layers,
             head,
+            mtp,
+            own_expert_layers,
             layout: w.layout,
             manifest: w.manifest,
         })
@@ -90,16 +130,19 @@ impl Spec {
         self.manifest.scratch_floats + (self.head.0.stream_count() + 3) * self.hidden + 2 * self.rope.width()
     }
 
-    /// Runs the batch that the device has begun, and returns its output rows' logits if `wants_logits`.
-    /// `proceed` is asked after each layer.
+    /// The width of the hidden states that the MTP layer takes, if there is one.
+    pub(crate) fn mtp_width(&self) -> Option<usize> {
+        self.mtp.as_ref().map(|mtp| mtp.head.stream_count() * self.hidden)
+    }
+
+    /// Runs the batch that the device has begun. `proceed` is asked after each layer.
     pub(crate) fn forward<B: Backend>(
         &self,
         backend: &B,
         weights: &Weights<B::Device>,
-        histories: &[&[Token]],
-        wants_logits: bool,
+        Inputs { histories, hidden, wants_logits, hidden_rows }: Inputs,
         proceed: &mut dyn FnMut() -> ControlFlow<()>,
-    ) -> ControlFlow<(), Option<Buffer<B>>> {
+    ) -> ControlFlow<(), Results<B>> {
         let (device, rope, scale) = (backend.device(), &self.rope, self.embedding_scale);
         let angles = |block: usize| {
             device.input(rope.width(), &|row, angles| rope.angles((histories[row].len() - 1) / block * block, angles))
@@ -112,21 +155,27 @@ impl Spec {
             embedding.decode(histories[row][histories[row].len() - 1] as usize, values);
             values.iter_mut().for_each(|value| *value *= scale);
         });
-        if let streams @ 2.. = self.head.0.stream_count() {
-            x = device.repeat(&x, streams);
-        }
-        for Layer { ngrams, mixer, feed_forward } in &self.layers {
-            if let Some(ngrams) = ngrams {
-                ngrams.forward(pass, &mut x);
+        let head = if let Some((mtp, hidden)) = self.mtp.as_ref().zip(hidden) {
+            let width = hidden.len() / histories.len();
+            x = mtp.forward(
+                pass,
+                &x,
+                &device.input(width, &|row, values| values.copy_from_slice(&hidden[row * width..][..width])),
+            );
+            &mtp.head
+        } else {
+            if let streams @ 2.. = self.head.0.stream_count() {
+                x = device.repeat(&x, streams);
             }
-            mixer.0.apply(pass, &mut x, |x| match &mixer.1 {
-                Mixer::Attention(attention) => attention.forward(pass, x),
-                Mixer::DeltaNet(deltanet) => deltanet.forward(pass, x),
-            });
-            feed_forward.0.apply(pass, &mut x, |x| feed_forward.1.forward(pass, x));
-            proceed()?;
-        }
-        let logits = || pass.linear(self.head.1, &self.head.0.read(pass, &device.outputs(&x)).0);
-        ControlFlow::Continue(wants_logits.then(logits))
+            for layer in &self.layers {
+                layer.forward(pass, &mut x);
+                proceed()?;
+            }
+            &self.head.0
+        };
+        ControlFlow::Continue(Results {
+            logits: wants_logits.then(|| pass.linear(self.head.1, &head.read(pass, &device.outputs(&x)).0)),
+            hidden: (hidden_rows > 0).then(|| head.hidden_state(pass, device.tail(&x, hidden_rows))),
+        })
     }
 }

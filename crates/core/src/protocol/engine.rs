@@ -57,6 +57,10 @@ pub struct EngineConfig {
     /// Treats the card as if it had no more memory than this.
     pub vram_limit_bytes: Option<u64>,
     pub speculation: Speculation,
+    /// A GGUF or safetensors file with the model's MTP layer.
+    pub mtp_file: Option<PathBuf>,
+    /// The longest draft from that layer.
+    pub mtp_tokens: Option<usize>,
 }
 
 impl EngineConfig {
@@ -76,6 +80,8 @@ impl EngineConfig {
             vram_reserve_bytes: 700 << 20,
             vram_limit_bytes: None,
             speculation: Speculation::Off,
+            mtp_file: None,
+            mtp_tokens: None,
         }
     }
 }
@@ -118,6 +124,8 @@ pub enum Speculation {
     Off,
     /// Drafts are copied from earlier in the same sequence.
     Lookup,
+    /// Drafts come from the model's multi-token prediction layer.
+    Mtp,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -150,6 +158,11 @@ pub struct EngineStats {
     pub queued: usize,
     pub kv_bytes: u64,
     pub prefix_cache_bytes: u64,
+    /// Tokens that speculation guessed, and those of them that were right.
+    #[serde(default)]
+    pub drafted_tokens: u64,
+    #[serde(default)]
+    pub accepted_tokens: u64,
     pub gpu: Option<GpuStats>,
 }
 

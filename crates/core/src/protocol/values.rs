@@ -37,7 +37,8 @@ pub fn speculation(text: &str) -> Result<Speculation, &'static str> {
         "auto" => Ok(Speculation::Auto),
         "off" => Ok(Speculation::Off),
         "lookup" => Ok(Speculation::Lookup),
-        _ => Err("use auto, off or lookup"),
+        "mtp" => Ok(Speculation::Mtp),
+        _ => Err("use auto, off, lookup or mtp"),
     }
 }
 

@@ -6,6 +6,7 @@ mod gguf;
 mod header;
 mod hub;
 mod metadata;
+mod mtp;
 pub mod name;
 mod tensor;
 pub(crate) mod vocab;

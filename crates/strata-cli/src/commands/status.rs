@@ -34,6 +34,12 @@ fn rows(status: &Status) -> Vec<(&str, Option<String>)> {
         ("requests", Some(format!("{} of {parallel} running, {queued} waiting", status.running.len()))),
         ("tokens", Some(format!("{prompt_tokens} in ({cached_tokens} cached), {generated_tokens} out"))),
         ("caches", caches.map(|(kv, prefixes)| format!("{kv} of KV, {prefixes} of prefixes"))),
+        (
+            "drafts",
+            stats
+                .filter(|stats| stats.drafted_tokens > 0)
+                .map(|stats| format!("{} of {} tokens were right", stats.accepted_tokens, stats.drafted_tokens)),
+        ),
         ("VRAM", gpu.map(|gpu| format!("{} of {}", size(gpu.vram_used_bytes), size(gpu.vram_total_bytes)))),
         ("experts", gpu.filter(|gpu| gpu.total_experts > 0).map(experts)),
         ("per token", gpu.map(gpu_calls)),

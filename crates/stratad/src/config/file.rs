@@ -149,6 +149,7 @@ impl Reader {
             // The Python server's engine computes on its main thread too.
             ("pool-workers", Ok(workers)) => (u32::from(workers) + 1).to_string(),
             ("conversation-cache-mib", _) => text + "MiB",
+            ("mtp", Err(_)) => self.base.join(text).to_string_lossy().into_owned(),
             _ if long == "model" => anchor(&text, &self.base),
             _ if PATH_FLAGS.contains(&long) => self.base.join(text).to_string_lossy().into_owned(),
             _ => text,

@@ -75,10 +75,13 @@ pub struct Settings {
     /// The most VRAM that the engine may use
     #[arg(long, help_heading = "Engine", value_name = "SIZE", value_parser = values::size)]
     pub vram_limit: Option<u64>,
-    /// Speculative decoding: auto, off, or lookup, which drafts from the text so far
+    /// Speculative decoding: auto, off, lookup (from the text so far) or mtp (from the model's MTP layer)
     #[arg(long, help_heading = "Engine", value_name = "MODE", default_value = "auto")]
     #[arg(value_parser = values::speculation)]
     pub speculate: Speculation,
+    /// A .gguf or .safetensors file with the model's MTP layer, or the most tokens that the layer may draft
+    #[arg(long, help_heading = "Engine", value_name = "FILE|N", value_parser = values::mtp)]
+    pub mtp: Option<values::Mtp>,
 
     /// The address to listen on
     #[arg(long, help_heading = "Network", default_value = "127.0.0.1")]

@@ -16,20 +16,21 @@ use strata_core::protocol::engine::KvFormat;
 
 pub use self::flags::Settings;
 pub use self::replies::ReplyDefaults;
+use strata_core::protocol::engine::Speculation;
+pub use values::Mtp;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 /// The Python server's, for command lines that were written for it.
 const UPSTREAM_PORT: u16 = 8095;
 
 /// The Python server's flags that are accepted with a warning, and whether each takes a value.
-const SKIPPED_FLAGS: [(&str, bool); 15] = [
+const SKIPPED_FLAGS: [(&str, bool); 14] = [
     ("api-monitor", false),
     ("batch-groups", true),
     ("fit-max-tokens", false),
     ("mcp-config", true),
     ("min-free-vram-mib", true),
     ("mmproj", true),
-    ("mtp", true),
     ("no-fit-max-tokens", false),
     ("queue-timeout", true),
     ("ready-file", true),
@@ -73,11 +74,18 @@ pub fn load(command_line: &[OsString]) -> Result<Settings, String> {
 
     let skipped = SKIPPED_FLAGS.iter().filter(|(name, _)| is_set(&matches, name)).map(|(name, _)| format!("--{name}"));
     file.skipped.extend(skipped);
+    if settings.mtp == Some(values::Mtp::Foreign) {
+        file.skipped.push("--mtp with a folder (drafts come from lookup; name a .gguf or .safetensors file)".into());
+    }
     if !file.skipped.is_empty() {
         tracing::warn!("skipped, because this version of Strata has no such feature: {}", file.skipped.join(", "));
     }
     for (typo, nearest) in &file.typos {
         tracing::warn!("skipped the unknown setting {typo}; did you mean {nearest}?");
+    }
+    let drafts_by_mtp = matches!(settings.speculate, Speculation::Auto | Speculation::Mtp);
+    if !drafts_by_mtp && matches!(settings.mtp, Some(values::Mtp::File(_) | values::Mtp::Tokens(1..))) {
+        tracing::warn!("--mtp is not used, because --speculate is neither auto nor mtp");
     }
     if let Some(asked) = &settings.kv.replaces {
         tracing::warn!("there is no KV format {asked} here, so int8 is used");

@@ -1,11 +1,28 @@
 //! The syntax of flags' values. An error says what would have been right.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use axum::http::Uri;
 pub use strata_core::protocol::values::*;
 
 const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Mtp {
+    File(PathBuf),
+    Tokens(usize),
+    /// The Python server's own folder.
+    Foreign,
+}
+
+pub fn mtp(text: &str) -> std::io::Result<Mtp> {
+    Ok(match text.parse() {
+        Ok(tokens) => Mtp::Tokens(tokens),
+        Err(_) if text.ends_with(".gguf") || text.ends_with(".safetensors") => Mtp::File(std::path::absolute(text)?),
+        Err(_) => Mtp::Foreign,
+    })
+}
 
 pub fn duration(text: &str) -> Result<Duration, &'static str> {
     let duration = match text.trim().parse() {

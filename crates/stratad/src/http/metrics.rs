@@ -38,6 +38,8 @@ pub fn render(status: &Status, tally: &Tally) -> impl IntoResponse + use<> {
     let engine = status.engine.clone().unwrap_or_default();
     page.single("kv_bytes", "Memory of the KV cache.", engine.kv_bytes);
     page.single("prefix_cache_bytes", "Memory of cached prompts.", engine.prefix_cache_bytes);
+    page.single("drafted_tokens_total", "Tokens that speculation guessed.", engine.drafted_tokens);
+    page.single("accepted_tokens_total", "Guesses that were right.", engine.accepted_tokens);
     if let Some(gpu) = engine.gpu {
         page.single("vram_used_bytes", "VRAM in use.", gpu.vram_used_bytes);
         page.single("cached_experts", "Experts in VRAM.", gpu.cached_experts);

@@ -69,6 +69,14 @@ impl Config {
         Ok(Self { architecture, settings })
     }
 
+    /// The sizes of a model that is already described in GGUF's keys.
+    pub fn of_model(metadata: &Metadata) -> Result<Self, Error> {
+        let architecture = Architecture::find(metadata.require("general.architecture")?, |known| known.name)?;
+        let size = |key: &str| metadata.get::<u32>(&format!("{}.{key}", architecture.name)).ok().flatten();
+        let settings = SIZES.iter().filter_map(|(ours, key)| Some((ours.to_string(), size(key)?.into()))).collect();
+        Ok(Self { architecture, settings })
+    }
+
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, Error> {
         let read = |value: &Json| T::deserialize(value).map_err(|_| self.wrong(key, "of another type"));
         self.settings.get(key).map(read).transpose()
@@ -191,13 +199,18 @@ impl Config {
     fn hybrid(&self, stored: &Checkpoint, found: &mut Vec<(&str, Value)>) -> Result<(), Error> {
         let inner = self.size("linear_num_value_heads")? * self.size("linear_value_head_dim")?;
         found.push(("ssm.inner_size", u32::try_from(inner).unwrap_or(u32::MAX).into()));
-        let recurrent: Vec<bool> = match self.get::<Vec<String>>("layer_types")? {
+        let mut recurrent: Vec<bool> = match self.get::<Vec<String>>("layer_types")? {
             Some(kinds) => kinds.iter().map(|kind| kind == "linear_attention").collect(),
             None => {
                 let interval = self.size("full_attention_interval")?;
                 (1..=self.size("num_hidden_layers")?).map(|number| number % interval != 0).collect()
             }
         };
+        if stored.tensors.keys().any(|name| name.starts_with("mtp.")) {
+            recurrent.push(false);
+            found.push(("block_count", (self.size("num_hidden_layers")? as u32 + 1).into()));
+            found.push(("nextn_predict_layers", 1u32.into()));
+        }
         if let Some(ratio) = self.get::<i32>("indexer_compress_ratio")? {
             let ratios: Vec<_> = recurrent.iter().map(|&recurrent| if recurrent { 0 } else { ratio }).collect();
             found.push(("attention.compress_ratios", ratios.into()));

@@ -4,11 +4,12 @@ mod config;
 mod safetensors;
 mod tensors;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
 
-use super::{Error, Header};
+use super::{Error, Header, Metadata, Tensor};
 
 pub fn read(folder: &Path) -> Result<Header, Error> {
     let config = config::Config::read(&folder.join("config.json"))?;
@@ -16,6 +17,14 @@ pub fn read(folder: &Path) -> Result<Header, Error> {
     let mut header = Header { metadata: config.metadata(&stored)?, folder: Some(folder.into()), ..Header::default() };
     header.tensors = tensors::rename(&config, stored.tensors, folder)?;
     Ok(header)
+}
+
+/// The `mtp.*` tensors of one safetensors file, for the model with these settings.
+pub fn read_mtp(path: &Path, model: &Metadata) -> Result<BTreeMap<String, Tensor>, Error> {
+    let mut stored = safetensors::Checkpoint::default();
+    stored.add(path)?;
+    stored.tensors.retain(|name, _| name.starts_with("mtp."));
+    tensors::rename(&config::Config::of_model(model)?, stored.tensors, path)
 }
 
 pub fn check_architecture(folder: &Path) -> Result<(), Error> {

@@ -46,7 +46,7 @@ impl Checkpoint {
         Ok(checkpoint)
     }
 
-    fn add(&mut self, path: &Path) -> Result<(), Error> {
+    pub fn add(&mut self, path: &Path) -> Result<(), Error> {
         let source = Source::open(path)?;
         let read = |offset: u64, len: u64| {
             if len > MAX_HEADER_BYTES || offset.saturating_add(len) > source.len {

@@ -70,18 +70,43 @@ const NAMES: &[(&str, &str)] = &[
     ("ple.norm_conv", "ple_norm_conv"),
 ];
 
+/// Those under `mtp.` that are not in its one layer. In GGUF all of them are in one more block.
+const MTP_NAMES: &[(&str, &str)] = &[
+    ("fc", "nextn.eh_proj"),
+    ("pre_fc_norm_embedding", "nextn.enorm"),
+    ("pre_fc_norm_hidden", "nextn.hnorm"),
+    ("norm", "nextn.shared_head_norm"),
+    ("hyper_connection_mixer.hc_norm", "nextn.hc_head_norm"),
+    ("hyper_connection_mixer.input_mix_weight_down", "nextn.hc_head_down"),
+    ("hyper_connection_mixer.input_mix_weight_up", "nextn.hc_head_up"),
+];
+
 pub fn rename(
     config: &Config,
-    stored: BTreeMap<String, Tensor>,
+    mut stored: BTreeMap<String, Tensor>,
     folder: &Path,
 ) -> Result<BTreeMap<String, Tensor>, Error> {
     let mut numbered: BTreeMap<_, BTreeMap<usize, Tensor>> = BTreeMap::new();
+    if let [Some(embedding), Some(hidden)] =
+        ["embedding", "hidden"].map(|half| stored.remove(&format!("mtp.fc_{half}.weight")))
+    {
+        stored.extend(side_by_side(embedding, hidden).map(|both| ("mtp.fc.weight".into(), both)));
+    }
+    let is_hybrid = config.get::<usize>("linear_num_value_heads")?.is_some();
     for (name, tensor) in stored {
-        if name.starts_with("mtp.") || name.contains("visual.") || name.ends_with(".inv_freq") {
+        let drafting = name.strip_prefix("mtp.");
+        let (mut layer, stem, part) = parse(drafting.unwrap_or(&name));
+        if (drafting.is_some() && (!is_hybrid || layer > Some(0)))
+            || name.contains("visual.")
+            || name.ends_with(".inv_freq")
+        {
             continue;
         }
-        let (layer, stem, part) = parse(&name);
-        let Some(&(_, stem)) = NAMES.iter().find(|(from, _)| *from == stem) else {
+        let names = if drafting.is_some() && layer.is_none() { MTP_NAMES } else { NAMES };
+        if drafting.is_some() {
+            layer = Some(config.size("num_hidden_layers")?);
+        }
+        let Some(&(_, stem)) = names.iter().find(|(from, _)| *from == stem) else {
             return Err(Error::unknown_tensor(&name));
         };
         numbered.entry((layer, stem)).or_default().insert(part, tensor);
@@ -112,6 +137,14 @@ pub fn rename(
     }
     tensors.extend(config.rope_divisors()?.map(|divisors| ("rope_freqs.weight".into(), Tensor::computed(&divisors))));
     Ok(tensors)
+}
+
+fn side_by_side(left: Tensor, right: Tensor) -> Option<Tensor> {
+    let (rows, cols) = (left.rows(), left.cols());
+    let stacked = (right.rows() == rows).then(|| Tensor::join(&[left, right])).flatten()?;
+    let mut both = stacked.select((0..rows).flat_map(|row| [row..row + 1, rows + row..rows + row + 1]));
+    both.shape = vec![rows, 2 * cols];
+    Some(both)
 }
 
 /// The layer, the name without its numbers, and the number of the expert or shard.

@@ -1,0 +1,63 @@
+"""Speculation changes how fast an answer comes, and never what it is."""
+
+import pytest
+from harness import MODELS, wait_for
+from harness.engine import chosen, complete, random_tokens, tops
+
+# With so few tokens to choose from, guesses are often right and often wrong.
+FEW = {"logit_bias": {"10": 30, "11": 27, "12": 27}}
+REQUESTS = [
+    {"logit_bias": {"10": 100}},
+    FEW,
+    {**FEW, "temperature": 1.5, "seed": 3},
+    {"logit_bias": {"10": 30, "11": 24}, "temperature": 1, "seed": 4, "frequency_penalty": 0.01},
+    {},
+]
+
+
+def answers(daemon):
+    found = [complete(daemon, random_tokens(40 + 70 * n, n), 150, **request) for n, request in enumerate(REQUESTS)]
+    # The next turn stands on what a rejected draft left in the cache.
+    found.append(complete(daemon, random_tokens(110, 1) + chosen(found[1]) + [5], 20))
+    return [(chosen(answer), tops(answer)) for answer in found]
+
+
+def drafts(daemon):
+    stats = wait_for(lambda: (stats := daemon.status()["engine"])["running"] == 0 and stats, "an idle engine")
+    return stats["accepted_tokens"], stats["drafted_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("family", "mode"),
+    [("granitemoe", "auto"), ("qwen3_5_moe", "lookup"), ("qwen3_5_moe", "mtp"), ("qwen4_exp", "mtp"), ("qwen4_exp", "auto")],
+)
+def test_greedy_and_seeded_answers_are_the_same_as_without(serve, family, mode):
+    plain, speculating = (serve(MODELS / family, "--device=cpu", "--threads=1", "--speculate", m) for m in ("off", mode))
+    assert answers(speculating) == answers(plain)
+    accepted, drafted = drafts(speculating)
+    assert 0 < accepted < drafted
+    assert drafts(plain) == (0, 0)
+
+
+def test_a_grammar_gives_the_same_answer_as_without(serve):
+    schema = {"type": "array", "items": {"enum": ["one and the same", "another"]}, "minItems": 12, "maxItems": 12}
+    body = {"messages": [{"role": "user", "content": "hi"}], "seed": 1, "temperature": 0.3, "max_tokens": 600}
+    body["response_format"] = {"type": "json_schema", "json_schema": {"name": "list", "schema": schema}}
+    plain, speculating = (serve(MODELS / "qwen3_5_moe", "--device=cpu", "--threads=1", "--speculate", m) for m in ("off", "auto"))
+    first, second = (daemon.post("/v1/chat/completions", body).json()["choices"] for daemon in (plain, speculating))
+    assert first == second and drafts(speculating)[1] > 0
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "message"),
+    [
+        ("llama", ["--speculate", "mtp"], "the model has no MTP layer"),
+        ("qwen4_exp", ["--mtp", MODELS / "llama/model.safetensors"], "holds no MTP layer"),
+        ("qwen4_exp", ["--mtp", MODELS / "qwen3_5_moe/model.gguf"], "nextn.hnorm"),
+        ("qwen4_exp", ["--mtp", "absent.gguf"], "absent.gguf: No such file"),
+        ("llama", ["--mtp", MODELS / "qwen4_exp/model.gguf"], "no MTP layer for llama"),
+    ],
+)
+def test_an_mtp_layer_that_cannot_be_had_is_named(launch, family, flags, message):
+    daemon = launch(MODELS / family, *flags)
+    assert daemon.exits() == 1 and message in daemon.log()
