@@ -97,6 +97,12 @@ def test_a_long_prompt_borrows_from_the_cache_and_gives_it_back(serve, driver, t
     gpu_stats(gpu, lambda stats: stats["cached_experts"] == 2048 and stats["uploads"] > 500)
 
 
+def test_drafts_from_the_mtp_layer_leave_the_answer_right(serve, driver):
+    daemon = serve(MODELS / "qwen4_exp", *CUDA, "--expert-cache", "14", "--mtp", "2", env=driver)
+    assert error(daemon, cases(MODELS / "qwen4_exp")[1]) < TOLERANCE
+    wait_for(lambda: daemon.status()["engine"]["drafted_tokens"], "the count of drafts")
+
+
 def test_auto_takes_a_gpu_that_passes_its_check_and_says_so(serve, driver):
     daemon = serve(MOE, "--vram-reserve-mib", "0", env=driver)
     assert daemon.status()["device"].startswith("CUDA (Stand-in")

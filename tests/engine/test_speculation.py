@@ -1,13 +1,12 @@
 """Speculation changes how fast an answer comes, and never what it is."""
 
 import pytest
-from harness import MODELS, wait_for
+from harness import MODELS
 from harness.engine import chosen, complete, random_tokens, tops
 
 # With so few tokens to choose from, guesses are often right and often wrong.
 FEW = {"logit_bias": {"10": 30, "11": 27, "12": 27}}
 REQUESTS = [
-    {"logit_bias": {"10": 100}},
     FEW,
     {**FEW, "temperature": 1.5, "seed": 3},
     {"logit_bias": {"10": 30, "11": 24}, "temperature": 1, "seed": 4, "frequency_penalty": 0.01},
@@ -16,23 +15,37 @@ REQUESTS = [
 
 
 def answers(daemon):
-    found = [complete(daemon, random_tokens(40 + 70 * n, n), 150, **request) for n, request in enumerate(REQUESTS)]
+    # The first draft from lookup is right at first and then wrong, however long a pass takes.
+    found = [complete(daemon, [*range(30), 10, 10, 10, 10, 11, *range(30)], 60, logit_bias={"10": 100})]
+    found += [complete(daemon, random_tokens(40 + 70 * n, n), 150, **request) for n, request in enumerate(REQUESTS)]
     # The next turn stands on what a rejected draft left in the cache.
-    found.append(complete(daemon, random_tokens(110, 1) + chosen(found[1]) + [5], 20))
+    found.append(complete(daemon, random_tokens(40, 0) + chosen(found[1]) + [5], 20))
     return [(chosen(answer), tops(answer)) for answer in found]
 
 
 def drafts(daemon):
-    stats = wait_for(lambda: (stats := daemon.status()["engine"])["running"] == 0 and stats, "an idle engine")
+    # The figures follow a request's last token, and come before the next one's first.
+    complete(daemon, [1])
+    stats = daemon.status()["engine"]
     return stats["accepted_tokens"], stats["drafted_tokens"]
 
 
+def without_and_with(serve, family, *flags):
+    return [serve(MODELS / family, "--device=cpu", "--threads=1", *more) for more in (["--speculate=off"], flags)]
+
+
 @pytest.mark.parametrize(
-    ("family", "mode"),
-    [("granitemoe", "auto"), ("qwen3_5_moe", "lookup"), ("qwen3_5_moe", "mtp"), ("qwen4_exp", "mtp"), ("qwen4_exp", "auto")],
+    ("family", "flags"),
+    [
+        ("granitemoe", ""),
+        ("qwen3_5_moe", "--speculate=lookup"),
+        ("qwen3_5_moe", "--speculate=mtp --mtp=1"),
+        ("qwen4_exp", "--speculate=mtp --mtp=3"),
+        ("qwen4_exp", ""),
+    ],
 )
-def test_greedy_and_seeded_answers_are_the_same_as_without(serve, family, mode):
-    plain, speculating = (serve(MODELS / family, "--device=cpu", "--threads=1", "--speculate", m) for m in ("off", mode))
+def test_greedy_and_seeded_answers_are_the_same_as_without(serve, family, flags):
+    plain, speculating = without_and_with(serve, family, *flags.split())
     assert answers(speculating) == answers(plain)
     accepted, drafted = drafts(speculating)
     assert 0 < accepted < drafted
@@ -43,7 +56,7 @@ def test_a_grammar_gives_the_same_answer_as_without(serve):
     schema = {"type": "array", "items": {"enum": ["one and the same", "another"]}, "minItems": 12, "maxItems": 12}
     body = {"messages": [{"role": "user", "content": "hi"}], "seed": 1, "temperature": 0.3, "max_tokens": 600}
     body["response_format"] = {"type": "json_schema", "json_schema": {"name": "list", "schema": schema}}
-    plain, speculating = (serve(MODELS / "qwen3_5_moe", "--device=cpu", "--threads=1", "--speculate", m) for m in ("off", "auto"))
+    plain, speculating = without_and_with(serve, "qwen3_5_moe", "--mtp=2")
     first, second = (daemon.post("/v1/chat/completions", body).json()["choices"] for daemon in (plain, speculating))
     assert first == second and drafts(speculating)[1] > 0
 

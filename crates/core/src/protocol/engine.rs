@@ -59,7 +59,7 @@ pub struct EngineConfig {
     pub speculation: Speculation,
     /// A GGUF or safetensors file with the model's MTP layer.
     pub mtp_file: Option<PathBuf>,
-    /// The longest draft from that layer.
+    /// The length of that layer's drafts. `None` follows how often they are right.
     pub mtp_tokens: Option<usize>,
 }
 

@@ -79,7 +79,7 @@ pub struct Settings {
     #[arg(long, help_heading = "Engine", value_name = "MODE", default_value = "auto")]
     #[arg(value_parser = values::speculation)]
     pub speculate: Speculation,
-    /// A .gguf or .safetensors file with the model's MTP layer, or the most tokens that the layer may draft
+    /// A .gguf or .safetensors file with the model's MTP layer, or a fixed length for its drafts
     #[arg(long, help_heading = "Engine", value_name = "FILE|N", value_parser = values::mtp)]
     pub mtp: Option<values::Mtp>,
 

@@ -37,6 +37,8 @@ pub struct Speculator {
     tuner: Tuner,
     lookup_tokens: usize,
     mtp_tokens: usize,
+    /// The user has set the length of the MTP layer's drafts.
+    mtp_is_fixed: bool,
     /// The recurrent state from before the pass.
     backup: Option<Rc<Block>>,
     pub drafted_tokens: u64,
@@ -61,6 +63,7 @@ impl Speculator {
             tuner: Tuner::new(memory.is_recurrent()),
             lookup_tokens: if uses_lookup { MOST_DRAFT_TOKENS } else { 0 },
             mtp_tokens: memory.runner.mtp_width().map_or(0, |_| mtp_tokens),
+            mtp_is_fixed: config.mtp_tokens.is_some(),
             memory,
             backup: None,
             drafted_tokens: 0,
@@ -90,8 +93,10 @@ impl Speculator {
         drafts.found = (self.lookup_tokens > 0).then(|| drafts.lookup.find(tokens)).flatten();
         let lookup = drafts.found.map(|found| (Source::Lookup(found.len), self.lookup_tokens.min(room)));
         let mtp = drafts.mtp.is_ready(tokens).then_some((Source::Mtp, self.mtp_tokens.min(room)));
-        let mut choice =
-            self.tuner.choose(lookup.into_iter().chain(mtp), rows).filter(|_| rows <= 2 * MOST_DRAFT_TOKENS);
+        let fixed = mtp.filter(|&(_, len)| self.mtp_is_fixed && len > 0);
+        let choice = self.tuner.choose(lookup.into_iter().chain(mtp.filter(|_| !self.mtp_is_fixed)), rows).or(fixed);
+        // Accepted tokens that are pending again pile up until a pass has no wrong guess.
+        let mut choice = choice.filter(|&(_, len)| rows <= 1 + 2 * len);
         if choice.is_some() && self.memory.is_recurrent() {
             self.backup = self.backup.take().or_else(|| self.memory.allocate(BlockKind::State));
             choice = choice.filter(|_| self.backup.is_some());

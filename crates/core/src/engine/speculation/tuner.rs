@@ -118,8 +118,10 @@ impl Tuner {
             approach(&mut self.mtp_odds, FIRST_MTP_ODDS, 0.002);
         } else if let Some(plain) = self.plain_seconds {
             let checking = (outcome.seconds - outcome.drafting_seconds) / plain;
-            learn_cost(&mut self.row_cost, (checking - 1.0) / (outcome.rows as f64 - 1.0).powf(ROWS_EXPONENT));
-            self.credit += (1 + outcome.accepted) as f64 - outcome.seconds / plain;
+            let extra_rows = (outcome.rows as f64 - 1.0).powf(ROWS_EXPONENT);
+            learn_cost(&mut self.row_cost, (checking - 1.0) / extra_rows);
+            let cost = (outcome.seconds / plain).min(2.0 * (1.0 + self.row_cost * extra_rows));
+            self.credit += (1 + outcome.accepted) as f64 - cost;
             self.passes_since_plain += 1;
             if outcome.source == Some(Source::Mtp) {
                 learn_cost(&mut self.mtp_cost, outcome.drafting_seconds / plain / outcome.drafted as f64);

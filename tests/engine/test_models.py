@@ -1,0 +1,194 @@
+"""Every architecture against transformers, however it is stored, and the commands that work on a model's files."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+from harness import MODELS
+from harness.engine import (
+    FAMILIES,
+    TOLERANCE,
+    along,
+    cases,
+    complete,
+
+    error,
+    parity,
+    random_tokens,
+    run,
+    tops,
+    typical_distance,
+)
+
+EXACT = ("--device", "cpu", "--kv", "f32")
+
+
+@pytest.mark.parametrize("file", ["", "model.gguf"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_parity(serve, family, file):
+    assert parity(serve(MODELS / family / file, *EXACT), MODELS / family) < TOLERANCE
+
+
+@pytest.mark.parametrize("isa", ["avx512", "avx2", "portable"])
+def test_parity_on_each_instruction_set(serve, isa):
+    if isa == "avx512" and "avx512bw" not in Path("/proc/cpuinfo").read_text():
+        pytest.skip("this CPU has no AVX-512")
+    daemon = serve(MODELS / "qwen4_exp", *EXACT, "--isa", isa)
+    assert f"({isa}," in daemon.status()["device"] and parity(daemon, MODELS / "qwen4_exp") < TOLERANCE
+
+
+def test_yarn_matches_transformers(serve, tmp_path):
+    folder, reference = shutil.copytree(MODELS / "qwen3", tmp_path / "m"), json.loads((MODELS / "yarn.json").read_text())
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"rope_parameters": reference["rope_parameters"]}))
+    assert error(serve(folder, *EXACT), reference) < TOLERANCE
+    assert error(serve(MODELS / "qwen3", *EXACT), reference) > 0.1
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "qwen4_exp"])
+def test_batching_and_the_prefix_cache_change_no_bit(serve, family):
+    model = f"{MODELS / family}:Q8_0"
+    prompts = [random_tokens(600)[:n] + random_tokens(n % 50 + 1, n) for n in (0, 33, 300, 310, 599, 64, 590)]
+    alone, together = serve(model, "--device=cpu", "--cache-ram=0"), serve(model, "--device=cpu", "--threads=3")
+    expected = [tops(complete(alone, prompt, 20)) for prompt in prompts]
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        assert list(pool.map(lambda prompt: tops(complete(together, prompt, 20)), prompts)) == expected
+    again = [complete(together, prompt, 20) for prompt in prompts]
+    assert [tops(answer) for answer in again] == expected
+    assert all(a["usage"]["prompt_tokens_details"]["cached_tokens"] == len(p) - 1 for a, p in zip(again, prompts, strict=True))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_5_moe"])
+def test_int8_kv_stays_within_its_bound(serve, family):
+    f16, int8 = (along(serve(MODELS / family, "--device=cpu", "--kv", kv), random_tokens(500), 41) for kv in ("f16", "int8"))
+    assert 0 < typical_distance(f16, int8) < 0.15
+
+
+def test_an_idle_engine_holds_nothing_for_a_long_context(serve, tmp_path):
+    run("strata-lab", "generate", "qwen36", tmp_path / "m.gguf", "--small")
+
+    def resident_kib(context):
+        daemon = serve(tmp_path / "m.gguf", "--device=cpu", "--max-context", context)
+        assert daemon.status()["max_context"] == int(context)
+        return int(Path(f"/proc/{daemon.starts()[0]}/status").read_text().split("RssAnon:")[1].split()[0])
+
+    assert resident_kib("262144") < resident_kib("4096") + 4096
+
+
+def test_a_sharded_folder_is_the_same_model(serve, tmp_path):
+    folder = shutil.copytree(MODELS / "granitemoe", tmp_path / "m")
+    stored = (folder / "model.safetensors").read_bytes()
+    (folder / "model.safetensors").unlink()
+    size = int.from_bytes(stored[:8], "little")
+    entries = [item for item in json.loads(stored[8 : 8 + size]).items() if item[0] != "__metadata__"]
+    for shard in range(2):
+        header = json.dumps(dict(entries[shard::2])).encode()
+        (folder / f"part{shard}.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + stored[8 + size :])
+    places = {name: f"part{index % 2}.safetensors" for index, (name, _) in enumerate(entries)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    assert error(serve(folder, *EXACT), cases(folder)[1]) < TOLERANCE
+
+
+def rewrite(family, path, change=lambda tensors: None, architecture=None, **options):
+    """Writes a fixture again with the `gguf` package, and returns the first file."""
+    source = gguf.GGUFReader(MODELS / family / "model.gguf")
+    writer = gguf.GGUFWriter(path, architecture or source.fields["general.architecture"].contents(), **options)
+    for name, field in source.fields.items():
+        if not name.startswith(("GGUF.", "general.")):
+            writer.add_key_value(name, field.contents(), *field.types)
+    tensors = {tensor.name: tensor.data for tensor in source.tensors}
+    change(tensors)
+    for name, data in tensors.items():
+        writer.add_tensor(name, data)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return min(path.parent.glob("*.gguf"))
+
+
+def fuse(tensors):
+    """As newer converters store them."""
+    parts = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
+    parts |= {f"hc_{block}_down_inject": (f"hc_{block}_down", f"hc_{block}_inject") for block in ("attn", "ffn")}
+    parts["ffn_gate_up_exps"] = ("ffn_gate_exps", "ffn_up_exps")
+    for layer in range(7):
+        for fused, stems in parts.items():
+            if (names := [f"blk.{layer}.{stem}.weight" for stem in stems])[0] in tensors:
+                tensors[f"blk.{layer}.{fused}.weight"] = np.concatenate([tensors.pop(name) for name in names], axis=-2)
+
+
+def test_a_split_gguf_with_fused_tensors_is_the_same_model(serve, launch, tmp_path):
+    first = rewrite("qwen4_exp", tmp_path / "m.gguf", fuse, split_max_tensors=70)
+    assert first.name == "m-00001-of-00003.gguf"
+    assert error(serve(first, *EXACT), cases(MODELS / "qwen4_exp")[1]) < TOLERANCE
+    (tmp_path / "m-00002-of-00003.gguf").unlink()
+    daemon = launch(first)
+    assert daemon.exits() == 1 and "m-00002-of-00003.gguf: shard 2 of 3 is missing" in daemon.log()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"architecture": "mamba"}, 'the architecture "mamba" is not supported'),
+        ({"change": lambda all: all.pop("blk.1.attn_k.weight")}, "no tensor blk.1.attn_k.weight"),
+        ({"change": lambda all: all.update({"blk.0.attn_v.weight": np.ones((3, 5), "f4")})}, "attn_v.weight has the shape [3, 5]"),
+        ({"change": lambda all: all.update({"blk.0.attn_q.bias": np.ones(8, "f4")})}, "a tensor blk.0.attn_q.bias"),
+        ({"change": lambda all: all.update({"output_norm.weight": np.ones(8, "f8")})}, "unsupported weight type"),
+    ],
+)
+def test_a_model_that_cannot_run_is_refused_by_name(launch, tmp_path, options, message):
+    daemon = launch(rewrite("llama", tmp_path / "m.gguf", **options))
+    assert daemon.exits() == 1 and message in daemon.log()
+
+
+def test_weights_that_are_not_numbers_fail_the_request_and_not_the_engine(serve, tmp_path):
+    daemon = serve(rewrite("granitemoe", tmp_path / "m.gguf", lambda all: all.update({"blk.0.attn_v.weight": all["blk.0.attn_v.weight"] * np.nan})))
+    reply = daemon.post("/v1/completions", {"prompt": [1, 2], "max_tokens": 1})
+    assert reply.status == 500 and "not numbers" in reply.text and len(daemon.starts()) == 1
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_conversion_has_the_tensors_of_the_reference_converter(tmp_path, family):
+    run("strata", "convert", MODELS / family, tmp_path / "m.gguf", "--type", "f32")
+    ours, theirs = ({t.name: t.data for t in gguf.GGUFReader(path).tensors} for path in (tmp_path / "m.gguf", MODELS / family / "model.gguf"))
+    assert ours.keys() == theirs.keys()
+    for name, data in ours.items():
+        np.testing.assert_allclose(data.ravel(), theirs[name].ravel(), rtol=1e-6, err_msg=name)
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0"])
+def test_a_conversion_quantizes_as_the_gguf_package_does(tmp_path, kind):
+    run("strata", "convert", MODELS / "granitemoe", tmp_path / "m.gguf", "--type", kind)
+    exact = {tensor.name: tensor.data for tensor in gguf.GGUFReader(MODELS / "granitemoe/model.gguf").tensors}
+    quantized = [tensor for tensor in gguf.GGUFReader(tmp_path / "m.gguf").tensors if tensor.tensor_type.name == kind]
+    assert len(quantized) > 10
+    for tensor in quantized:
+        assert (tensor.data == gguf.quantize(exact[tensor.name], tensor.tensor_type)).all(), tensor.name
+    with pytest.raises(AssertionError, match="exists; choose another name, or pass --force"):
+        run("strata", "convert", MODELS / "llama", tmp_path / "m.gguf")
+
+
+def test_inspect_gives_sizes_and_the_memory_for_a_context():
+    def inspect(*flags):
+        return json.loads(run("strata", "inspect", MODELS / "qwen3_5_moe/model.gguf", "--json", *flags))
+
+    tensors = gguf.GGUFReader(MODELS / "qwen3_5_moe/model.gguf").tensors
+    short, long = inspect("--max-context=64"), inspect("--max-context=3200", "--kv=int8")
+    assert (short["architecture"], short["layers"], short["experts"]) == ("qwen35moe", 6, 8)
+    assert short["weight_types"] == {"F32": {"tensors": len(tensors), "bytes": sum(t.n_bytes for t in tensors)}}
+    # Two attention layers, each with two heads of 64.
+    assert (short["kv_bytes"], long["kv_bytes"]) == (64 * 8 * 128, 3200 * 8 * 68)
+    assert long["memory_bytes"] - short["memory_bytes"] == long["kv_bytes"] - short["kv_bytes"]
+    assert "Q8_0" in run("strata", "inspect", f"{MODELS / 'llama'}:Q8_0")
+
+
+def test_bench_measures_each_depth():
+    flags = ["--device=cpu", "--json", "--depths=100,0", "--prompt=20", "--answer=5"]
+    report = json.loads(run("strata", "bench", MODELS / "qwen4_exp", *flags))
+    assert [result["depth"] for result in report["results"]] == [0, 100] and report["bytes_per_second"] > 0
+    assert all(result["prefill_tokens_per_second"] > 0 < result["decode_tokens_per_second"] for result in report["results"])
