@@ -64,17 +64,13 @@ impl Matrix {
         self.packing.is_some()
     }
 
-    /// The `lanes` rows from `first` on, or as many of them as there are.
-    #[inline]
-    pub(crate) fn panel(&self, first: usize, lanes: usize) -> Source<'_> {
-        let whole_rows = self.rows - self.rows % lanes;
-        let Some(packing) = self.packing.filter(|_| first < whole_rows) else {
-            return Source::Stored(&self.bytes[self.span(first..self.rows.min(first + lanes))]);
-        };
-        assert_eq!(packing.lanes, lanes, "the matrix was packed for another instruction set");
-        let start = first - first % packing.band_rows;
-        let band = &self.bytes[self.span(start..whole_rows.min(start + packing.band_rows))];
-        Source::Packed { band, row_bytes: self.row_bytes, panel: (first - start) / lanes }
+    /// The rows, `lanes` at a time, starting at a multiple of that. The matrix's last panel may have fewer.
+    #[inline(always)]
+    pub(crate) fn panels(&self, rows: Range<usize>, lanes: usize) -> Panels<'_> {
+        assert!(self.packing.is_none_or(|packing| packing.lanes == lanes), "packed for another instruction set");
+        let packed_rows = self.packing.map_or(0, |_| self.rows - self.rows % lanes);
+        let band_rows = self.packing.map_or(usize::MAX, |packing| packing.band_rows);
+        Panels { matrix: self, lanes, packed_rows, band_rows, band_start: rows.start - rows.start % band_rows, rows }
     }
 
     /// Random weights that keep the size of their input, for tests and benchmarks.
@@ -101,6 +97,7 @@ impl Matrix {
     }
 
     /// Where these rows are in [`Matrix::bytes`].
+    #[inline]
     pub fn span(&self, rows: Range<usize>) -> Range<usize> {
         rows.start * self.row_bytes..rows.end * self.row_bytes
     }
@@ -112,12 +109,44 @@ impl Matrix {
 
     pub fn decode_row(&self, row: usize, weights: &mut [f32]) {
         let lanes = self.packing.map_or(1, |packing| packing.lanes);
-        let Source::Packed { band, panel, .. } = self.panel(row - row % lanes, lanes) else {
+        let Some((_, Source::Packed { band, panel, .. })) = self.panels(row - row % lanes..row + 1, lanes).next()
+        else {
             return self.format.decode(&self.bytes[self.span(row..row + 1)], weights);
         };
         let mut stored = vec![0; self.row_bytes];
         self.format.visit(Restore { band, lanes, row: panel * lanes + row % lanes, stored: &mut stored });
         self.format.decode(&stored, weights);
+    }
+}
+
+pub(crate) struct Panels<'a> {
+    matrix: &'a Matrix,
+    rows: Range<usize>,
+    lanes: usize,
+    packed_rows: usize,
+    band_rows: usize,
+    band_start: usize,
+}
+
+impl<'a> Iterator for Panels<'a> {
+    type Item = (Range<usize>, Source<'a>);
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Self::Item> {
+        let (matrix, rows) = (self.matrix, self.rows.start..self.rows.end.min(self.rows.start + self.lanes));
+        if rows.is_empty() {
+            return None;
+        }
+        self.rows.start = rows.end;
+        if rows.start >= self.packed_rows {
+            return Some((rows.clone(), Source::Stored(&matrix.bytes[matrix.span(rows)])));
+        }
+        if rows.start == self.band_start + self.band_rows {
+            self.band_start = rows.start;
+        }
+        let band = &matrix.bytes[matrix.span(self.band_start..self.packed_rows.min(self.band_start + self.band_rows))];
+        let panel = (rows.start - self.band_start) / self.lanes;
+        Some((rows, Source::Packed { band, row_bytes: matrix.row_bytes, panel }))
     }
 }
 

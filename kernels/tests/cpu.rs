@@ -69,7 +69,7 @@ fn products_are_right_and_the_same_in_any_batch_and_layout() {
                 (Matrix::random(format, rows, cols, &mut rng).unwrap(), random(tokens, cols, &mut rng));
             // Values that int8 holds exactly, so that a wrong weight cannot hide in the rounding.
             for (at, value) in x.values_mut().iter_mut().enumerate() {
-                *value = if at % cols % 32 == 0 { 1.0 } else { (*value * 127.0).round() / 127.0 };
+                *value = if (at % cols).is_multiple_of(32) { 1.0 } else { (*value * 127.0).round() / 127.0 };
             }
             let case = format!("{} {format} {rows}x{cols}", cpu.isa().name());
             let (y, packed) = (cpu.linear(&matrix, &x), packed(&matrix, cpu.isa()));

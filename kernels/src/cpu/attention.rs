@@ -15,7 +15,7 @@ use super::rows::View;
 use super::select::Selection;
 use super::{Cpu, Rows};
 use crate::batch::Run;
-use crate::simd::{Floats, Isa, MAX_LANES, Simd, prefetch, vectorized, with_simd};
+use crate::simd::{Floats, Isa, MAX_LANES, Simd, TO_L1, prefetch, vectorized, with_simd};
 use crate::{Batch, KvType, Layout, PAGE_TOKENS};
 
 const SPAN_PAGES: usize = 8;
@@ -262,8 +262,8 @@ fn accumulate<S: Simd, E: KvElement, const R: usize>(
     #[allow(clippy::needless_range_loop)] // It indexes every row of `factors`.
     for i in 0..PAGE_TOKENS {
         if let Some([first, second]) = ahead {
-            prefetch(first.wrapping_add(i * stride).cast(), PAGE_TOKENS * size_of::<E>());
-            prefetch(second.wrapping_add(i * stride).cast(), PAGE_TOKENS * size_of::<E>());
+            prefetch::<TO_L1>(first.wrapping_add(i * stride).cast(), PAGE_TOKENS * size_of::<E>());
+            prefetch::<TO_L1>(second.wrapping_add(i * stride).cast(), PAGE_TOKENS * size_of::<E>());
         }
         // SAFETY: the last row was checked above.
         let row =

@@ -2,7 +2,7 @@
 
 use super::math::tiles;
 use super::matmul::Task;
-use crate::simd::{Element, Floats, Simd, prefetch};
+use crate::simd::{Element, Floats, Simd, TO_L2, prefetch};
 
 /// Rows that are read together: enough sums to hide the latency of a multiply-add, even for one token.
 pub(super) const ROWS: usize = 4;
@@ -42,7 +42,10 @@ fn tile<S: Simd, E: Element, const T: usize>(simd: S, weights: [&[u8]; ROWS], x:
     for step in 0..cols / S::LANES {
         let col = step * S::LANES;
         if T == 1 {
-            prefetch(weights[ROWS - 1].as_ptr_range().end.wrapping_add(ROWS * col * size), ROWS * S::LANES * size);
+            prefetch::<TO_L2>(
+                weights[ROWS - 1].as_ptr_range().end.wrapping_add(ROWS * col * size),
+                ROWS * S::LANES * size,
+            );
         }
         for (r, row) in weights.iter().enumerate() {
             // SAFETY: the rows have `cols` elements.

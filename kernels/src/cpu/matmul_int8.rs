@@ -11,22 +11,14 @@ use super::matmul::Task;
 use super::rows::Int8Group;
 use crate::quant::block::{Block, CodeKind, GROUP, Group, NIBBLES, Sink};
 use crate::quant::panel::{Panel, Source};
-use crate::simd::{Floats, MAX_LANES, Simd, Words, prefetch};
+use crate::simd::{Floats, Simd, TO_L2, Words, prefetch};
 
 /// Whole blocks of every format, and 12 KiB for each panel when unpacked.
 const SLICE_GROUPS: usize = 16;
 
 pub(super) fn multiply<S: Simd, B: Block>(simd: S, task: &mut Task) {
-    let (matrix, mut padded) = (task.matrix, Vec::new());
-    let (groups, end) = (matrix.cols() / GROUP, task.rows.end);
-    if let [token] = *task.tokens {
-        let x = &task.groups[token as usize * groups..][..groups];
-        for first in task.rows.clone().step_by(S::LANES) {
-            let (rows, mut sums) = (first..end.min(first + S::LANES), [0.0; MAX_LANES]);
-            multiply_one::<S, B>(simd, whole_panel::<S>(matrix, first, &mut padded), x, &mut sums);
-            task.out(rows.clone()).of(0).copy_from_slice(&sums[..rows.len()]);
-        }
-        return;
+    if task.tokens.len() == 1 {
+        return multiply_one::<S, B>(simd, task);
     }
     // With one instruction for a product, loading the tokens would be the limit, so two panels share each load.
     if const { S::DOT } { multiply_many::<S, B, 2>(simd, task) } else { multiply_many::<S, B, 1>(simd, task) }
@@ -34,32 +26,29 @@ pub(super) fn multiply<S: Simd, B: Block>(simd: S, task: &mut Task) {
 
 fn multiply_many<S: Simd, B: Block, const P: usize>(simd: S, task: &mut Task) {
     let (matrix, mut padded, mut room) = (task.matrix, Vec::new(), [[MaybeUninit::uninit(); SLICE_GROUPS]; P]);
-    let groups = matrix.cols() / GROUP;
-    for first in task.rows.clone().step_by(P * S::LANES) {
-        let rows = first..task.rows.end.min(first + P * S::LANES);
+    let (groups, mut panels) = (matrix.cols() / GROUP, matrix.panels(task.rows.clone(), S::LANES));
+    while let Some(first) = panels.next() {
+        // A lone last panel is taken twice, and the second result dropped.
+        let last = if P > 1 { panels.next() } else { None }.unwrap_or(first.clone());
         for start in (0..groups).step_by(SLICE_GROUPS) {
-            let (part, mut panels) = (start..groups.min(start + SLICE_GROUPS), rows.clone().step_by(S::LANES));
-            // A lone last panel is taken twice, and the second result dropped.
+            let (part, mut both) = (start..groups.min(start + SLICE_GROUPS), [&first, &last].into_iter());
             let slices = room.each_mut().map(|room| {
-                unpack::<S, B>(
-                    simd,
-                    whole_panel::<S>(matrix, panels.next().unwrap_or(first), &mut padded),
-                    part.clone(),
-                    room,
-                )
+                let (rows, source) = both.next().expect("there are at most two");
+                unpack::<S, B>(simd, whole_panel::<S>(*source, rows.len(), &mut padded), part.clone(), room)
             });
-            multiply_slices::<S, B::Codes, P>(simd, task, slices, start, rows.clone());
+            multiply_slices::<S, B::Codes, P>(simd, task, slices, start, first.0.start..last.0.end);
         }
     }
 }
 
 /// A matrix's last rows are filled up with zeros.
-#[inline]
-fn whole_panel<'a, S: Simd>(matrix: &'a crate::Matrix, first: usize, padded: &'a mut Vec<u8>) -> Source<'a> {
-    match matrix.panel(first, S::LANES) {
-        Source::Stored(rows) if first + S::LANES > matrix.rows() => {
-            rows.clone_into(padded);
-            padded.resize(matrix.span(0..S::LANES).len(), 0);
+#[inline(always)]
+fn whole_panel<'a, S: Simd>(source: Source<'a>, rows: usize, padded: &'a mut Vec<u8>) -> Source<'a> {
+    match source {
+        Source::Stored(bytes) if rows < S::LANES => {
+            std::hint::cold_path();
+            bytes.clone_into(padded);
+            padded.resize(bytes.len() / rows * S::LANES, 0);
             Source::Stored(padded)
         }
         whole => whole,
@@ -158,7 +147,7 @@ fn feed<S: Simd, B: Block, C: Consumer<S>>(simd: S, source: Source, groups: Rang
     impl<S: Simd, C: Consumer<S>> Sink<S> for Feed<S, C> {
         #[inline(always)]
         fn take(&mut self, Group { codes, scales, mins }: Group<S>) {
-            prefetch(self.ahead, self.step);
+            prefetch::<TO_L2>(self.ahead, self.step);
             self.ahead = self.ahead.wrapping_add(self.step);
             let (mut offsets, factor) = mins.map_or((scales, f32::from(self.zero)), |mins| (mins, 1.0));
             for offset in &mut offsets {
@@ -184,7 +173,7 @@ fn feed<S: Simd, B: Block, C: Consumer<S>>(simd: S, source: Source, groups: Rang
     sink.consumer
 }
 
-fn multiply_one<S: Simd, B: Block>(simd: S, source: Source, x: &[Int8Group], out: &mut [f32; MAX_LANES]) {
+fn multiply_one<S: Simd, B: Block>(simd: S, task: &mut Task) {
     struct Multiply<'a, S: Simd, C>(S, std::slice::Iter<'a, Int8Group>, [[S::F; 1]; 1], std::marker::PhantomData<C>);
 
     impl<S: Simd, C: CodeKind> Consumer<S> for Multiply<'_, S, C> {
@@ -198,8 +187,14 @@ fn multiply_one<S: Simd, B: Block>(simd: S, source: Source, x: &[Int8Group], out
     simd.run(
         #[inline(always)]
         || {
-            let consumer = Multiply(simd, x.iter(), [[simd.floats(0.0)]], std::marker::PhantomData::<B::Codes>);
-            feed::<S, B, _>(simd, source, 0..x.len(), consumer).2[0][0].store(out);
+            let (matrix, groups, mut padded) = (task.matrix, task.matrix.cols() / GROUP, Vec::new());
+            let x = &task.groups[task.tokens[0] as usize * groups..][..groups];
+            for (rows, source) in matrix.panels(task.rows.clone(), S::LANES) {
+                let consumer = Multiply(simd, x.iter(), [[simd.floats(0.0)]], std::marker::PhantomData::<B::Codes>);
+                let [sums] =
+                    feed::<S, B, _>(simd, whole_panel::<S>(source, rows.len(), &mut padded), 0..groups, consumer).2;
+                simd.store_some(sums, task.out(rows).of(0));
+            }
         },
     );
 }

@@ -9,11 +9,11 @@ use std::ops::Range;
 
 use super::Visitor;
 use super::block::{Block, GROUP, NIBBLES, Sink, eight};
-use crate::simd::{Element, Simd, Words, prefetch};
+use crate::simd::{Element, Simd, TO_L1, Words, prefetch};
 
 const STREAMS: usize = 4;
 /// How far ahead each stream is asked for.
-const AHEAD_BYTES: usize = 2048;
+const AHEAD_BYTES: usize = 1024;
 
 /// Rows in the layout of [`Panel`], or as stored.
 #[derive(Clone, Copy)]
@@ -175,7 +175,7 @@ impl<S: Simd, B: Block> Panel<S, B> {
         let word = (offset - parts::<B>().0) / 4;
         assert!(offset % 4 == parts::<B>().0);
         let from = self.starts[word % STREAMS].wrapping_add(word / STREAMS * 4 * S::LANES);
-        prefetch(from.wrapping_add(AHEAD_BYTES), 1);
+        prefetch::<TO_L1>(from.wrapping_add(AHEAD_BYTES), 1);
         // SAFETY: the word is one of the block's, and `unpack` made sure that the band has the block.
         unsafe { self.simd.widen::<4>(from) }
     }
@@ -216,7 +216,7 @@ impl<S: Simd, B: Block> Panel<S, B> {
             return if B::SCALE_AT == 0 { self.quad(0)[0] } else { self.quad(B::BYTES - 16)[3] >> 16 };
         }
         let from = self.starts[STREAMS];
-        prefetch(from.wrapping_add(AHEAD_BYTES / 4), 1);
+        prefetch::<TO_L1>(from.wrapping_add(AHEAD_BYTES / 4), 1);
         // SAFETY: as in `packed_word`.
         unsafe { if B::BYTES % 4 == 1 { self.simd.widen::<1>(from) } else { self.simd.widen::<2>(from) } }
     }

@@ -158,14 +158,17 @@ impl<const N: usize> Table<N> {
     }
 }
 
+/// For what is needed within a microsecond, and for what is too far ahead to stay in the first cache.
+pub(crate) const TO_L1: i32 = 3;
+pub(crate) const TO_L2: i32 = 2;
+
 /// Asks for the cache lines of `bytes` bytes, which need not exist.
 #[inline(always)]
-pub(crate) fn prefetch(start: *const u8, bytes: usize) {
+pub(crate) fn prefetch<const TO: i32>(start: *const u8, bytes: usize) {
     #[cfg(target_arch = "x86_64")]
     for line in 0..bytes.div_ceil(64) {
-        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
         // SAFETY: every x86-64 has the instruction, and it never faults.
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(start.wrapping_add(64 * line).cast()) };
+        unsafe { std::arch::x86_64::_mm_prefetch::<TO>(start.wrapping_add(64 * line).cast()) };
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = (start, bytes);

@@ -31,6 +31,12 @@ macro_rules! operators {
     )*};
 }
 
+/// Says that a shift is short, or the compiler guards each one against a count that it cannot see.
+#[inline(always)]
+fn bit_count(bits: usize) -> i32 {
+    (bits % 32) as i32
+}
+
 /// The byte shuffle that repeats each word's first byte.
 const SPREAD: [i32; 4] = [0, 0x0404_0404, 0x0808_0808, 0x0c0c_0c0c];
 
@@ -110,8 +116,8 @@ operators! {
     [] U256: BitOr::bitor(a, b: Self) _mm256_or_si256(a, b.0);
     [] U256: BitXor::bitxor(a, b: Self) _mm256_xor_si256(a, b.0);
     [] U256: BitAnd::bitand(a, b: u32) _mm256_and_si256(a, _mm256_set1_epi32(b.cast_signed()));
-    [] U256: Shl::shl(a, b: usize) _mm256_sllv_epi32(a, _mm256_set1_epi32(b as i32 & 31));
-    [] U256: Shr::shr(a, b: usize) _mm256_srlv_epi32(a, _mm256_set1_epi32(b as i32 & 31));
+    [] U256: Shl::shl(a, b: usize) _mm256_sllv_epi32(a, _mm256_set1_epi32(bit_count(b)));
+    [] U256: Shr::shr(a, b: usize) _mm256_srlv_epi32(a, _mm256_set1_epi32(bit_count(b)));
     [] F256: Add::add(a, b: Self) _mm256_add_ps(a, b.0);
     [] F256: Sub::sub(a, b: Self) _mm256_sub_ps(a, b.0);
     [] F256: Mul::mul(a, b: Self) _mm256_mul_ps(a, b.0);
@@ -270,8 +276,8 @@ operators! {
     [const V: bool] U512<V>: BitOr::bitor(a, b: Self) _mm512_or_si512(a, b.0);
     [const V: bool] U512<V>: BitXor::bitxor(a, b: Self) _mm512_xor_si512(a, b.0);
     [const V: bool] U512<V>: BitAnd::bitand(a, b: u32) _mm512_and_si512(a, _mm512_set1_epi32(b.cast_signed()));
-    [const V: bool] U512<V>: Shl::shl(a, b: usize) _mm512_sllv_epi32(a, _mm512_set1_epi32(b as i32 & 31));
-    [const V: bool] U512<V>: Shr::shr(a, b: usize) _mm512_srlv_epi32(a, _mm512_set1_epi32(b as i32 & 31));
+    [const V: bool] U512<V>: Shl::shl(a, b: usize) _mm512_sllv_epi32(a, _mm512_set1_epi32(bit_count(b)));
+    [const V: bool] U512<V>: Shr::shr(a, b: usize) _mm512_srlv_epi32(a, _mm512_set1_epi32(bit_count(b)));
     [] F512: Add::add(a, b: Self) _mm512_add_ps(a, b.0);
     [] F512: Sub::sub(a, b: Self) _mm512_sub_ps(a, b.0);
     [] F512: Mul::mul(a, b: Self) _mm512_mul_ps(a, b.0);
