@@ -11,8 +11,8 @@ use serde_json::Value as Json;
 use super::guard;
 
 const NAME: &str = "chat template";
-/// Instructions per rendering: a few seconds' worth, and hundreds of times what the longest history needs.
-const FUEL: u64 = 100_000_000;
+/// Instructions per rendering. A message takes a few hundred, and a runaway template must end quickly.
+const FUEL: u64 = 10_000_000;
 
 pub(super) struct Jinja(Environment<'static>);
 
