@@ -1,7 +1,9 @@
 """The page at /, in Chromium."""
 
 import json
+import random
 import shutil
+import struct
 
 import pytest
 from api.replay import XML_TEMPLATE, Replay, copy_model
@@ -150,6 +152,32 @@ def test_history_and_settings_outlive_the_page(replay, visit):
     assert all(text in replay.prompt() for text in ("Be brief.", "One?", "Hm.", "First answer.", "More?"))
     page.reload()
     expect(page.locator("#chats li")).to_have_count(1)
+
+
+def test_images_are_offered_only_with_vision_and_large_ones_shrink(replay, visit):
+    def picture(side):
+        rows = random.Random(1).randbytes(3 * side * 100)
+        return b"BM" + struct.pack("<IIIIHHHH", 26 + len(rows), 0, 26, 12, side, 100, 1, 24) + rows
+
+    page = visit(replay.daemon)
+    expect(page.locator("#state")).to_have_text("ready")
+    page.locator("#picker").set_input_files({"name": "a.bmp", "mimeType": "image/bmp", "buffer": picture(4)})
+    expect(page.get_by_role("alert")).to_contain_text("--vision")
+
+    page.route("**/health", lambda route: route.fulfill(json={"images": True}))
+    page.reload()
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Image", exact=True).click()
+    files = {"broken.bmp": b"BM", "wide.bmp": picture(3072)}
+    chooser.value.set_files([{"name": name, "mimeType": "image/bmp", "buffer": file} for name, file in files.items()])
+    expect(page.get_by_role("alert")).to_contain_text("broken.bmp")
+    expect(page.locator("#attached img")).to_have_js_property("naturalWidth", 1536)
+    with page.expect_request("**/completions") as sent:
+        say(page, "What is it?")
+    image, text = sent.value.post_data_json["messages"][0]["content"]
+    assert image["image_url"]["url"].startswith("data:image/jpeg;base64,/9j/") and text["text"] == "What is it?"
+    page.reload()
+    expect(page.locator(".user img")).to_have_js_property("naturalHeight", 50)
 
 
 def test_errors_are_shown_in_the_servers_words(replay, visit):

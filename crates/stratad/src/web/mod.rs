@@ -10,12 +10,13 @@ use crate::lifecycle::Handle;
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 /// Route, media type and text.
-const FILES: [(&str, &str, &str); 9] = [
+const FILES: [(&str, &str, &str); 10] = [
     ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
     ("/page/icon.svg", "image/svg+xml", include_str!("page/icon.svg")),
     ("/page/style.css", "text/css; charset=utf-8", include_str!("page/style.css")),
     ("/page/chat.js", SCRIPT, include_str!("page/chat.js")),
     ("/page/common.js", SCRIPT, include_str!("page/common.js")),
+    ("/page/images.js", SCRIPT, include_str!("page/images.js")),
     ("/page/main.js", SCRIPT, include_str!("page/main.js")),
     ("/page/markdown.js", SCRIPT, include_str!("page/markdown.js")),
     ("/page/monitor.js", SCRIPT, include_str!("page/monitor.js")),
@@ -23,8 +24,9 @@ const FILES: [(&str, &str, &str); 9] = [
 ];
 
 /// The browser then refuses outside requests, and any attempt to make HTML of a string.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
-    base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; \
+    connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
+    require-trusted-types-for 'script'";
 
 pub fn routes() -> Router<Handle> {
     FILES.into_iter().fold(Router::new().route("/api/strata", get(strata)), |router, (path, kind, text)| {

@@ -1,13 +1,14 @@
 // The chat. Each conversation is kept under its own key, so that two tabs do not overwrite each other's.
 
 import { $, element, number, request, storage } from "./common.js";
+import { hasImages, takeImages, thumbnail } from "./images.js";
 import { copyButton, markdown } from "./markdown.js";
 import { requestOptions, settings } from "./settings.js";
 
 const PREFIX = "strata.chat.";
 const [log, draft] = [$("#messages"), $("#draft")];
 
-/** `{key, messages}`. A message is as the API takes it, with a `note` or an `error` for the reader. */
+/** `{key, messages}`. A message is as the API takes it, with its `images` apart, and a `note` or an `error`. */
 let chat;
 /** Aborts the answer that is being written. */
 let writing = null;
@@ -44,7 +45,7 @@ function remove(key) {
 
 function drawChats() {
   const entry = (each) => {
-    const [title, isOpen] = [each.messages[0].content.slice(0, 80), each.key === chat.key];
+    const [title, isOpen] = [each.messages[0].content.trim().slice(0, 80) || "Image", each.key === chat.key];
     return element(
       "li",
       {},
@@ -57,7 +58,9 @@ function drawChats() {
 
 function drawMessages() {
   const draw = (message) =>
-    message.role === "user" ? element("article", { className: "user" }, message.content) : answerView(message);
+    message.role === "user"
+      ? element("article", { className: "user" }, message.images?.map(thumbnail), message.content)
+      : answerView(message);
   log.replaceChildren(...chat.messages.map(draw));
   log.scrollTop = log.scrollHeight;
 }
@@ -104,9 +107,14 @@ async function* events(response) {
   }
 }
 
+function forApi({ role, content, reasoning_content, images = [] }) {
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  return { role, reasoning_content, content: [...parts, { type: "text", text: content }] };
+}
+
 async function receive(history, message, signal, changed) {
-  const said = history.filter((each) => each.content || each.reasoning_content);
-  const messages = said.map(({ role, content, reasoning_content }) => ({ role, content, reasoning_content }));
+  const said = history.filter((each) => each.content || each.reasoning_content || each.images?.length);
+  const messages = said.map(forApi);
   if (settings.system) messages.unshift({ role: "system", content: settings.system });
   const body = JSON.stringify({ messages, stream: true, ...requestOptions() });
   const response = await request("v1/chat/completions", settings.key, { method: "POST", body, signal });
@@ -154,8 +162,8 @@ function setWriting(controller) {
 $("#composer").addEventListener("submit", (event) => {
   event.preventDefault();
   if (writing) return writing.abort();
-  if (!draft.value.trim()) return;
-  chat.messages.push({ role: "user", content: draft.value });
+  if (!draft.value.trim() && !hasImages()) return;
+  chat.messages.push({ role: "user", content: draft.value, images: takeImages() });
   draft.value = "";
   save(chat);
   answer();

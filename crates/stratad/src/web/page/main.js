@@ -7,6 +7,7 @@ import { openSettings, settings } from "./settings.js";
 
 const INTERVAL_MS = 1000;
 let hasAskedForKey = false;
+let knownStarts = null;
 
 const get = async (route) => (await request(route, settings.key, { signal: AbortSignal.timeout(10_000) })).json();
 
@@ -33,6 +34,9 @@ async function look() {
   const stage = progress && progress.stage + (progress.total_bytes ? `: ${size(progress.total_bytes)}` : "");
   showState(state, state === "failed" ? status.last_error : stage, progress);
   record(status);
+  // Only a new engine can change this. `/health` is a 503 until one is ready, with the same fields.
+  if (knownStarts !== status.starts) $("#attach").hidden = !(await (await fetch("health")).json()).images;
+  knownStarts = state === "loading" ? null : status.starts;
   if (!$("#monitor").hidden) drawMonitor(status, ...(await Promise.all([get("api/strata"), get("api/requests")])));
 }
 
