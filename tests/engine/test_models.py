@@ -27,6 +27,10 @@ from harness.engine import (
 EXACT = ("--device", "cpu", "--kv", "f32")
 
 
+def resident_kib(daemon):
+    return int(Path(f"/proc/{daemon.starts()[0]}/status").read_text().split("RssAnon:")[1].split()[0])
+
+
 @pytest.mark.parametrize("file", ["", "model.gguf"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_parity(serve, family, file):
@@ -62,6 +66,14 @@ def test_batching_and_the_prefix_cache_change_no_bit(serve, family):
     assert all(a["usage"]["prompt_tokens_details"]["cached_tokens"] == len(p) - 1 for a, p in zip(again, prompts, strict=True))
 
 
+def test_mapped_and_unpacked_weights_change_no_bit(serve, tmp_path):
+    run("strata-lab", "generate", "flash-next", tmp_path / "m.gguf", "--small", "--expert-count=2000", "--layers=4")
+    daemons = [serve(tmp_path / "m.gguf", "--device=cpu", *flags) for flags in ([], ["--no-repack"], ["--mmap-experts"])]
+    assert resident_kib(daemons[0]) - resident_kib(daemons[2]) > 150_000
+    first, *others = (tops(complete(daemon, random_tokens(100), 10)) for daemon in daemons)
+    assert others == [first, first]
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_5_moe"])
 def test_int8_kv_stays_within_its_bound(serve, family):
     f16, int8 = (along(serve(MODELS / family, "--device=cpu", "--kv", kv), random_tokens(500), 41) for kv in ("f16", "int8"))
@@ -71,12 +83,8 @@ def test_int8_kv_stays_within_its_bound(serve, family):
 def test_an_idle_engine_holds_nothing_for_a_long_context(serve, tmp_path):
     run("strata-lab", "generate", "qwen36", tmp_path / "m.gguf", "--small")
 
-    def resident_kib(context):
-        daemon = serve(tmp_path / "m.gguf", "--device=cpu", "--max-context", context)
-        assert daemon.status()["max_context"] == int(context)
-        return int(Path(f"/proc/{daemon.starts()[0]}/status").read_text().split("RssAnon:")[1].split()[0])
-
-    assert resident_kib("262144") < resident_kib("4096") + 4096
+    short, long = (serve(tmp_path / "m.gguf", "--device=cpu", "--max-context", size) for size in ("4096", "262144"))
+    assert long.status()["max_context"] == 262144 and resident_kib(long) < resident_kib(short) + 4096
 
 
 def test_a_sharded_folder_is_the_same_model(serve, tmp_path):

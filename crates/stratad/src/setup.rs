@@ -140,6 +140,8 @@ impl Setup {
             expert_cache: settings.expert_cache,
             vram_reserve_bytes: u64::from(settings.vram_reserve_mib) << 20,
             vram_limit_bytes: settings.vram_limit,
+            map_experts: settings.mmap_experts,
+            no_repack: settings.no_repack,
             speculation: settings.speculate,
             mtp_file: if let Some(Mtp::File(file)) = &settings.mtp { Some(file.clone()) } else { None },
             mtp_tokens: if let Some(Mtp::Tokens(tokens)) = settings.mtp { Some(tokens) } else { None },

@@ -22,6 +22,7 @@ pub type Progress<'a> = &'a mut dyn FnMut(&str, u64, u64);
 pub struct Loader<'a> {
     pool: &'a Pool,
     plan: &'a HostPlan,
+    pub stays_in_ram: bool,
     /// Set if only this instruction set will read the weights.
     pub packed_for: Option<Isa>,
     progress: Progress<'a>,
@@ -32,7 +33,7 @@ pub struct Loader<'a> {
 impl<'a> Loader<'a> {
     pub fn new(pool: &'a Pool, plan: &'a HostPlan, sizes: &Sizes, progress: Progress<'a>) -> Self {
         let total = sizes.dense + sizes.embedding + if plan.experts_in_ram { sizes.experts } else { 0 };
-        Self { pool, plan, packed_for: None, progress, done: 0, total: total as u64 }
+        Self { pool, plan, stays_in_ram: false, packed_for: None, progress, done: 0, total: total as u64 }
     }
 
     pub fn dense<D: Device>(&mut self, spec: &Spec, device: &D) -> Result<Weights<D>, LoadError> {
@@ -47,7 +48,7 @@ impl<'a> Loader<'a> {
             .map(|(_, tensor)| tensor)
             .collect();
         // What stays in RAM shares an arena, so that small matrices get huge pages too.
-        for tensors in tensors.chunks(if self.packed_for.is_some() { usize::MAX } else { 1 }) {
+        for tensors in tensors.chunks(if self.stays_in_ram { usize::MAX } else { 1 }) {
             for matrix in self.read(tensors, Some(1))?.1 {
                 weights.matrices.push(device.matrix(matrix)?);
             }

@@ -29,7 +29,10 @@ pub fn memory_need(header: &Header, config: &EngineConfig) -> Result<MemoryNeed,
     let converted = converted.transpose()?;
     let sizes = Sizes::of(&Spec::for_engine(converted.as_ref().unwrap_or(header), config)?, config.kv, config.parallel);
     let required = sizes.required(config.max_context.min(ASSURED_CONTEXT));
-    Ok(MemoryNeed { required_bytes: required as u64, wanted_bytes: (required + sizes.experts) as u64 })
+    Ok(MemoryNeed {
+        required_bytes: required as u64,
+        wanted_bytes: (required + if config.map_experts { 0 } else { sizes.experts }) as u64,
+    })
 }
 
 /// A model's parts, in bytes.
@@ -118,10 +121,11 @@ pub struct HostPlan {
 }
 
 impl HostPlan {
-    pub fn new(sizes: &Sizes, on_gpu: bool, max_context: usize, available: usize) -> Self {
-        let least = sizes.states + if on_gpu { 0 } else { sizes.kv(max_context.min(ASSURED_CONTEXT) + PAGE_TOKENS) };
+    pub fn new(sizes: &Sizes, on_gpu: bool, config: &EngineConfig, available: usize) -> Self {
+        let least =
+            sizes.states + if on_gpu { 0 } else { sizes.kv(config.max_context.min(ASSURED_CONTEXT) + PAGE_TOKENS) };
         let spare = available.saturating_sub(sizes.fixed(on_gpu));
-        let experts_in_ram = sizes.experts == 0 || spare >= sizes.experts + least;
+        let experts_in_ram = sizes.experts == 0 || (spare >= sizes.experts + least && !config.map_experts);
         Self {
             experts_in_ram,
             keep_file_cached: available >= 2 * (sizes.dense + sizes.embedding + sizes.experts),

@@ -84,10 +84,15 @@ impl<'a> Load<'a> {
         let sizes = Sizes::of(&spec, config.kv, config.parallel);
         spec.layout = sizes.layout;
         let available = crate::memory::available(&[]).map_or(usize::MAX, |memory| memory.bytes as usize);
-        let (plan, experts) =
-            (HostPlan::new(&sizes, on_gpu, config.max_context, available), size(sizes.experts as u64));
+        let (plan, experts) = (HostPlan::new(&sizes, on_gpu, config, available), size(sizes.experts as u64));
         let on_disk = format!("{experts} of experts do not fit in RAM and are read from disk: expect slower answers");
-        Ok(Self { config, spec, sizes, warnings: Vec::from_iter((!plan.experts_in_ram).then_some(on_disk)), plan })
+        Ok(Self {
+            config,
+            spec,
+            sizes,
+            warnings: Vec::from_iter((!plan.experts_in_ram && !config.map_experts).then_some(on_disk)),
+            plan,
+        })
     }
 
     /// With its description.
@@ -102,7 +107,7 @@ impl<'a> Load<'a> {
     fn onto_cpu(self, progress: Progress) -> Result<Started, LoadError> {
         let (cpu, device) = self.cpu()?;
         let mut loader = Loader::new(cpu.pool(), &self.plan, &self.sizes, progress);
-        loader.packed_for = Some(cpu.isa());
+        (loader.stays_in_ram, loader.packed_for) = (true, (!self.config.no_repack).then(|| cpu.isa()));
         let weights = loader.dense(&self.spec, &cpu)?;
         let experts = loader.experts(&self.spec, |_| ())?;
         Ok(self.finish(CpuBackend::new(cpu, experts), weights, device))

@@ -56,6 +56,12 @@ pub struct EngineConfig {
     pub vram_reserve_bytes: u64,
     /// Treats the card as if it had no more memory than this.
     pub vram_limit_bytes: Option<u64>,
+    /// Leaves the experts on disk even if they would fit in RAM.
+    #[serde(default)]
+    pub map_experts: bool,
+    /// Keeps weights in the file's order, as they are beside a GPU.
+    #[serde(default)]
+    pub no_repack: bool,
     pub speculation: Speculation,
     /// A GGUF or safetensors file with the model's MTP layer.
     pub mtp_file: Option<PathBuf>,
@@ -79,6 +85,8 @@ impl EngineConfig {
             expert_cache: ExpertCache::Auto,
             vram_reserve_bytes: 700 << 20,
             vram_limit_bytes: None,
+            map_experts: false,
+            no_repack: false,
             speculation: Speculation::Off,
             mtp_file: None,
             mtp_tokens: None,

@@ -33,7 +33,7 @@ const OWN_KEYS: [&str; 6] = ["args", "cwd", "env", "reasoning-budget-tokens", "r
 const UPSTREAM: &str = "answer-room anthropic-thinking arch args-written backend batch-mtp codex-compaction-cache \
     codex-thread-titles cuda draft-vocab drafting effort-position env-to-user exe expert-profile expert-profile-save \
     expert-profile-save-every gpu-order gpus-asked hip-ordinal kv-grow kv-resident layer-split lib-dirs log mcp \
-    mcp-servers mmap-experts pack pcie-frac ple-gguf ple-io prefill prevent-sleep prompt-cache \
+    mcp-servers pack pcie-frac ple-gguf ple-io prefill prevent-sleep prompt-cache \
     reasoning-close-retry reasoning-loop-recovery repeat-stop-tokens resident-budget-gib resident-experts rope-scaling \
     spec spec-min-p split-skip-if-fits suffix-draft tool-call-recovery tool-markup-retry undeclared-tool-calls \
     user-args vram-elastic vram-segment-mib";

@@ -65,6 +65,12 @@ pub struct Settings {
     /// Memory for cached prompts that no request is using
     #[arg(long, help_heading = "Engine", value_name = "SIZE", default_value = "2GiB", value_parser = values::size)]
     pub cache_ram: u64,
+    /// Read experts from disk as they are needed, even if they would fit in RAM
+    #[arg(long, help_heading = "Engine")]
+    pub mmap_experts: bool,
+    /// Keep weights in the file's order, which loads sooner and runs slower on the CPU
+    #[arg(long, help_heading = "Engine")]
+    pub no_repack: bool,
     /// Experts to keep in VRAM: auto, off, a count or a SIZE
     #[arg(long, help_heading = "Engine", value_name = "HOW_MANY", default_value = "auto")]
     #[arg(value_parser = values::expert_cache)]
