@@ -39,9 +39,9 @@ pub enum Command {
     /// Load the model, or switch to another
     Load(load::Arguments),
     /// End the engine and free its memory
-    Unload(unload::Arguments),
+    Unload(Ending),
     /// Read the config again and replace the engine
-    Reload(reload::Arguments),
+    Reload(Ending),
     /// Stop the daemon, and wait until it is gone
     Stop,
     /// List recent requests, newest first
@@ -70,6 +70,15 @@ pub struct Output {
     /// Print JSON, for scripts
     #[arg(long)]
     json: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Ending {
+    /// End running requests instead of waiting for them
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    output: Output,
 }
 
 impl Command {
