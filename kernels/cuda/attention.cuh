@@ -39,15 +39,18 @@ struct Attention {
     float* out;
     u32 layer_offset, head_bytes, kv_heads, group, dim, selection_pages;
     float scale;
-    u32 unused;
+    // A token also sees those after it.
+    u32 bidirectional;
 
-    template <class Kv> DEVICE typename Kv::Stored* head(const Row& row, u32 page, u32 head) const {
+    template <class Kv>
+    DEVICE typename Kv::Stored* head(const Row& row, u32 page, u32 head) const {
         return reinterpret_cast<typename Kv::Stored*>(row.pages[page] + layer_offset + head * head_bytes);
     }
 };
 
 // Blocks of one warp: [key or value][head][row].
-template <class Kv> DEVICE void store(const Attention& a) {
+template <class Kv>
+DEVICE void store(const Attention& a) {
     const Row row = a.rows[blockIdx.x];
     const u32 token = row.position % PAGE_TOKENS, is_value = blockIdx.z;
     const float* x = (is_value ? a.values : a.keys) + (u64(blockIdx.x) * a.kv_heads + blockIdx.y) * a.dim;
@@ -68,7 +71,8 @@ template <class Kv> DEVICE void store(const Attention& a) {
 
 // Blocks: [sequence and KV head][split][queries]. A warp works alone on 16 of the queries that read one KV head, and
 // on every page of its split. A lane has two queries, and of each page the tokens 8c to 8c + 7.
-template <class Kv, u32 MOST_DIM> DEVICE void attend(const Attention& a) {
+template <class Kv, u32 MOST_DIM>
+DEVICE void attend(const Attention& a) {
     constexpr u32 PARTS = Kv::EXACT ? 2 : 1;
     const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, g = lane / 4, c = lane % 4;
     const u32 kv_head = blockIdx.z % a.kv_heads, slabs = a.dim / 32;
@@ -94,11 +98,12 @@ template <class Kv, u32 MOST_DIM> DEVICE void attend(const Attention& a) {
     }
 
     float out[MOST_DIM / 8][4] = {}, highest[2] = {LOWEST, LOWEST}, totals[2] = {};
-    const u32 last_page = (run.position + min(first + 15, queries - 1) / a.group) / PAGE_TOKENS;
+    const u32 seen_by_all = a.bidirectional ? run.end - run.first - 1 : 0;
+    const u32 last_page = (run.position + max(min(first + 15, queries - 1) / a.group, seen_by_all)) / PAGE_TOKENS;
     for (u32 page = blockIdx.y; page <= last_page; page += gridDim.y) {
         u32 visible[2];
         UNROLL for (u32 h = 0; h < 2; h++) {
-            const int earlier = run.position + tokens[h] + 1 - (page * PAGE_TOKENS + 8 * c);
+            const int earlier = run.position + max(tokens[h], seen_by_all) + 1 - (page * PAGE_TOKENS + 8 * c);
             visible[h] = (1 << max(0, min(earlier, 8))) - 1;
             if (a.selection) {
                 const u32 blocks = load<u8>(a.selection + u64(run.first + tokens[h]) * a.selection_pages + page);

@@ -26,6 +26,38 @@ KERNEL(rms_norm, 1024, 1, float* y, const float* x, const float* weights, u32 si
     for (u32 i = threadIdx.x; i < size; i += blockDim.x) y[i] = load<float>(x + i) * factor * load<float>(weights + i);
 }
 
+// A block for each row.
+KERNEL(layer_norm, 128, 1, float* y, const float* x, const float* weights, const float* bias, u32 width,
+       float epsilon) {
+    x += u64(blockIdx.x) * width, y += u64(blockIdx.x) * width;
+    float sum = 0, squares = 0;
+    for (u32 i = threadIdx.x; i < width; i += 128) sum += x[i];
+    const float mean = threads_sum(sum, 128) / width;
+    for (u32 i = threadIdx.x; i < width; i += 128) squares += (x[i] - mean) * (x[i] - mean);
+    const float factor = rsqrtf(threads_sum(squares, 128) / width + epsilon);
+    for (u32 i = threadIdx.x; i < width; i += 128) y[i] = (x[i] - mean) * factor * weights[i] + bias[i];
+}
+
+// The formulas are those of src/cpu/math.rs.
+KERNEL(add_bias, 256, 1, float* x, const float* bias, u32 width, u32 gelu) {
+    constexpr u32 TANH = 1, ERF = 2;
+    EACH_COLUMN(width);
+    float v = x[at] + bias[col];
+    if (gelu == TANH) v *= sigmoid(1.5957692f * (v + 0.044715f * v * v * v));
+    if (gelu == ERF) {
+        const float t = 1 / (1 + 0.2316419f * fabsf(v));
+        const float series = 0.2548296f + t * (-0.28449672f + t * (1.4214138f + t * (-1.4531521f + t * 1.0614054f)));
+        const float tail = 0.5f * t * series * __expf(-0.5f * v * v);
+        v *= v < 0 ? tail : 1 - tail;
+    }
+    x[at] = v;
+}
+
+KERNEL(resize_heads, 256, 1, float* y, const float* x, u32 width, u32 from, u32 to) {
+    EACH_COLUMN(width);
+    y[at] = col % to < from ? x[at / to * from + col % to] : 0;
+}
+
 KERNEL(add, 256, 1, float* x, const float* y, u32 width, float factor) {
     EACH_COLUMN(width);
     x[at] += factor * y[at];

@@ -80,11 +80,18 @@ pub(crate) struct Run {
     /// Where the sequence's page table is in [`Batch::pages`].
     pub pages: Range<usize>,
     pub state: Option<BlockId>,
+    /// A token also sees those after it.
+    pub bidirectional: bool,
 }
 
 impl Run {
     pub fn position_of(&self, row: usize) -> usize {
         self.position + row - self.rows.start
+    }
+
+    /// The position of the latest token that the row attends to.
+    pub fn last_seen(&self, row: usize) -> usize {
+        self.position_of(if self.bidirectional { self.rows.end - 1 } else { row })
     }
 }
 
@@ -98,6 +105,14 @@ pub struct Batch {
 }
 
 impl Batch {
+    /// The patches of one image, which all see each other.
+    pub fn image(patches: usize, pages: &[BlockId]) -> Self {
+        let mut batch = Self::default();
+        batch.push(0..patches, pages.iter().copied(), None, 0);
+        batch.runs[0].bidirectional = true;
+        batch
+    }
+
     pub fn clear(&mut self) {
         self.runs.clear();
         self.pages.clear();
@@ -117,7 +132,7 @@ impl Batch {
         self.pages.extend(pages.into_iter().take(table.len()));
         assert!(self.pages.len() == table.end && !rows.is_empty() && outputs <= rows.len());
         self.outputs.extend((rows.end - outputs..rows.end).map(|row| row as u32));
-        self.runs.push(Run { rows, position: positions.start, pages: table, state });
+        self.runs.push(Run { rows, position: positions.start, pages: table, state, bidirectional: false });
     }
 
     pub fn rows(&self) -> usize {

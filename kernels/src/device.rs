@@ -13,6 +13,12 @@ pub enum Activation {
     Sigmoid,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Gelu {
+    Tanh = 1,
+    Erf = 2,
+}
+
 /// Rotates the start of each head, by a row of cosines followed by as many sines.
 #[derive(Debug, Clone, Copy)]
 pub struct Rotation {
@@ -100,7 +106,14 @@ pub trait Device {
     fn silu(&self, x: &mut Self::Buffer, factor: f32);
     fn rotate(&self, x: &mut Self::Buffer, angles: &Self::Buffer, rotation: Rotation);
 
-    /// Stores the keys and values in `layer` of the pages, and attends causally.
+    /// Gives each row a mean of 0 and a variance of 1, then scales and shifts it.
+    fn layer_norm(&self, x: &Self::Buffer, weights_bias: [&Self::Vector; 2], epsilon: f32) -> Self::Buffer;
+    /// `x = gelu(x + bias)`, or only the sum.
+    fn bias(&self, x: &mut Self::Buffer, bias: &Self::Vector, gelu: Option<Gelu>);
+    /// Cuts each head of `from` values to `to`, or fills it up with zeros.
+    fn resize_heads(&self, x: &Self::Buffer, from: usize, to: usize) -> Self::Buffer;
+
+    /// Stores the keys and values in `layer` of the pages, and attends causally unless the batch is an image.
     fn attend(
         &self,
         layer: usize,

@@ -12,7 +12,7 @@ mod simd;
 mod slabs;
 
 pub use batch::{Batch, BlockId, BlockKind, INDEX_BLOCK, KvType, Layout, PAGE_TOKENS};
-pub use device::{Activation, Convolution, DeltaRule, Device, DeviceError, Fill, Rotation, Routing};
+pub use device::{Activation, Convolution, DeltaRule, Device, DeviceError, Fill, Gelu, Rotation, Routing};
 pub use matrix::{Expert, Matrix, Packing};
 pub use memory::{Arena, Bytes};
 pub use quant::Format;

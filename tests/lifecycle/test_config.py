@@ -53,8 +53,9 @@ def test_the_python_servers_file_starts_as_it_is_saved(configured, encoding, new
     expected |= {"max_context": 4096, "vram_reserve_bytes": 900 << 20, "device": "Auto"}
     assert {key: settings[key] for key in expected} == expected
     assert daemon.get("/health").json()["model"] == "flash-iq3_s" and ask(daemon).status == 200
-    skipped, context = warnings(daemon)
-    assert ": --pack, --prefill, --spec, --vision, exe, tokenizer, log, vision, --mtp with a folder" in skipped
+    mmproj, skipped, context, encoder = warnings(daemon)
+    assert "mmproj.gguf" in mmproj and "no encoder" in encoder
+    assert ": --pack, --prefill, --spec, exe, tokenizer, log, vision.exe, vision.gpu, --mtp with a folder" in skipped
     assert "262144" in context and "4096" in context
 
 

@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex};
 use strata_core::chat::ChatModel;
 use strata_core::engine::{MemoryNeed, memory_need};
 use strata_core::model::Spec;
-use strata_core::protocol::engine::EngineConfig;
+use strata_core::protocol::engine::{EngineConfig, VisionConfig};
 use strata_core::store::Header;
-use strata_core::store::name::{Located, Network, Watcher, locate};
+use strata_core::store::name::{Located, Network, Watcher, locate, locate_encoder};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
@@ -62,6 +62,7 @@ impl Setup {
         let kept = (next.configured_model == self.configured_model).then(|| old.model.clone());
         if let Some(model) = switch.or(kept).filter(|model| *model != new.model) {
             (new.model, new.model_name, new.aliases) = (model, None, Vec::new());
+            new.vision |= new.mmproj.take().is_some();
         }
         if (&old.host, old.port, &old.socket, old.lazy) != (&new.host, new.port, &new.socket, new.lazy) {
             tracing::warn!("host, port, socket and lazy change only when stratad is restarted");
@@ -127,6 +128,22 @@ impl Setup {
                 "--max-context is {asked}, but the model was trained for {max_context} tokens, so that is used"
             );
         }
+        let encoder = match &settings.mmproj {
+            Some(named) => Some(std::path::absolute(named)?),
+            None if settings.vision => locate_encoder(&settings.model, &files.path, spec.hidden, network, watcher)?,
+            None => None,
+        };
+        let vision = encoder.map(|encoder| VisionConfig { encoder, image_tokens: settings.image_tokens.into() });
+        let mut chat = ChatModel::load(&header, settings.template_text.as_deref())?;
+        if settings.vision || vision.is_some() {
+            chat.see(vision.as_ref(), spec.hidden)?;
+            match &vision {
+                Some(vision) => tracing::info!("images are read with the encoder in {}", vision.encoder.display()),
+                None => tracing::warn!(
+                    "--vision found no encoder for this model, so images are refused; --mmproj names one"
+                ),
+            }
+        }
         let engine = EngineConfig {
             model: files.path.clone(),
             quantize: files.quantize.clone(),
@@ -145,12 +162,13 @@ impl Setup {
             speculation: settings.speculate,
             mtp_file: if let Some(Mtp::File(file)) = &settings.mtp { Some(file.clone()) } else { None },
             mtp_tokens: if let Some(Mtp::Tokens(tokens)) = settings.mtp { Some(tokens) } else { None },
+            vision,
         };
         Ok(Arc::new(Model {
             name: settings.served_name().into(),
             max_context,
             vocab_size: spec.vocab_size,
-            chat: ChatModel::load(&header, settings.template_text.as_deref())?,
+            chat,
             defaults: settings.replies.clone(),
             need: memory_need(&header, &engine)?,
             engine,

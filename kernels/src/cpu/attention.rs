@@ -33,7 +33,7 @@ struct Unit<'a> {
 
 impl Unit<'_> {
     fn spans(&self) -> usize {
-        self.run.position_of(self.rows.end - 1) / SPAN_TOKENS + 1
+        self.run.last_seen(self.rows.end - 1) / SPAN_TOKENS + 1
     }
 }
 
@@ -120,7 +120,7 @@ impl Attention<'_> {
 
     /// A bit for each token of the page that the row may see.
     fn visible(&self, run: &Run, row: usize, page: usize) -> u32 {
-        let earlier = (run.position_of(row) + 1).saturating_sub(page * PAGE_TOKENS).min(PAGE_TOKENS);
+        let earlier = (run.last_seen(row) + 1).saturating_sub(page * PAGE_TOKENS).min(PAGE_TOKENS);
         let causal = ((1u64 << earlier) - 1) as u32;
         self.selection.filter(|_| causal != 0).map_or(causal, |selection| causal & selection.tokens(row, page))
     }

@@ -28,6 +28,31 @@ pub fn silu(x: f32) -> f32 {
 }
 
 #[inline(always)]
+pub fn gelu_tanh(x: f32) -> f32 {
+    x * sigmoid(1.595_769_2 * (x + 0.044_715 * x * x * x))
+}
+
+/// With the error function of Abramowitz and Stegun, 7.1.26, which is within 2e-7.
+#[inline(always)]
+pub fn gelu_erf(x: f32) -> f32 {
+    let t = 1.0 / (1.0 + 0.231_641_9 * x.abs());
+    let series = t * (0.254_829_6 + t * (-0.284_496_72 + t * (1.421_413_8 + t * (-1.453_152_1 + t * 1.061_405_4))));
+    let tail = 0.5 * series * exp(-0.5 * x * x);
+    x * if x < 0.0 { tail } else { 1.0 - tail }
+}
+
+#[inline(always)]
+pub fn sum(values: &[f32]) -> f32 {
+    let ((whole, rest), mut lanes) = (values.as_chunks::<16>(), [0.0; 16]);
+    for values in whole {
+        for lane in 0..16 {
+            lanes[lane] += values[lane];
+        }
+    }
+    total(lanes) + rest.iter().sum::<f32>()
+}
+
+#[inline(always)]
 pub fn dot(a: &[f32], b: &[f32]) -> f32 {
     let ((a, a_rest), (b, b_rest), mut lanes) = (a.as_chunks::<16>(), b.as_chunks::<16>(), [0.0; 16]);
     for (a, b) in a.iter().zip(b) {

@@ -15,23 +15,24 @@ mod rows;
 mod select;
 
 use std::cell::RefCell;
+use std::rc::Rc;
 
 use blocks::Blocks;
 pub use experts::Choice;
-use math::{dot, sigmoid, silu};
+use math::{dot, gelu_erf, gelu_tanh, sigmoid, silu, sum};
 use matmul::{Input, Product};
 pub use pool::Pool;
 pub use rows::Rows;
 
 use crate::simd::vectorized;
 use crate::{
-    Activation, Batch, BlockId, BlockKind, Convolution, DeltaRule, Device, DeviceError, Fill, INDEX_BLOCK, Isa, Layout,
-    Matrix, Rotation,
+    Activation, Batch, BlockId, BlockKind, Convolution, DeltaRule, Device, DeviceError, Fill, Gelu, INDEX_BLOCK, Isa,
+    Layout, Matrix, Rotation,
 };
 
 pub struct Cpu {
     isa: Isa,
-    pool: Pool,
+    pool: Rc<Pool>,
     pub(crate) layout: Layout,
     pub(crate) blocks: RefCell<Blocks>,
     batch: RefCell<Batch>,
@@ -40,6 +41,15 @@ pub struct Cpu {
 impl Cpu {
     /// Pages and states may take `budget_bytes` together.
     pub fn new(isa: Isa, pool: Pool, layout: Layout, budget_bytes: usize) -> Self {
+        Self::on(isa, pool.into(), layout, budget_bytes)
+    }
+
+    /// A device on the same threads, for a second model with pages of its own.
+    pub fn sibling(&self, layout: Layout, budget_bytes: usize) -> Self {
+        Self::on(self.isa, self.pool.clone(), layout, budget_bytes)
+    }
+
+    fn on(isa: Isa, pool: Rc<Pool>, layout: Layout, budget_bytes: usize) -> Self {
         Self { isa, pool, layout, blocks: RefCell::new(Blocks::new(budget_bytes)), batch: RefCell::default() }
     }
 
@@ -223,6 +233,63 @@ impl Device for Cpu {
                 }
             },
         );
+    }
+
+    fn layer_norm(&self, x: &Rows, [weights, bias]: [&Vec<f32>; 2], epsilon: f32) -> Rows {
+        assert!(weights.len() == x.width() && bias.len() == x.width());
+        let (rows, x) = (x.rows(), x.view());
+        self.map_rows(
+            rows,
+            x.width,
+            #[inline(always)]
+            |row, y| {
+                let mean = sum(x.row(row)) / x.width as f32;
+                for (y, x) in y.iter_mut().zip(x.row(row)) {
+                    *y = x - mean;
+                }
+                let factor = (dot(y, y) / x.width as f32 + epsilon).sqrt().recip();
+                for ((y, weight), bias) in y.iter_mut().zip(weights).zip(bias) {
+                    *y = *y * factor * weight + bias;
+                }
+            },
+        )
+    }
+
+    fn bias(&self, x: &mut Rows, bias: &Vec<f32>, gelu: Option<Gelu>) {
+        assert_eq!(x.width(), bias.len());
+        self.update_rows(
+            x,
+            #[inline(always)]
+            |_, x| {
+                for (x, bias) in x.iter_mut().zip(bias) {
+                    *x += bias;
+                }
+                match gelu {
+                    Some(Gelu::Tanh) => {
+                        for x in x {
+                            *x = gelu_tanh(*x);
+                        }
+                    }
+                    Some(Gelu::Erf) => {
+                        for x in x {
+                            *x = gelu_erf(*x);
+                        }
+                    }
+                    None => {}
+                }
+            },
+        );
+    }
+
+    fn resize_heads(&self, x: &Rows, from: usize, to: usize) -> Rows {
+        assert!(x.width().is_multiple_of(from));
+        let (rows, x, kept) = (x.rows(), x.view(), from.min(to));
+        self.map_rows(rows, x.width / from * to, |row, y| {
+            for (y, x) in y.chunks_exact_mut(to).zip(x.row(row).chunks_exact(from)) {
+                y[..kept].copy_from_slice(&x[..kept]);
+                y[kept..].fill(0.0);
+            }
+        })
     }
 
     fn attend(&self, layer: usize, [q, k, v]: [&Rows; 3], scale: f32, selection: Option<&Self::Selection>) -> Rows {

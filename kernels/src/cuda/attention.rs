@@ -42,7 +42,8 @@ impl Cuda {
         let selection = only.map_or(0, |selection| selection.address);
         let arguments = arguments![pass.rows, pass.runs, q, k, v, selection, partials.as_ref().unwrap_or(&out)];
         let sizes = [layout.head_offset(layer, 0), layout.head_bytes(), layout.kv_heads, group, dim, self.page_bound()];
-        let arguments = sizes.into_iter().fold(arguments, |all, size| all.and(size)).and(scale).and(0usize);
+        let arguments = sizes.into_iter().fold(arguments, |all, size| all.and(size)).and(scale);
+        let arguments = arguments.and(runs[0].bidirectional);
         self.queue.launch((module, "store"), Shape::new([q.rows, layout.kv_heads, 2], 32), arguments.clone());
 
         let warp_bytes = WARP_QUERIES * dim * if layout.kv == KvType::F32 { 4 } else { 2 };

@@ -7,8 +7,8 @@ use fastrand::Rng;
 use super::{Allotment, Cuda, Gpu};
 use crate::cpu::{Cpu, Pool};
 use crate::{
-    Activation, Batch, BlockKind, Convolution, DeltaRule, Device, DeviceError, Format, Isa, Layout, Matrix,
-    PAGE_TOKENS, Rotation,
+    Activation, Batch, BlockId, BlockKind, Convolution, DeltaRule, Device, DeviceError, Format, Gelu, Isa, Layout,
+    Matrix, PAGE_TOKENS, Rotation,
 };
 
 const MEMORY_BYTES: usize = 64 << 20;
@@ -36,6 +36,11 @@ pub enum Case {
         tokens: usize,
         width: usize,
     },
+    /// What a vision encoder does, on an even number of patches with heads of `head_dim` before they are padded.
+    Image {
+        patches: usize,
+        head_dim: usize,
+    },
 }
 
 impl Case {
@@ -52,7 +57,7 @@ impl Case {
         let limit = match self {
             // The CPU rounds activations to int8, and tensor cores to f16.
             Self::Linear { format, .. } if !format.is_float() => 1e-2,
-            Self::Attention { .. } if layout.kv != crate::KvType::F32 => 3e-3,
+            Self::Attention { .. } | Self::Image { .. } if layout.kv != crate::KvType::F32 => 3e-3,
             _ => 2e-5,
         };
         if share <= limit && found.len() == expected.len() {
@@ -105,6 +110,22 @@ impl Case {
                     device.outputs(&x)
                 })?;
             }
+            Self::Image { patches, head_dim } => {
+                let width = layout.kv_heads * head_dim;
+                let (weights, bias, joined_bias) =
+                    (trial.vector(width)?, trial.vector(width)?, trial.vector(2 * width)?);
+                let pages = (0..patches.div_ceil(PAGE_TOKENS)).map(|_| allocate(device, BlockKind::Page));
+                device.begin(&Batch::image(patches, &pages.collect::<Result<Vec<_>, _>>()?));
+                let [q, k, v] = [None, Some(Gelu::Tanh), Some(Gelu::Erf)].map(|gelu| {
+                    let mut x = device.layer_norm(&trial.input(width), [&weights, &bias], 1e-6);
+                    device.bias(&mut x, &bias, gelu);
+                    device.resize_heads(&x, head_dim, layout.head_dim)
+                });
+                let heads = device.attend(0, [&q, &k, &v], 4.0 / (head_dim as f32).sqrt(), None);
+                let mut x = device.reshape(device.resize_heads(&heads, layout.head_dim, head_dim), 2 * width);
+                device.bias(&mut x, &joined_bias, None);
+                device.read(Some(&x), &mut trial.results)?;
+            }
         }
         Ok(trial.results)
     }
@@ -114,6 +135,10 @@ struct Trial<'a, D> {
     device: &'a D,
     rng: Rng,
     results: Vec<f32>,
+}
+
+fn allocate(device: &impl Device, kind: BlockKind) -> Result<BlockId, DeviceError> {
+    device.allocate(kind).ok_or_else(|| DeviceError("no room for the GPU's check".into()))
 }
 
 fn randomize(values: &mut [f32], mut rng: Rng) {
@@ -134,7 +159,7 @@ impl<D: Device> Trial<'_, D> {
 
     fn grow(&mut self, passes: &[[usize; 2]], work: impl Fn(&mut Self) -> D::Buffer) -> Result<(), DeviceError> {
         let device = self.device;
-        let allocate = |kind| device.allocate(kind).ok_or_else(|| DeviceError("no room for the GPU's check".into()));
+        let allocate = |kind| allocate(device, kind);
         let mut sequences =
             [(0, Vec::new(), allocate(BlockKind::State)?), (0, Vec::new(), allocate(BlockKind::State)?)];
         for pass in passes {

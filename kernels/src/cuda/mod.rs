@@ -30,8 +30,8 @@ pub use workspace::Buffer;
 use crate::cpu::Cpu;
 use crate::slabs::Slabs;
 use crate::{
-    Activation, Batch, BlockId, BlockKind, Convolution, DeltaRule, Device, DeviceError, Fill, Format, Layout, Matrix,
-    PAGE_TOKENS, Rotation,
+    Activation, Batch, BlockId, BlockKind, Convolution, DeltaRule, Device, DeviceError, Fill, Format, Gelu, Layout,
+    Matrix, PAGE_TOKENS, Rotation,
 };
 
 const ALIGNMENT: usize = 256;
@@ -304,6 +304,26 @@ impl Device for Cuda {
         let (heads, pairs) = (x.width / head_dim, angles.width / 2);
         let arguments = arguments![&*x, angles, heads, head_dim, pairs, adjacent];
         self.queue.launch(("rows", "rotate"), Shape::columns(x.rows, heads * pairs), arguments);
+    }
+
+    fn layer_norm(&self, x: &Buffer, [weights, bias]: [&Vector; 2], epsilon: f32) -> Buffer {
+        assert!(weights.len == x.width && bias.len == x.width);
+        let y = self.buffer(x.rows, x.width);
+        let arguments = arguments![&y, x, weights.address, bias.address, x.width, epsilon];
+        self.queue.launch(("rows", "layer_norm"), Shape::new([x.rows, 1, 1], 128), arguments);
+        y
+    }
+
+    fn bias(&self, x: &mut Buffer, bias: &Vector, gelu: Option<Gelu>) {
+        assert_eq!(x.width, bias.len);
+        self.each_value("add_bias", x, arguments![&*x, bias.address, x.width, gelu.map_or(0, |gelu| gelu as usize)]);
+    }
+
+    fn resize_heads(&self, x: &Buffer, from: usize, to: usize) -> Buffer {
+        assert!(x.width.is_multiple_of(from));
+        let y = self.buffer(x.rows, x.width / from * to);
+        self.each_value("resize_heads", &y, arguments![&y, x, y.width, from, to]);
+        y
     }
 
     fn attend(&self, layer: usize, qkv: [&Buffer; 3], scale: f32, selection: Option<&Buffer>) -> Buffer {

@@ -48,7 +48,7 @@ fn events(options: u8, tokens: impl IntoIterator<Item = Token>) -> Vec<Event> {
     let (model, [single_call, has_stops, is_cut]) =
         (&MODELS[usize::from(options & 3)], [4, 8, 16].map(|bit| options & bit > 0));
     let conversation = Conversation {
-        messages: vec![Message::User(String::new())],
+        messages: vec![Message::User(String::new().into())],
         tools: tools(),
         single_call,
         ..Conversation::default()

@@ -54,5 +54,11 @@ fn cases(large: bool) -> Vec<(Case, Layout)> {
             .push((Case::Recurrent { rule, passes: vec![[if large { 300 } else { 12 }, 2], [1, 10], [1, 1]] }, LAYOUT));
     }
     cases.extend([(1, 2560), (40, 96)].map(|(tokens, width)| (Case::Rows { tokens, width }, LAYOUT)));
+    for (kv, patches, head_dim) in [(KvType::F32, 70, 72usize), (KvType::F16, 290, 16), (KvType::F16, 4, 64)] {
+        cases.push((
+            Case::Image { patches, head_dim },
+            Layout { kv, head_dim: head_dim.next_multiple_of(32), ..LAYOUT },
+        ));
+    }
     cases
 }

@@ -7,7 +7,7 @@ use strata_kernels::{Arena, Bytes, Device, Expert, Isa, Matrix, Packing};
 
 use super::LoadError;
 use super::plan::{HostPlan, Sizes};
-use crate::layers::{ExpertTensors, Table, Weights};
+use crate::layers::{ExpertTensors, Table, Tower, Weights};
 use crate::model::Spec;
 use crate::store::Tensor;
 
@@ -69,6 +69,19 @@ impl<'a> Loader<'a> {
             } else {
                 tensor.map()?
             }));
+        }
+        Ok(weights)
+    }
+
+    pub fn encoder<D: Device>(&mut self, tower: &Tower, device: &D) -> Result<Weights<D>, LoadError> {
+        self.total += tower.weight_bytes() as u64;
+        let mut weights = Weights { matrices: Vec::new(), vectors: Vec::new(), tables: Vec::new() };
+        for matrix in self.read(&Vec::from_iter(&tower.manifest.matrices), Some(1))?.1 {
+            weights.matrices.push(device.matrix(matrix)?);
+        }
+        for tensor in &tower.manifest.vectors {
+            weights.vectors.push(device.vector(tensor.floats(0..tensor.rows())?)?);
+            self.advance(4 * tensor.rows() * tensor.cols());
         }
         Ok(weights)
     }

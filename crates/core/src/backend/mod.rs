@@ -2,6 +2,7 @@
 
 mod cpu;
 mod cuda;
+mod encoder;
 mod expert_cache;
 mod host;
 mod load;

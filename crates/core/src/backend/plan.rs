@@ -2,7 +2,7 @@
 
 use strata_kernels::{BlockKind, KvType, Layout, PAGE_TOKENS};
 
-use crate::layers::ExpertTensors;
+use crate::layers::{ExpertTensors, Tower};
 use crate::model::Spec;
 use crate::protocol::engine::{EngineConfig, KvFormat};
 use crate::store::{self, Error, Header, Tensor};
@@ -27,8 +27,11 @@ pub struct MemoryNeed {
 pub fn memory_need(header: &Header, config: &EngineConfig) -> Result<MemoryNeed, Error> {
     let converted = config.quantize.as_ref().map(|to| Ok(header.converted(store::target_format(&to.format)?)));
     let converted = converted.transpose()?;
-    let sizes = Sizes::of(&Spec::for_engine(converted.as_ref().unwrap_or(header), config)?, config.kv, config.parallel);
-    let required = sizes.required(config.max_context.min(ASSURED_CONTEXT));
+    let spec = Spec::for_engine(converted.as_ref().unwrap_or(header), config)?;
+    let sizes = Sizes::of(&spec, config.kv, config.parallel);
+    let tower = config.vision.as_ref().map(|vision| Tower::read(vision, spec.hidden)).transpose()?;
+    let required =
+        sizes.required(config.max_context.min(ASSURED_CONTEXT)) + tower.map_or(0, |tower| tower.host_bytes(false));
     Ok(MemoryNeed {
         required_bytes: required as u64,
         wanted_bytes: (required + if config.map_experts { 0 } else { sizes.experts }) as u64,

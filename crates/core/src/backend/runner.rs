@@ -6,9 +6,10 @@ use std::ops::ControlFlow;
 use strata_kernels::{Batch, BlockId, BlockKind, Device, DeviceError};
 
 use super::Backend;
-use crate::layers::Weights;
+use super::encoder::Encoder;
+use crate::layers::{Sight, Weights};
 use crate::model::{Inputs, Results, Spec};
-use crate::protocol::engine::{ExpertUse, GpuStats, Token};
+use crate::protocol::engine::{ExpertUse, GpuStats, Image, Token};
 
 /// One sequence's part in a pass.
 #[derive(Clone, Copy, Default)]
@@ -16,6 +17,7 @@ pub struct Step<'a> {
     /// Those from `computed` on are new.
     pub tokens: &'a [Token],
     pub computed: usize,
+    pub images: &'a [Image],
     pub pages: &'a [BlockId],
     pub state: Option<BlockId>,
     /// So many of the last tokens give their logits. A pass's last step can also ask for hidden states.
@@ -70,6 +72,7 @@ pub trait Runner {
 pub struct Model<B: Backend> {
     pub spec: Spec,
     pub weights: Weights<B::Device>,
+    pub encoder: Option<Encoder<B::Device>>,
     pub backend: B,
     pub batch: RefCell<Batch>,
 }
@@ -127,8 +130,15 @@ impl<B: Backend> Runner for Model<B> {
         proceed: &mut dyn FnMut() -> ControlFlow<()>,
     ) -> Result<ControlFlow<()>, DeviceError> {
         let (device, mut batch, mut histories) = (self.backend.device(), self.batch.borrow_mut(), Vec::new());
+        let mut sights = Vec::new();
         batch.clear();
         for step in steps {
+            sights.extend((step.computed..step.tokens.len()).map(|_| Sight { images: step.images, embedding: None }));
+            if let Some(encoder) = &self.encoder
+                && encoder.show(step, &mut sights[batch.rows()..], proceed)?.is_break()
+            {
+                return Ok(ControlFlow::Break(()));
+            }
             let positions = step.computed..step.tokens.len();
             batch.push(positions.clone(), step.pages.iter().copied(), step.state, step.logit_rows);
             histories.extend(positions.map(|position| &step.tokens[..=position]));
@@ -136,7 +146,8 @@ impl<B: Backend> Runner for Model<B> {
         self.backend.prepare(batch.rows())?;
         device.begin(&batch);
         let hidden_rows = steps.last().map_or(0, |step| step.hidden_rows);
-        let inputs = Inputs { histories: &histories, hidden, wants_logits: batch.has_outputs(), hidden_rows };
+        let inputs =
+            Inputs { histories: &histories, sights: &sights, hidden, wants_logits: batch.has_outputs(), hidden_rows };
         let ControlFlow::Continue(Results { logits, hidden: states }) =
             self.spec.forward(&self.backend, &self.weights, inputs, proceed)
         else {

@@ -10,12 +10,13 @@ use strata_kernels::cuda::{Case, Cuda, Experts, Gpu, Residence};
 use super::Backend;
 use super::cpu::CpuBackend;
 use super::cuda::CudaBackend;
+use super::encoder::Encoder;
 use super::host::{choose_isa, physical_cores};
 use super::load::{Loader, Progress};
 use super::plan::{HostPlan, Sizes};
 use super::runner::{Model, Runner};
 use super::vram::VramPlan;
-use crate::layers::Weights;
+use crate::layers::{Tower, Weights};
 use crate::model::Spec;
 use crate::protocol::engine::{Device, EngineConfig, EngineInfo, ExpertCache};
 use crate::store::{self, Header};
@@ -73,6 +74,7 @@ impl Started {
 struct Load<'a> {
     config: &'a EngineConfig,
     spec: Spec,
+    tower: Option<Tower>,
     sizes: Sizes,
     plan: HostPlan,
     warnings: Vec<String>,
@@ -84,11 +86,17 @@ impl<'a> Load<'a> {
         let sizes = Sizes::of(&spec, config.kv, config.parallel);
         spec.layout = sizes.layout;
         let available = crate::memory::available(&[]).map_or(usize::MAX, |memory| memory.bytes as usize);
+        let mut tower = config.vision.as_ref().map(|vision| Tower::read(vision, spec.hidden)).transpose()?;
+        if config.quantize.as_ref().is_some_and(|to| store::target_format(&to.format).is_ok_and(|to| !to.is_float())) {
+            tower.as_mut().map(Tower::quantize).transpose()?;
+        }
+        let available = available.saturating_sub(tower.as_ref().map_or(0, |tower| tower.host_bytes(on_gpu)));
         let (plan, experts) = (HostPlan::new(&sizes, on_gpu, config, available), size(sizes.experts as u64));
         let on_disk = format!("{experts} of experts do not fit in RAM and are read from disk: expect slower answers");
         Ok(Self {
             config,
             spec,
+            tower,
             sizes,
             warnings: Vec::from_iter((!plan.experts_in_ram && !config.map_experts).then_some(on_disk)),
             plan,
@@ -104,13 +112,14 @@ impl<'a> Load<'a> {
         Ok((cpu, format!("CPU ({}, {threads} threads)", isa.name())))
     }
 
-    fn onto_cpu(self, progress: Progress) -> Result<Started, LoadError> {
+    fn onto_cpu(mut self, progress: Progress) -> Result<Started, LoadError> {
         let (cpu, device) = self.cpu()?;
         let mut loader = Loader::new(cpu.pool(), &self.plan, &self.sizes, progress);
         (loader.stays_in_ram, loader.packed_for) = (true, (!self.config.no_repack).then(|| cpu.isa()));
+        let encoder = self.tower.take().map(|tower| Encoder::on_cpu(tower, &cpu, &mut loader)).transpose()?;
         let weights = loader.dense(&self.spec, &cpu)?;
         let experts = loader.experts(&self.spec, |_| ())?;
-        Ok(self.finish(CpuBackend::new(cpu, experts), weights, device))
+        Ok(self.finish(CpuBackend::new(cpu, experts), weights, encoder, device))
     }
 
     /// Compares the GPU with the CPU, in this model's weight formats and shape of attention.
@@ -123,6 +132,9 @@ impl<'a> Load<'a> {
         for case in formats.into_iter().flat_map(linear).chain([attention]) {
             case.check(gpu, self.sizes.layout)?;
         }
+        if let Some(tower) = &self.tower {
+            Case::Image { patches: 40, head_dim: 24 }.check(gpu, tower.layout)?;
+        }
         Ok(self)
     }
 
@@ -131,10 +143,13 @@ impl<'a> Load<'a> {
         let free = gpu.memory().0.min(config.vram_limit_bytes.map_or(usize::MAX, |bytes| bytes as usize));
         let available = free.saturating_sub(config.vram_reserve_bytes as usize);
         gpu.set_budget(available);
-        let vram = VramPlan::new(&self.sizes, config, available)?;
+        let host = cpu.sibling(self.sizes.layout, 0);
+        let (mut loader, mut unpinned) = (Loader::new(host.pool(), &self.plan, &self.sizes, progress), 0);
+        let on_gpu = |tower| Encoder::on_gpu(tower, gpu, &host, self.sizes.layout.kv, &mut loader);
+        let (used, encoder) = (gpu.used_bytes(), self.tower.take().map(on_gpu).transpose()?);
+        let vram = VramPlan::new(&self.sizes, config, available.saturating_sub(gpu.used_bytes() - used))?;
         let cuda = Cuda::new(gpu, cpu, vram.allotment)?;
 
-        let (mut loader, mut unpinned) = (Loader::new(cuda.cpu().pool(), &self.plan, &self.sizes, progress), 0);
         let weights = loader.dense(&self.spec, &cuda)?;
         let layers = loader.experts(&self.spec, |stack| unpinned += if gpu.pin(stack) { 0 } else { stack.len() })?;
         let experts = Experts::new(&cuda, Residence::new(&cuda, layers)?, self.sizes.experts_used)?;
@@ -156,16 +171,23 @@ impl<'a> Load<'a> {
         let pinned = unpinned == 0 && self.plan.experts_in_ram;
         let bytes = |experts: usize| (experts * slot_bytes / layers) as u64;
         let mut progress = |done, total| progress("filling the expert cache", bytes(done), bytes(total));
-        let started = self.finish(CudaBackend::new(cuda, experts, vram, pinned, &mut progress)?, weights, device);
+        let started =
+            self.finish(CudaBackend::new(cuda, experts, vram, pinned, &mut progress)?, weights, encoder, device);
         // A shape that the kernels cannot take, or a fault, should end the load and not the first request.
         started.runner.try_one_token()?;
         Ok(started)
     }
 
-    fn finish<B: Backend + 'static>(self, backend: B, weights: Weights<B::Device>, device: String) -> Started {
+    fn finish<B: Backend + 'static>(
+        self,
+        backend: B,
+        weights: Weights<B::Device>,
+        encoder: Option<Encoder<B::Device>>,
+        device: String,
+    ) -> Started {
         let spare = self.plan.block_bytes / if self.plan.experts_in_ram { 2 } else { 8 };
         Started {
-            runner: Rc::new(Model { spec: self.spec, weights, backend, batch: Default::default() }),
+            runner: Rc::new(Model { spec: self.spec, weights, encoder, backend, batch: Default::default() }),
             info: EngineInfo { device, warnings: self.warnings },
             cache_bytes: spare.min(self.config.cache_ram_bytes as usize),
         }

@@ -2,6 +2,8 @@
 
 use serde_json::{Map, Value};
 
+use crate::vision::ImageFile;
+
 #[derive(Debug, Clone, Default)]
 pub struct Conversation {
     pub messages: Vec<Message>,
@@ -20,9 +22,24 @@ pub struct Conversation {
 #[derive(Debug, Clone)]
 pub enum Message {
     System(String),
-    User(String),
+    User(Content),
     Assistant(Turn),
-    ToolResult { call_id: String, text: String },
+    ToolResult { call_id: String, content: Content },
+}
+
+/// Text with images in it.
+#[derive(Debug, Clone, Default)]
+pub struct Content {
+    pub text: String,
+    /// Each with the length of the text before it.
+    pub(super) pictures: Vec<(usize, Picture)>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Picture {
+    /// Its place in the request, for errors.
+    pub name: String,
+    pub file: ImageFile,
 }
 
 /// What the model said in one turn.
@@ -82,6 +99,45 @@ pub enum Effort {
     Medium,
     High,
     Max,
+}
+
+impl Conversation {
+    pub(super) fn pictures(&self) -> impl Iterator<Item = &Picture> {
+        let contents = self.messages.iter().filter_map(|message| match message {
+            Message::User(content) | Message::ToolResult { content, .. } => Some(content),
+            Message::System(_) | Message::Assistant(_) => None,
+        });
+        contents.flat_map(|content| content.pictures.iter().map(|(_, picture)| picture))
+    }
+}
+
+impl Content {
+    pub fn labelled(mut self, label: &str) -> Self {
+        self.text.insert_str(0, label);
+        self.pictures.iter_mut().for_each(|(at, _)| *at += label.len());
+        self
+    }
+
+    /// Texts are joined by a line break, but nothing parts a text from an image.
+    pub fn append(&mut self, other: Self) {
+        let ends_in_text = self.text.len() > self.pictures.last().map_or(0, |&(at, _)| at);
+        let starts_with_text = other.pictures.first().map_or(other.text.len(), |&(at, _)| at) > 0;
+        self.text += if ends_in_text && starts_with_text { "\n" } else { "" };
+        self.pictures.extend(other.pictures.into_iter().map(|(at, picture)| (self.text.len() + at, picture)));
+        self.text += &other.text;
+    }
+}
+
+impl From<String> for Content {
+    fn from(text: String) -> Self {
+        Self { text, pictures: Vec::new() }
+    }
+}
+
+impl From<Picture> for Content {
+    fn from(picture: Picture) -> Self {
+        Self { text: String::new(), pictures: vec![(0, picture)] }
+    }
 }
 
 impl Call {

@@ -12,6 +12,8 @@ use crate::store::vocab::{Kind, Vocab};
 /// Unicode sets these aside for a program's own use. A mark that is in the text itself is followed by `KEEP`.
 const MARK: char = '\u{FDD0}';
 const KEEP: char = '\u{FDD1}';
+/// Stands for an image. No guarded text holds it.
+pub(super) const IMAGE: &str = "\u{FDD0}\u{FDD2}";
 
 pub(super) struct Guard {
     control: AhoCorasick,
@@ -43,7 +45,7 @@ impl Guard {
 }
 
 pub(super) fn is_mark(character: char) -> bool {
-    character == MARK || character == KEEP
+    character == MARK || character == KEEP || IMAGE.ends_with(character)
 }
 
 fn mark(spellings: &AhoCorasick, text: &str) -> String {

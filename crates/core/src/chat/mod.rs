@@ -3,6 +3,7 @@
 mod conversation;
 mod grammar;
 mod guard;
+mod images;
 mod jinja;
 mod output;
 mod schema;
@@ -12,17 +13,21 @@ mod tokenizer;
 
 use serde_json::Map;
 
-pub use conversation::{Call, Conversation, Effort, Message, Thinking, Tool, ToolChoice, ToolInput, Turn};
+pub use conversation::{
+    Call, Content, Conversation, Effort, Message, Picture, Thinking, Tool, ToolChoice, ToolInput, Turn,
+};
 pub use grammar::regex_grammar;
 pub use output::{Decoder, Event, Halt};
 pub use tokenizer::Tokenizer;
 
+use self::images::Vision;
 use self::output::{Calls, Opening, Rules};
 use self::syntax::{CALL, END_THINK, Syntax, THINK};
 use self::template::Template;
-use crate::protocol::engine::{Sampling, Token};
+use crate::protocol::engine::{Image, Sampling, Token, VisionConfig};
 use crate::store::vocab::{self, Vocab};
 use crate::store::{self, Header, Metadata};
+use crate::vision::ImageError;
 
 /// Closes reasoning as the models that reason do.
 const AFTER_REASONING: &str = "\n</think>\n\n";
@@ -40,6 +45,7 @@ pub struct ChatModel {
     pub sampling: Sampling,
     /// A model without a usable template still completes raw prompts.
     template: Result<Template, Error>,
+    vision: Result<Vision, ImageError>,
 }
 
 /// Why a conversation cannot become a prompt.
@@ -55,11 +61,16 @@ pub enum Error {
     ConstrainedPrefill,
     #[error("the prompt has {tokens} tokens, and the context holds {limit}")]
     TooLong { tokens: usize, limit: usize },
+    #[error("`{name}` {problem}")]
+    Image { name: String, problem: ImageError },
+    #[error("the request has {images} images, over the limit of {limit}")]
+    TooManyImages { images: usize, limit: usize },
 }
 
 /// A conversation, ready for the engine.
 pub struct Prompt {
     pub tokens: Vec<Token>,
+    pub images: Vec<Image>,
     pub grammar: Option<String>,
     /// A token that the model must not choose.
     pub banned: Option<Token>,
@@ -101,7 +112,20 @@ impl ChatModel {
             Some(template) => template.map_err(|error| Error::BrokenTemplate(error.to_string())),
             None => Err(Error::NoTemplate),
         };
-        Ok(Self { tokenizer, stop_tokens: vocab.stop_tokens, sampling: sampling(keys)?, template })
+        Ok(Self {
+            tokenizer,
+            stop_tokens: vocab.stop_tokens,
+            sampling: sampling(keys)?,
+            template,
+            vision: Err(ImageError::VisionOff),
+        })
+    }
+
+    /// Turns on images. `hidden` is the width of the model's embeddings, and `None` says that it has no encoder.
+    pub fn see(&mut self, config: Option<&VisionConfig>, hidden: usize) -> Result<(), store::Error> {
+        let vision = config.map(|config| Vision::read(config, hidden, &self.tokenizer)).transpose()?;
+        self.vision = vision.ok_or(ImageError::NoEncoder);
+        Ok(())
     }
 
     /// The chat template's source, and whether it has the model reason.
@@ -113,8 +137,7 @@ impl ChatModel {
     pub fn count(&self, conversation: &Conversation, context: usize) -> Result<usize, Error> {
         let template = self.template.as_ref().map_err(Error::clone)?;
         let (text, _) = self.render(template, conversation)?;
-        weigh(&text, context)?;
-        Ok(self.tokenizer.encode_guarded(&text).len())
+        Ok(self.encode(&text, conversation, context)?.0.len())
     }
 
     /// A prompt that is this text and no more.
@@ -128,9 +151,9 @@ impl ChatModel {
     pub fn prompt(&self, conversation: &Conversation, context: usize) -> Result<Prompt, Error> {
         let template = self.template.as_ref().map_err(Error::clone)?;
         let (text, opening) = self.render(template, conversation)?;
-        weigh(&text, context)?;
+        let (tokens, images) = self.encode(&text, conversation, context)?;
         // Before the grammar, whose cost grows with the tools.
-        let Prompt { tokens, .. } = Prompt::raw(self.tokenizer.encode_guarded(&text), context)?;
+        let Prompt { tokens, .. } = Prompt::raw(tokens, context)?;
         let is_continued = !conversation.prefill.is_empty();
         if is_continued && (conversation.format.is_some() || conversation.tool_choice.is_forced()) {
             return Err(Error::ConstrainedPrefill);
@@ -157,7 +180,7 @@ impl ChatModel {
             _ => Calls::Many,
         };
         let banned = self.call_token(template).filter(|_| calls == Calls::None && rules.syntax.is_some());
-        Ok(Prompt { tokens, grammar, banned, decoder: Decoder::new(rules, calls), budget })
+        Ok(Prompt { tokens, images, grammar, banned, decoder: Decoder::new(rules, calls), budget })
     }
 
     /// The prompt lengths at which a turn ends.
@@ -184,6 +207,24 @@ impl ChatModel {
         Ok((text + &guard.model(&conversation.prefill), Opening::Answer))
     }
 
+    /// Images are decoded and placed only if the tokens fit the context.
+    fn encode(
+        &self,
+        text: &str,
+        conversation: &Conversation,
+        context: usize,
+    ) -> Result<(Vec<Token>, Vec<Image>), Error> {
+        weigh(text, context)?;
+        let Some(first) = conversation.pictures().next() else {
+            return Ok((self.tokenizer.encode_guarded(text), Vec::new()));
+        };
+        let vision = self.vision.as_ref().map_err(|problem| first.error(problem.clone()))?;
+        let (text, shown) = vision.expand(text, conversation)?;
+        let tokens = self.tokenizer.encode_guarded(&text);
+        let images = if tokens.len() < context { vision.place(shown, &tokens)? } else { Vec::new() };
+        Ok((tokens, images))
+    }
+
     fn call_token(&self, template: &Template) -> Option<Token> {
         self.tokenizer.token(CALL).filter(|_| matches!(template.syntax, Syntax::Xml | Syntax::Hermes))
     }
@@ -195,7 +236,7 @@ impl Prompt {
         if tokens.len() >= context {
             return Err(Error::TooLong { tokens: tokens.len(), limit: context });
         }
-        Ok(Self { tokens, grammar: None, banned: None, decoder: Decoder::default(), budget: None })
+        Ok(Self { tokens, images: Vec::new(), grammar: None, banned: None, decoder: Decoder::default(), budget: None })
     }
 }
 

@@ -5,10 +5,10 @@
 
 use serde_json::{Map, Value, json};
 
-use super::guard::Guard;
+use super::guard::{Guard, IMAGE};
 use super::jinja::Jinja;
 use super::syntax::{END_THINK, Syntax, THINK};
-use super::{Call, Conversation, Message, Thinking, Tool, Turn};
+use super::{Call, Content, Conversation, Message, Thinking, Tool, Turn, images};
 
 pub(super) struct Template {
     pub source: String,
@@ -32,6 +32,9 @@ pub(super) struct Caps {
     /// Neighbours with one role, and a conversation that no user opens.
     pub any_order: bool,
     pub reasoning: bool,
+    /// Content as a string, and as a list of parts.
+    pub strings: bool,
+    pub parts: bool,
 }
 
 impl Template {
@@ -83,7 +86,7 @@ impl Template {
 
     fn variables(&self, messages: &[Message], tools: &[Tool], caps: Caps, guard: &Guard) -> Map<String, Value> {
         let tools: Vec<_> = tools.iter().map(|tool| guarded(&definition(tool), &|text| guard.user(text))).collect();
-        let mut shaped = Shaper { caps, syntax: self.syntax, guard, messages: Vec::new() };
+        let mut shaped = Shaper { caps, syntax: self.syntax, guard, messages: Vec::new(), images: 0 };
         messages.iter().for_each(|message| shaped.add(message));
         if !caps.tools && !tools.is_empty() {
             shaped.instruct(&self.syntax.instructions(&tools));
@@ -105,17 +108,24 @@ impl Template {
             results: true,
             any_order: true,
             reasoning: true,
+            strings: true,
+            parts: false,
         };
         let word = |number: usize| format!("probe000{number}");
         let shows = |caps, messages: &[Message], tools: &[Tool], numbers: &[usize]| {
             let text = self.jinja.render(&self.variables(messages, tools, caps, guard)).unwrap_or_default();
             numbers.iter().try_fold(text.as_str(), |rest, &number| Some(rest.split_once(&word(number))?.1)).is_some()
         };
-        let user = || Message::User(word(0));
+        let user = || Message::User(word(0).into());
+        let lists = Caps { strings: false, parts: true, ..all };
+        // A template that prints the list itself shows the word too.
+        let text = self.jinja.render(&self.variables(&[user()], &[], lists, guard)).unwrap_or_default();
+        let parts = text.contains(&word(0)) && !text.contains("'type'") && !text.contains("\"type\"");
+        let all = Caps { strings: !parts || shows(all, &[user()], &[], &[0]), parts, ..all };
         let system = || Message::System(word(1));
         let call = |number| Call { id: "call00000".into(), name: word(number), arguments: Map::new() };
         let turn = |calls| Message::Assistant(Turn { text: word(2), calls, ..Turn::default() });
-        let result = || Message::ToolResult { call_id: "call00000".into(), text: word(5) };
+        let result = || Message::ToolResult { call_id: "call00000".into(), content: word(5).into() };
         let input = super::ToolInput::Json(json!({ "type": "object", "properties": {} }));
         let tool = Tool { name: word(6), description: Some(String::new()), input, strict: false };
         let calls = known_syntax && shows(all, &[user(), turn(vec![call(3), call(4)]), result()], &[], &[2, 3, 4]);
@@ -127,8 +137,8 @@ impl Template {
             calls,
             // Some templates show a result only beside a call that they rendered themselves.
             results: shows(Caps { calls, ..all }, &[user(), turn(vec![call(3)]), result()], &[], &[5]),
-            any_order: true,
             reasoning: self.source.contains(THINK) || self.source.contains(END_THINK),
+            ..all
         }
     }
 }
@@ -139,6 +149,8 @@ struct Shaper<'a> {
     syntax: Syntax,
     guard: &'a Guard,
     messages: Vec<Value>,
+    /// How many have been marked so far.
+    images: usize,
 }
 
 impl Shaper<'_> {
@@ -149,16 +161,31 @@ impl Shaper<'_> {
             Message::System(text) if self.messages.iter().all(|earlier| earlier["role"] == "system") => {
                 self.instruct(&guard.user(text));
             }
-            Message::System(text) | Message::User(text) => self.push("user", guard.user(text)),
+            Message::System(text) => self.push("user", guard.user(text)),
+            Message::User(content) => {
+                let text = self.marked(content);
+                self.push("user", text);
+            }
             Message::Assistant(turn) => self.add_turn(turn),
-            Message::ToolResult { call_id, text } if self.caps.results => {
-                let (content, id) = (guard.user(text), guard.user(call_id));
+            Message::ToolResult { call_id, content } if self.caps.results => {
+                let (content, id) = (self.marked(content), guard.user(call_id));
                 self.messages.push(json!({ "role": "tool", "content": content, "tool_call_id": id }));
             }
-            Message::ToolResult { text, .. } => {
-                self.push("user", format!("<tool_response>\n{}\n</tool_response>", guard.user(text)));
+            Message::ToolResult { content, .. } => {
+                let text = self.marked(content);
+                self.push("user", format!("<tool_response>\n{text}\n</tool_response>"));
             }
         }
+    }
+
+    /// The guarded text, with a mark for each image.
+    fn marked(&mut self, content: &Content) -> String {
+        let (mut text, mut done) = (String::new(), 0);
+        for &(at, _) in &content.pictures {
+            text += &(self.guard.user(&content.text[done..at]) + &images::mark(self.images));
+            (done, self.images) = (at, self.images + 1);
+        }
+        text + &self.guard.user(&content.text[done..])
     }
 
     fn add_turn(&mut self, turn: &Turn) {
@@ -209,8 +236,22 @@ impl Shaper<'_> {
                 same
             });
         }
+        for message in self.messages.iter_mut().filter(|_| self.caps.parts) {
+            let text = message["content"].as_str().unwrap_or_default();
+            if !self.caps.strings || (message["role"] == "user" && text.contains(IMAGE)) {
+                message["content"] = parts(text);
+            }
+        }
         self.messages
     }
+}
+
+/// An image's mark follows its part, to say which image the template's placeholder stands for.
+fn parts(text: &str) -> Value {
+    let (part, (first, marks)) = (|text: String| json!({ "type": "text", "text": text }), images::split(text));
+    let first = (!text.starts_with(IMAGE)).then(|| part(first.into()));
+    let later = marks.flat_map(|(number, rest)| [json!({ "type": "image" }), part(images::mark(number) + rest)]);
+    first.into_iter().chain(later).collect()
 }
 
 fn append(message: &mut Value, text: &str) {

@@ -127,7 +127,7 @@ impl Bench {
             pages: &self.pages,
             state: self.state,
             logit_rows: 1,
-            hidden_rows: 0,
+            ..Step::default()
         };
         Ok(self.runner.forward(&[step], None, &mut self.outputs, &mut || ControlFlow::Continue(())).map(drop)?)
     }

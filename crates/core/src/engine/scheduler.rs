@@ -165,6 +165,7 @@ impl Scheduler {
         let steps = sequences().zip(&tables).map(|((sequence, tokens), pages)| Step {
             tokens: &sequence.tokens[..sequence.context.len + tokens],
             computed: sequence.context.len,
+            images: &sequence.images,
             pages,
             state: sequence.context.state.as_ref().map(|state| state.id),
             logit_rows: if tokens == sequence.pending() { 1 + sequence.drafts.tokens.len() } else { 0 },
@@ -209,7 +210,7 @@ impl Scheduler {
 
     /// Gives a sequence the longest cached start of its tokens, but for the last, whose logits it needs.
     fn restore(&mut self, sequence: &mut Sequence) -> Option<()> {
-        let Match { mut context, shared } = self.cache.find(&sequence.tokens[..sequence.tokens.len() - 1]);
+        let Match { mut context, shared } = self.cache.find(&sequence.key(sequence.tokens.len() - 1));
         if self.make_writable(&mut context).is_none() {
             context = Context::default();
             self.make_writable(&mut context)?;
@@ -271,7 +272,7 @@ impl Scheduler {
             };
             context.state = Some(snapshot);
         }
-        self.cache.insert(&self.running[index].tokens[..context.len], &context);
+        self.cache.insert(&self.running[index].key(context.len), &context);
     }
 
     fn retire(&mut self, index: usize) -> Sequence {

@@ -1,10 +1,12 @@
 //! One job, from the queue to its last token.
 
+use std::borrow::Cow;
+
 use super::context::Context;
 use super::grammar::Constraint;
 use super::sampler::{self, Sampler};
 use super::speculation::Drafts;
-use crate::protocol::engine::{Finish, Job, JobError, JobEvent, JobId, Token};
+use crate::protocol::engine::{Finish, Image, Job, JobError, JobEvent, JobId, Token};
 
 pub struct Sequence {
     pub id: JobId,
@@ -12,6 +14,7 @@ pub struct Sequence {
     pub tokens: Vec<Token>,
     pub prompt_tokens: usize,
     pub turn_ends: Vec<usize>,
+    pub images: Vec<Image>,
     pub context: Context,
     /// The lengths at which the context is offered to the prefix cache. A pass never runs across one.
     pub checkpoints: Vec<usize>,
@@ -32,6 +35,7 @@ impl Sequence {
             sampler: Sampler::new(job.sampling, job.prompt.len()),
             tokens: job.prompt,
             turn_ends: job.turn_ends,
+            images: job.images,
             context: Context::default(),
             checkpoints: Vec::new(),
             announced: false,
@@ -41,6 +45,15 @@ impl Sequence {
             logprobs: job.logprobs,
             constraint,
         }
+    }
+
+    /// The first `len` tokens as the prefix cache knows them: those of an image stand for that image alone.
+    pub fn key(&self, len: usize) -> Cow<'_, [Token]> {
+        let mut key = Cow::from(&self.tokens[..len]);
+        for image in &self.images {
+            image.views().for_each(|view| key.to_mut()[view.start.min(len)..view.end.min(len)].fill(image.key));
+        }
+        key
     }
 
     /// Tokens that the model has yet to see.

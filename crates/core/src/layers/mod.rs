@@ -8,6 +8,8 @@ mod ngram;
 mod pass;
 mod residual;
 mod rope;
+mod sight;
+mod vision;
 mod wiring;
 
 pub(crate) use attention::{Attention, AttentionOptions};
@@ -17,4 +19,6 @@ pub(crate) use ngram::NGrams;
 pub(crate) use pass::{Pass, Table, Weights};
 pub(crate) use residual::Residual;
 pub(crate) use rope::Rope;
+pub(crate) use sight::Sight;
+pub(crate) use vision::Tower;
 pub(crate) use wiring::{ExpertTensors, Manifest, MatrixId, Norm, TableId, Wiring};

@@ -2,12 +2,14 @@
 
 use std::f32::consts::TAU;
 
-use super::Wiring;
+use super::{Sight, Wiring};
 use crate::store::Error;
 
 pub struct Rope {
     frequencies: Vec<f32>,
     magnitude: f32,
+    /// How many frequencies follow time, the row and the column, if an image's tokens have such positions.
+    sections: Option<[usize; 3]>,
     /// The context that scaling extends the model to.
     pub scaled_context: Option<usize>,
 }
@@ -22,7 +24,8 @@ impl Rope {
         }
         let base = w.get("rope.freq_base")?.unwrap_or(10_000f32);
         let frequencies = (0..dim / 2).map(|pair| base.powf((2 * pair) as f32 / dim as f32).recip()).collect();
-        let mut rope = Self { frequencies, magnitude: 1.0, scaled_context: None };
+        let sections = w.get::<Vec<usize>>("rope.dimension_sections")?.and_then(|all| all.first_chunk().copied());
+        let mut rope = Self { frequencies, magnitude: 1.0, sections, scaled_context: None };
         if w.find("rope_freqs").is_some() {
             let divisors = w.tensor("rope_freqs", &[dim / 2])?.floats(0..1)?;
             rope.frequencies.iter_mut().zip(divisors).for_each(|(frequency, divisor)| *frequency /= divisor);
@@ -61,10 +64,12 @@ impl Rope {
         2 * self.frequencies.len()
     }
 
-    /// Cosines, then sines.
-    pub fn angles(&self, position: usize, row: &mut [f32]) {
+    /// Cosines, then sines, for the token at `index` of its sequence. The axes take turns until their sections end.
+    pub fn angles(&self, index: usize, sight: &Sight, row: &mut [f32]) {
+        let (sections, axes) = self.sections.map_or(([0; 3], [index; 3]), |sections| (sections, sight.position(index)));
         let (cosines, sines) = row.split_at_mut(self.frequencies.len());
-        for ((cosine, sine), frequency) in cosines.iter_mut().zip(sines).zip(&self.frequencies) {
+        for (pair, ((cosine, sine), frequency)) in cosines.iter_mut().zip(sines).zip(&self.frequencies).enumerate() {
+            let position = axes[if pair / 3 < sections[pair % 3] { pair % 3 } else { 0 }];
             let (sin, cos) = (position as f32 * frequency).sin_cos();
             (*cosine, *sine) = (self.magnitude * cos, self.magnitude * sin);
         }

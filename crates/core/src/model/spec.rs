@@ -7,7 +7,7 @@ use strata_kernels::{Device, INDEX_BLOCK, Layout};
 use super::mtp::Mtp;
 use super::{Architecture, Layer};
 use crate::backend::{Backend, Buffer};
-use crate::layers::{Manifest, MatrixId, Pass, Residual, Rope, TableId, Weights, Wiring};
+use crate::layers::{Manifest, MatrixId, Pass, Residual, Rope, Sight, TableId, Weights, Wiring};
 use crate::protocol::engine::{EngineConfig, Speculation, Token};
 use crate::store::{Error, Header};
 
@@ -17,7 +17,7 @@ const MAX_LAYERS: usize = 1 << 10;
 pub struct Spec {
     pub vocab_size: usize,
     pub context_length: usize,
-    pub(crate) hidden: usize,
+    pub hidden: usize,
     pub(crate) manifest: Manifest,
     pub(crate) layout: Layout,
     pub(crate) embedding: TableId,
@@ -37,6 +37,7 @@ pub struct Spec {
 pub(crate) struct Inputs<'a> {
     /// For each row, its sequence up to and including its own token.
     pub histories: &'a [&'a [Token]],
+    pub sights: &'a [Sight<'a>],
     /// With the hidden state before each row's token, the MTP layer runs in the model's place.
     pub hidden: Option<&'a [f32]>,
     pub wants_logits: bool,
@@ -140,19 +141,23 @@ impl Spec {
         &self,
         backend: &B,
         weights: &Weights<B::Device>,
-        Inputs { histories, hidden, wants_logits, hidden_rows }: Inputs,
+        Inputs { histories, sights, hidden, wants_logits, hidden_rows }: Inputs,
         proceed: &mut dyn FnMut() -> ControlFlow<()>,
     ) -> ControlFlow<(), Results<B>> {
         let (device, rope, scale) = (backend.device(), &self.rope, self.embedding_scale);
         let angles = |block: usize| {
-            device.input(rope.width(), &|row, angles| rope.angles((histories[row].len() - 1) / block * block, angles))
+            device.input(rope.width(), &|row, angles| {
+                rope.angles((histories[row].len() - 1) / block * block, &sights[row], angles)
+            })
         };
         let block_angles = (self.layout.index_dim > 0).then(|| angles(INDEX_BLOCK));
         let pass = &Pass { backend, device, weights, histories, angles: angles(1), block_angles };
 
         let embedding = pass.table(self.embedding);
         let mut x = device.input(self.hidden, &|row, values| {
-            embedding.decode(histories[row][histories[row].len() - 1] as usize, values);
+            if !sights[row].embed(values) {
+                embedding.decode(histories[row][histories[row].len() - 1] as usize, values);
+            }
             values.iter_mut().for_each(|value| *value *= scale);
         });
         let head = if let Some((mtp, hidden)) = self.mtp.as_ref().zip(hidden) {

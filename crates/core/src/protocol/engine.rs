@@ -3,10 +3,13 @@
 //! The engine opens with [`FromEngine::Hello`], the daemon answers [`ToEngine::Load`], and progress follows until
 //! `Ready` or `Failed`. The engine exits when the socket closes.
 
+use std::ops::Range;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+
+use crate::vision::ImageFile;
 
 pub const VERSION: u32 = 1;
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
@@ -67,6 +70,7 @@ pub struct EngineConfig {
     pub mtp_file: Option<PathBuf>,
     /// The length of that layer's drafts. `None` follows how often they are right.
     pub mtp_tokens: Option<usize>,
+    pub vision: Option<VisionConfig>,
 }
 
 impl EngineConfig {
@@ -90,8 +94,17 @@ impl EngineConfig {
             speculation: Speculation::Off,
             mtp_file: None,
             mtp_tokens: None,
+            vision: None,
         }
     }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct VisionConfig {
+    /// An mmproj GGUF file or a Hugging Face folder.
+    pub encoder: PathBuf,
+    /// An image that would take more is scaled down.
+    pub image_tokens: usize,
 }
 
 /// Run from this GGUF, converting the model into it first if it does not exist.
@@ -218,6 +231,27 @@ pub struct Job {
     pub logprobs: Option<usize>,
     /// A Lark grammar in llguidance's dialect, which the output must follow.
     pub grammar: Option<String>,
+    /// In the prompt's order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub images: Vec<Image>,
+}
+
+/// A file that the daemon has decoded, and the tokens of the prompt that take its embeddings.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Image {
+    /// No token, and no other file, ever has this number.
+    pub key: Token,
+    pub file: ImageFile,
+    /// Where each view begins in the prompt.
+    pub starts: Vec<usize>,
+    /// A view's columns and rows of tokens.
+    pub grid: [usize; 2],
+}
+
+impl Image {
+    pub fn views(&self) -> impl Iterator<Item = Range<usize>> {
+        self.starts.iter().map(|&start| start..start + self.grid[0] * self.grid[1])
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -7,7 +7,8 @@ use std::io::{self, ErrorKind, Read, Write};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-const MAX_BYTES: usize = 64 << 20;
+/// Twice the largest request, whose images a job carries beside its tokens.
+const MAX_BYTES: usize = 128 << 20;
 
 /// Sends the frame in one `write_all`.
 pub fn write(stream: &mut impl Write, message: &impl Serialize) -> io::Result<()> {

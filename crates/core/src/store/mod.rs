@@ -2,6 +2,7 @@
 
 mod checkpoint;
 mod convert;
+mod encoder;
 mod gguf;
 mod header;
 mod hub;

@@ -90,6 +90,23 @@ pub fn locate(name: &str, network: Network, watcher: Watcher) -> Result<Located,
     Ok(Located { path, quantize, stamp })
 }
 
+/// The vision encoder of the model that was located at `path`, whose embeddings have `hidden` values.
+pub fn locate_encoder(
+    name: &str,
+    path: &Path,
+    hidden: usize,
+    network: Network,
+    watcher: Watcher,
+) -> Result<Option<PathBuf>, Error> {
+    match (super::encoder::find_encoder(path, hidden), parse(name, Path::exists).0) {
+        (None, Source::Repository(repository)) if path.is_file() => {
+            let file = path.file_name().unwrap_or_default().to_string_lossy();
+            Hub::from_environment()?.fetch_mmproj(repository, &file, network, watcher)
+        }
+        (found, _) => Ok(found),
+    }
+}
+
 pub(super) fn conversions() -> Result<PathBuf, Error> {
     Ok(user_cache()?.join("strata"))
 }

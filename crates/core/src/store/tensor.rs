@@ -107,6 +107,14 @@ impl Tensor {
         Self { format: Format::F32, shape: vec![values.len()], extents: vec![extent], edit: None }
     }
 
+    /// A copy in memory, in another format.
+    pub(crate) fn encoded(&self, format: Format) -> Result<Self, Error> {
+        let mut bytes = vec![0; self.rows() * format.bytes(self.cols())];
+        format.encode(&self.floats(0..self.rows())?, &mut bytes);
+        let extent = Extent { range: 0..bytes.len(), origin: Origin::Computed(bytes.into()) };
+        Ok(Self { format, shape: self.shape.clone(), extents: vec![extent], edit: None })
+    }
+
     /// The parts' rows, one part after the other. `None` unless there are some, all of one format and row length.
     pub(super) fn join(parts: &[Self]) -> Option<Self> {
         let first = parts.first()?;

@@ -1,8 +1,10 @@
 use std::io::{IsTerminal, Read, Write, stderr, stdin, stdout};
+use std::path::{Path, PathBuf};
 
 use http_body_util::BodyExt;
 use serde_json::{Value, json};
 use strata_core::terminal::printable;
+use strata_core::vision::ImageFile;
 
 use crate::daemon::{Daemon, lost, reported};
 use crate::error::Error;
@@ -14,6 +16,9 @@ pub struct Arguments {
     /// A system message
     #[arg(long, value_name = "TEXT")]
     system: Option<String>,
+    /// An image to show with the first question; may be repeated
+    #[arg(long, value_name = "FILE")]
+    image: Vec<PathBuf>,
     /// The longest answer
     #[arg(long, value_name = "N")]
     max_tokens: Option<u32>,
@@ -24,8 +29,9 @@ pub struct Arguments {
 
 pub async fn run(daemon: &Daemon, arguments: Arguments) -> Result<(), Error> {
     let mut messages = Vec::from_iter(arguments.system.iter().map(|text| message("system", text)));
+    let mut images = arguments.image.iter().map(|path| image(path)).collect::<Result<Vec<_>, _>>()?;
     if !arguments.prompt.is_empty() || !stdin().is_terminal() {
-        messages.push(message("user", &prompt(&arguments.prompt)?));
+        messages.push(question(images, &prompt(&arguments.prompt)?));
         return answer(daemon, &arguments, &messages).await.map(drop);
     }
     writeln!(stderr(), "Talking to {}. Ctrl+D ends.", printable(&daemon.status().await?.model, &[]))?;
@@ -35,12 +41,13 @@ pub async fn run(daemon: &Daemon, arguments: Arguments) -> Result<(), Error> {
         if line.trim().is_empty() {
             continue;
         }
-        messages.push(message("user", &line));
+        messages.push(question(std::mem::take(&mut images), &line));
         match answer(daemon, &arguments, &messages).await {
             Ok(text) => messages.push(message("assistant", &text)),
             // The conversation so far outlives one failed answer.
             Err(Error::Failed(problem)) => {
-                messages.pop();
+                let lost = messages.pop().is_some_and(|question| question["content"].is_array());
+                let problem = problem + if lost { " (the conversation goes on without the images)" } else { "" };
                 writeln!(stderr(), "strata: {}", printable(&problem, &[]))?;
             }
             Err(other) => return Err(other),
@@ -61,6 +68,21 @@ fn prompt(words: &[String]) -> Result<String, Error> {
 
 fn message(role: &str, text: &str) -> Value {
     json!({"role": role, "content": text})
+}
+
+fn question(images: Vec<Value>, text: &str) -> Value {
+    if images.is_empty() {
+        return message("user", text);
+    }
+    json!({"role": "user", "content": Vec::from_iter(images.into_iter().chain([json!({"type": "text", "text": text})]))})
+}
+
+fn image(path: &Path) -> Result<Value, Error> {
+    let bytes =
+        std::fs::read(path).map_err(|error| Error::Failed(format!("cannot read {}: {error}", path.display())))?;
+    let url =
+        ImageFile::new(bytes).data_url().map_err(|problem| Error::Failed(format!("{} {problem}", path.display())))?;
+    Ok(json!({"type": "image_url", "image_url": {"url": url}}))
 }
 
 /// Streams the answer to stdout and the model's reasoning to stderr.

@@ -105,7 +105,7 @@ impl Ask {
 
     pub fn prepare(&self, model: &Model) -> Result<Prepared, ApiError> {
         let (chat, context) = (&model.chat, model.max_context);
-        let Prompt { tokens, grammar, banned, mut decoder, budget } = match &self.input {
+        let Prompt { tokens, images, grammar, banned, mut decoder, budget } = match &self.input {
             Input::Conversation(conversation) => chat.prompt(&with_defaults(conversation, model), context),
             Input::Text(text) => chat.raw_prompt(text, context),
             Input::Tokens(tokens) => Prompt::raw(tokens.clone(), context),
@@ -131,6 +131,7 @@ impl Ask {
             sampling,
             logprobs: self.logprobs,
             grammar,
+            images,
         };
         decoder.stop_at(&self.stop_strings);
         let echo = self.echo.then(|| match &self.input {
@@ -260,6 +261,9 @@ impl From<chat::Error> for ApiError {
     fn from(error: chat::Error) -> Self {
         match error {
             chat::Error::TooLong { tokens, limit } => Self::ContextLength { tokens, limit },
+            chat::Error::Image { ref name, .. } => {
+                Self::Invalid { param: Some(name.clone()), message: error.to_string() }
+            }
             other => Self::invalid(other.to_string()),
         }
     }

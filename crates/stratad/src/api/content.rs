@@ -1,12 +1,12 @@
 //! Message content, which is a string or a list of parts in every dialect.
 
 use serde_json::{Map, Value};
-use strata_core::chat::{Call, Message, Turn};
+use strata_core::chat::{Call, Content, Message, Turn};
 
 use super::field::Field;
+use super::image;
 use crate::error::ApiError;
 
-const IMAGES: [&str; 3] = ["image", "image_url", "input_image"];
 const MEDIA: [&str; 9] =
     ["audio", "audio_url", "input_audio", "video", "video_url", "input_video", "file", "input_file", "document"];
 
@@ -18,13 +18,30 @@ pub fn text(content: &Field) -> Result<String, ApiError> {
     }
 }
 
+/// What a user said, which may hold images.
+pub fn said(content: &Field) -> Result<Content, ApiError> {
+    if !content.value.is_array() {
+        return text(content).map(Content::from);
+    }
+    let mut all = Content::default();
+    content.items()?.try_for_each(|each| said_part(&each).map(|each| all.append(each))).map(|()| all)
+}
+
+pub fn said_part(field: &Field) -> Result<Content, ApiError> {
+    match field.kind() {
+        _ if image::is_image(field) => image::read(field).map(Content::from),
+        Some("document") if field.get("source").kind() == Some("content") => said(&field.get("source").get("content")),
+        _ => part(field).map(Content::from),
+    }
+}
+
 /// A tool's result. Scripts often pass the tool's JSON as it is.
-pub fn result(content: &Field) -> Result<String, ApiError> {
+pub fn result(content: &Field) -> Result<Content, ApiError> {
     let is_part = |item: &Value| item["type"].is_string() || item["text"].is_string();
     match content.value {
-        Value::Null | Value::String(_) => text(content),
-        Value::Array(items) if items.iter().all(is_part) => text(content),
-        json => Ok(json.to_string()),
+        Value::Null | Value::String(_) => said(content),
+        Value::Array(items) if items.iter().all(is_part) => said(content),
+        json => Ok(json.to_string().into()),
     }
 }
 
@@ -35,9 +52,11 @@ pub fn part(part: &Field) -> Result<String, ApiError> {
         Some("refusal") => part.get("refusal").string(),
         Some("document") if source.kind() == Some("text") => source.get("data").string(),
         Some("document") if source.kind() == Some("content") => text(&source.get("content")),
-        Some(kind) if IMAGES.contains(&kind) => Err(part.error("is an image, and this server reads only text")),
+        _ if image::is_image(part) => {
+            Err(part.error("is an image, which only a user's message or a tool's result may hold"))
+        }
         Some(kind) if MEDIA.contains(&kind) => {
-            Err(part.error(format_args!("is `{kind}`, and this server reads only text")))
+            Err(part.error(format_args!("is `{kind}`, and this server reads only text and images")))
         }
         // A kind of part that is newer than this server still reaches the model.
         Some(_) => Ok(part.value.to_string()),

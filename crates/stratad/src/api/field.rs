@@ -80,6 +80,10 @@ impl<'a> Field<'a> {
         self.get(keys.iter().find(|&&key| !self.value[key].is_null()).unwrap_or(&keys[0]))
     }
 
+    pub fn path(&self) -> &str {
+        &self.path
+    }
+
     pub fn is_given(&self) -> bool {
         !self.value.is_null()
     }

@@ -9,6 +9,7 @@ mod chat;
 mod completions;
 mod content;
 mod field;
+mod image;
 mod messages;
 mod models;
 mod openai;

@@ -31,7 +31,7 @@ pub async fn props(State(service): State<Service>) -> Result<Json<Value>, ApiErr
         "model_alias": model.name,
         "total_slots": status.parallel,
         "is_sleeping": status.state == admin::State::Unloaded,
-        "modalities": { "vision": false, "audio": false },
+        "modalities": { "vision": model.engine.vision.is_some(), "audio": false },
         "chat_template": template.map(|(source, _)| source),
         // What a template cannot render is written into plain messages, so every template has these.
         "chat_template_caps": {

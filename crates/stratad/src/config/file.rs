@@ -38,7 +38,7 @@ const UPSTREAM: &str = "answer-room anthropic-thinking arch args-written backend
     spec spec-min-p split-skip-if-fits suffix-draft tool-call-recovery tool-markup-retry undeclared-tool-calls \
     user-args vram-elastic vram-segment-mib";
 
-const PATH_FLAGS: [&str; 4] = ["api-key-file", "chat-template", "engine-program", "socket"];
+const PATH_FLAGS: [&str; 5] = ["api-key-file", "chat-template", "engine-program", "mmproj", "socket"];
 
 #[derive(Default)]
 pub struct Contents {
@@ -124,6 +124,7 @@ impl Reader {
             return Ok(());
         };
         let items = match value {
+            Value::Object(settings) if long == "vision" => return self.vision(settings),
             Value::Array(items) if matches!(flag.get_action(), ArgAction::Append) => items,
             Value::Array(words) if long == "before-load" => vec![shell_command(&words).into()],
             other => vec![other],
@@ -140,6 +141,18 @@ impl Reader {
             let check = self.command.clone().try_get_matches_from(["stratad", &word]);
             check.map_err(|error| format!("{written}: {}", first_line(&error)))?;
             self.contents.flags.push(Flag { id: flag.get_id().to_string(), word });
+        }
+        Ok(())
+    }
+
+    /// The Python server's settings for its encoder. If its mmproj is gone, one beside the model may still do.
+    fn vision(&mut self, settings: Map<String, Value>) -> Result<(), String> {
+        for (key, value) in settings {
+            match value.as_str().filter(|_| key == "mmproj").map(|file| self.base.join(file)) {
+                Some(file) if file.exists() => self.setting(&key, value)?,
+                Some(file) => tracing::warn!("skipped vision.mmproj, because there is no {}", file.display()),
+                None => self.contents.skipped.push(format!("vision.{key}")),
+            }
         }
         Ok(())
     }

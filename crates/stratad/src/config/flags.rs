@@ -39,6 +39,16 @@ pub struct Settings {
     /// A Jinja file to use instead of the model's chat template
     #[arg(long, help_heading = "Model", value_name = "FILE")]
     pub chat_template: Option<PathBuf>,
+    /// Read images, with the model's own encoder or an mmproj file beside it
+    #[arg(long, help_heading = "Model")]
+    pub vision: bool,
+    /// The vision encoder: an mmproj .gguf file or a Hugging Face folder; implies --vision
+    #[arg(long, help_heading = "Model", value_name = "PATH")]
+    pub mmproj: Option<PathBuf>,
+    /// The most tokens for one image; a larger one is scaled down
+    #[arg(long, help_heading = "Model", value_name = "TOKENS", default_value_t = 1536)]
+    #[arg(value_parser = value_parser!(u16).range(64..=8192))]
+    pub image_tokens: u16,
     /// Never download
     #[arg(long, help_heading = "Model")]
     pub offline: bool,

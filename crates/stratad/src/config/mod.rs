@@ -24,13 +24,12 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 const UPSTREAM_PORT: u16 = 8095;
 
 /// The Python server's flags that are accepted with a warning, and whether each takes a value.
-const SKIPPED_FLAGS: [(&str, bool); 14] = [
+const SKIPPED_FLAGS: [(&str, bool); 12] = [
     ("api-monitor", false),
     ("batch-groups", true),
     ("fit-max-tokens", false),
     ("mcp-config", true),
     ("min-free-vram-mib", true),
-    ("mmproj", true),
     ("no-fit-max-tokens", false),
     ("queue-timeout", true),
     ("ready-file", true),
@@ -38,7 +37,6 @@ const SKIPPED_FLAGS: [(&str, bool); 14] = [
     ("slot-save-path", true),
     ("split-serve", false),
     ("tokenizer", true),
-    ("vision", false),
 ];
 
 /// Flags that set the same thing, so that one on the command line overrides all of them in the file.

@@ -53,7 +53,7 @@ async fn health(lifecycle: Lifecycle) -> (StatusCode, Json<Value>) {
         "state": status.state,
         "model": status.model,
         "max_context": status.max_context,
-        "images": false,
+        "images": lifecycle.setup().known_model().is_some_and(|model| model.engine.vision.is_some()),
         "api_key": status.api_key,
         "loaded": status.state == State::Ready,
         "service": "strata",

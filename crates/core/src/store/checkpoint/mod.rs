@@ -1,6 +1,7 @@
 //! A Hugging Face folder, seen as the GGUF that it would convert to.
 
 mod config;
+mod encoder;
 mod safetensors;
 mod tensors;
 
@@ -9,6 +10,7 @@ use std::path::Path;
 
 use serde::de::DeserializeOwned;
 
+pub use self::encoder::{has_encoder, read_encoder};
 use super::{Error, Header, Metadata, Tensor};
 
 pub fn read(folder: &Path) -> Result<Header, Error> {

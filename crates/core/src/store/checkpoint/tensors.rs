@@ -97,7 +97,7 @@ pub fn rename(
         let drafting = name.strip_prefix("mtp.");
         let (mut layer, stem, part) = parse(drafting.unwrap_or(&name));
         if (drafting.is_some() && (!is_hybrid || layer > Some(0)))
-            || name.contains("visual.")
+            || super::encoder::part(&name).is_some()
             || name.ends_with(".inv_freq")
         {
             continue;
@@ -149,7 +149,11 @@ fn side_by_side(left: Tensor, right: Tensor) -> Option<Tensor> {
 
 /// The layer, the name without its numbers, and the number of the expert or shard.
 fn parse(name: &str) -> (Option<usize>, String, usize) {
-    let name = name.trim_start_matches("model.").trim_start_matches("language_model.").trim_end_matches(".weight");
+    let name = name
+        .trim_start_matches("model.")
+        .trim_start_matches("language_model.")
+        .trim_start_matches("text_model.")
+        .trim_end_matches(".weight");
     let in_layer = name.strip_prefix("layers.").and_then(|rest| rest.split_once('.'));
     let (layer, name) = in_layer.map_or((None, name), |(layer, rest)| (layer.parse().ok(), rest));
     let number = |word: &str| word.trim_start_matches("shard_").parse::<usize>().ok();

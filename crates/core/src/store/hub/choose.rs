@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 pub const INDEX: &str = "model.safetensors.index.json";
-const SETTINGS: [&str; 9] = [
+const SETTINGS: [&str; 10] = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -12,6 +12,7 @@ const SETTINGS: [&str; 9] = [
     "chat_template.jinja",
     "chat_template.json",
     "preprocessor_config.json",
+    "processor_config.json",
     INDEX,
 ];
 

@@ -8,9 +8,10 @@ pub mod inventory;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use self::cache::{Repository, create_parent};
+use self::cache::{Repository, create_parent, files_under};
 use self::choose::{Choice, choose};
 use self::client::{Client, Remote};
+use super::encoder::mmproj_files;
 use super::name::{Error, Network, Watcher, user_cache, variable};
 use super::{checkpoint, target_format};
 use crate::protocol::engine::Progress;
@@ -54,6 +55,27 @@ impl Hub {
         }
     }
 
+    /// The repository's mmproj file for this model, if it has one.
+    pub fn fetch_mmproj(
+        &self,
+        name: &str,
+        model: &str,
+        network: Network,
+        watcher: Watcher,
+    ) -> Result<Option<PathBuf>, Error> {
+        let repository = Repository::new(&self.cache, name);
+        let best = |files| mmproj_files(files, model).into_iter().next();
+        let cached = repository.snapshots().find_map(|snapshot| Some(snapshot.join(best(files_under(&snapshot))?)));
+        if cached.is_some() || self.offline || network == Network::Never {
+            return Ok(cached);
+        }
+        let client = Client::new(&self.endpoint, self.token.as_deref(), name)?;
+        let listing = client.list()?;
+        let Some(file) = best(listing.files) else { return Ok(None) };
+        let snapshot = self.transfer(&repository, &client, &listing.commit, std::slice::from_ref(&file), watcher)?;
+        Ok(Some(snapshot.join(file)))
+    }
+
     fn download(&self, repository: &Repository, quant: Option<&str>, watcher: Watcher) -> Result<PathBuf, Error> {
         let name = &repository.name;
         let client = Client::new(&self.endpoint, self.token.as_deref(), name)?;
@@ -63,10 +85,27 @@ impl Hub {
             target_format(&quant.to_uppercase())?;
         }
         let (Choice::Gguf(files) | Choice::Folder(files)) = &choice;
-        let remotes = files.iter().map(|file| client.describe(&listing.commit, file)).collect::<Result<Vec<_>, _>>()?;
+        let snapshot = self.transfer(repository, &client, &listing.commit, files, watcher)?;
+        repository.set_main(&listing.commit)?;
+        Ok(match choice {
+            Choice::Gguf(shards) => snapshot.join(&shards[0]),
+            Choice::Folder(_) => snapshot,
+        })
+    }
+
+    /// Returns the snapshot that now has these files.
+    fn transfer(
+        &self,
+        repository: &Repository,
+        client: &Client,
+        commit: &str,
+        files: &[String],
+        watcher: Watcher,
+    ) -> Result<PathBuf, Error> {
+        let remotes = files.iter().map(|file| client.describe(commit, file)).collect::<Result<Vec<_>, _>>()?;
         self.check_room(repository, &remotes)?;
 
-        let snapshot = repository.snapshot(&listing.commit);
+        let snapshot = repository.snapshot(commit);
         let total_bytes = remotes.iter().map(|remote| remote.size_bytes).sum();
         let mut earlier_bytes = 0;
         for remote in &remotes {
@@ -81,18 +120,14 @@ impl Hub {
                 client.download(remote, &partial, &mut |bytes| report("downloading", bytes))?;
                 fs::rename(&partial, &blob).map_err(Error::at(&blob))?;
             }
-            repository.link(&listing.commit, &remote.name, &remote.etag)?;
+            repository.link(commit, &remote.name, &remote.etag)?;
             earlier_bytes += remote.size_bytes;
             // Better now than after gigabytes of weights.
             if remote.name == "config.json" {
                 checkpoint::check_architecture(&snapshot)?;
             }
         }
-        repository.set_main(&listing.commit)?;
-        Ok(match choice {
-            Choice::Gguf(shards) => snapshot.join(&shards[0]),
-            Choice::Folder(_) => snapshot,
-        })
+        Ok(snapshot)
     }
 
     fn check_room(&self, repository: &Repository, remotes: &[Remote]) -> Result<(), Error> {

@@ -36,9 +36,9 @@ fn message(field: &Field) -> Result<Message, ApiError> {
     let (role, body) = (field.get("role"), field.get("content"));
     match role.value.as_str() {
         Some("system" | "developer") => Ok(Message::System(content::text(&body)?)),
-        Some("user") => Ok(Message::User(content::text(&body)?)),
+        Some("user") => Ok(Message::User(content::said(&body)?)),
         Some("tool" | "function") => {
-            Ok(Message::ToolResult { call_id: field.get("tool_call_id").string()?, text: content::result(&body)? })
+            Ok(Message::ToolResult { call_id: field.get("tool_call_id").string()?, content: content::result(&body)? })
         }
         Some("assistant") => {
             let reasoning = field.any(&["reasoning_content", "reasoning"]).value.as_str().unwrap_or_default().into();

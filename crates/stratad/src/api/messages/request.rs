@@ -1,7 +1,7 @@
 //! A Messages request as a conversation.
 
 use serde_json::Value;
-use strata_core::chat::{Call, Conversation, Message, ToolChoice};
+use strata_core::chat::{Call, Content, Conversation, Message, ToolChoice};
 
 use crate::api::field::Field;
 use crate::api::{ask, content, tools};
@@ -57,7 +57,7 @@ fn add_message(field: &Field, messages: &mut Vec<Message>) -> Result<(), ApiErro
     match (role.value.as_str(), body.value) {
         (Some("system" | "developer"), _) => messages.push(Message::System(content::text(&body)?)),
         (Some("user"), Value::Array(blocks)) if !blocks.is_empty() => add_user_blocks(&body, messages)?,
-        (Some("user"), _) => messages.push(Message::User(content::text(&body)?)),
+        (Some("user"), _) => messages.push(Message::User(content::said(&body)?)),
         (Some("assistant"), Value::Array(_)) => add_assistant_blocks(&body, messages)?,
         (Some("assistant"), _) => content::append(&mut content::open_turn(messages).text, &content::text(&body)?),
         _ => return Err(role.must_be("\"user\", \"assistant\" or \"system\"")),
@@ -67,14 +67,14 @@ fn add_message(field: &Field, messages: &mut Vec<Message>) -> Result<(), ApiErro
 
 /// Results come first, because templates want them straight after their calls.
 fn add_user_blocks(blocks: &Field, messages: &mut Vec<Message>) -> Result<(), ApiError> {
-    let mut said = None;
+    let mut said: Option<Content> = None;
     for block in blocks.items()? {
         if block.kind() == Some("tool_result") {
             let label = if block.get("is_error").is_on()? { "Error: " } else { "" };
-            let text = [label, &content::result(&block.get("content"))?].concat();
-            messages.push(Message::ToolResult { call_id: block.get("tool_use_id").string()?, text });
+            let content = content::result(&block.get("content"))?.labelled(label);
+            messages.push(Message::ToolResult { call_id: block.get("tool_use_id").string()?, content });
         } else {
-            content::append(said.get_or_insert_default(), &content::part(&block)?);
+            said.get_or_insert_default().append(content::said_part(&block)?);
         }
     }
     messages.extend(said.map(Message::User));

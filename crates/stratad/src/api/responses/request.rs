@@ -26,7 +26,7 @@ pub fn conversation(request: &Field, toolbox: &mut Toolbox) -> Result<Conversati
     conversation.messages.extend(Some(instructions).filter(|text| !text.is_empty()).map(Message::System));
     let input = request.get("input");
     match input.value {
-        Value::String(text) => conversation.messages.push(Message::User(text.clone())),
+        Value::String(text) => conversation.messages.push(Message::User(text.clone().into())),
         Value::Array(_) | Value::Null => {
             input.items()?.try_for_each(|item| add_item(&item, &mut conversation, toolbox))?
         }
@@ -59,8 +59,8 @@ fn add_item(item: &Field, conversation: &mut Conversation, toolbox: &mut Toolbox
             content::open_turn(messages).calls.push(call);
         }
         Some("function_call_output" | "custom_tool_call_output") => {
-            let text = content::result(&item.get("output"))?;
-            messages.push(Message::ToolResult { call_id: item.get("call_id").string()?, text });
+            let content = content::result(&item.get("output"))?;
+            messages.push(Message::ToolResult { call_id: item.get("call_id").string()?, content });
         }
         Some("additional_tools" | "tool_search_output") => toolbox.add(&item.get("tools"), &mut conversation.tools)?,
         Some("configuration_update") => {
@@ -75,11 +75,11 @@ fn add_item(item: &Field, conversation: &mut Conversation, toolbox: &mut Toolbox
 }
 
 fn add_message(item: &Field, messages: &mut Vec<Message>) -> Result<(), ApiError> {
-    let (role, text) = (item.get("role"), content::text(&item.get("content"))?);
+    let (role, body) = (item.get("role"), item.get("content"));
     match role.value.as_str() {
-        Some("system" | "developer") => messages.push(Message::System(text)),
-        Some("user") => messages.push(Message::User(text)),
-        Some("assistant") => content::append(&mut content::open_turn(messages).text, &text),
+        Some("system" | "developer") => messages.push(Message::System(content::text(&body)?)),
+        Some("user") => messages.push(Message::User(content::said(&body)?)),
+        Some("assistant") => content::append(&mut content::open_turn(messages).text, &content::text(&body)?),
         _ => return Err(role.must_be("\"system\", \"developer\", \"user\" or \"assistant\"")),
     }
     Ok(())

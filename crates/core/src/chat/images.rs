@@ -1,0 +1,109 @@
+//! Images in a conversation.
+//!
+//! A template sees each as a numbered mark, which users' text cannot spell. Afterwards the marks become the model's
+//! own image tokens, so a template may move a message or drop it.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use super::guard::IMAGE;
+use super::{Conversation, Error, Picture, Tokenizer};
+use crate::layers::Tower;
+use crate::protocol::engine::{Image, Token, VisionConfig};
+use crate::store;
+use crate::vision::{ImageError, Layout, Processor};
+
+const MOST_IMAGES: usize = 1024;
+const MOST_KEYS: usize = 1 << 14;
+
+/// Far above any vocabulary. No key is given twice, whatever models come and go.
+static NEXT_KEY: AtomicU32 = AtomicU32::new(1 << 31);
+
+pub struct Vision {
+    processor: Processor,
+    pad: Token,
+    /// The keys of the files that are known to decode, by their digests.
+    keys: Mutex<HashMap<[u8; 32], Token>>,
+}
+
+/// The images of a rendered prompt, in order.
+pub(super) type Shown<'a> = Vec<(&'a Picture, Layout)>;
+
+pub(super) fn mark(number: usize) -> String {
+    format!("{IMAGE}{number};")
+}
+
+/// The text up to the first mark, then each mark's number and the text that follows it.
+pub(super) fn split(text: &str) -> (&str, impl Iterator<Item = (usize, &str)>) {
+    let mut pieces = text.split(IMAGE);
+    let marked = |piece| str::split_once(piece, ';').and_then(|(number, rest)| Some((number.parse().ok()?, rest)));
+    (pieces.next().unwrap_or_default(), pieces.map(move |piece| marked(piece).unwrap_or((usize::MAX, piece))))
+}
+
+impl Picture {
+    pub(super) fn error(&self, problem: ImageError) -> Error {
+        Error::Image { name: self.name.clone(), problem }
+    }
+}
+
+impl Vision {
+    /// Checks the whole encoder, so that the engine need not start to find it wrong.
+    pub(super) fn read(config: &VisionConfig, hidden: usize, tokenizer: &Tokenizer) -> Result<Self, store::Error> {
+        let processor = Tower::read(config, hidden)?.processor;
+        let pad = tokenizer.token(processor.pad()).ok_or_else(|| {
+            let (encoder, pad) = (config.encoder.display(), processor.pad());
+            store::Error::Unsupported(format!("{encoder} is the encoder of another model: this one has no token {pad}"))
+        })?;
+        Ok(Self { processor, pad, keys: Mutex::default() })
+    }
+
+    /// Writes each image's tokens in place of its mark. Reads only the files' headers.
+    pub(super) fn expand<'a>(&self, text: &str, conversation: &'a Conversation) -> Result<(String, Shown<'a>), Error> {
+        let (pictures, (first, marks)) = (Vec::from_iter(conversation.pictures()), split(text));
+        if pictures.len() > MOST_IMAGES {
+            return Err(Error::TooManyImages { images: pictures.len(), limit: MOST_IMAGES });
+        }
+        let (mut text, mut shown) = (String::from(first), Vec::new());
+        for (number, rest) in marks {
+            if let Some(&picture) = pictures.get(number) {
+                let layout = self.processor.layout(picture.file.size().map_err(|problem| picture.error(problem))?);
+                text.truncate(text.strip_suffix(self.processor.placeholder()).unwrap_or(&text).len());
+                text += &self.processor.text(layout);
+                shown.push((picture, layout));
+            }
+            text += rest;
+        }
+        Ok((text, shown))
+    }
+
+    /// Finds each view among the prompt's tokens.
+    pub(super) fn place(&self, shown: Shown, tokens: &[Token]) -> Result<Vec<Image>, Error> {
+        let mut runs = tokens.chunk_by(|a, b| a == b).scan(0, |end, run| {
+            *end += run.len();
+            Some((*end - run.len(), run))
+        });
+        let mut images = Vec::new();
+        for (picture, layout) in shown {
+            let mut start = || runs.find(|(_, run)| run[0] == self.pad && run.len() == layout.view_tokens());
+            let starts: Option<_> = (0..layout.views()).map(|_| Some(start()?.0)).collect();
+            let starts = starts.ok_or_else(|| Error::Refused("it breaks up an image's tokens".into()))?;
+            images.push(Image { key: self.key(picture)?, file: picture.file.clone(), grid: layout.grid, starts });
+        }
+        Ok(images)
+    }
+
+    /// Decodes a file that is new, so that a broken one is refused before it reaches the engine.
+    fn key(&self, picture: &Picture) -> Result<Token, Error> {
+        // The lock also bounds the memory: one image is decoded at a time.
+        let (digest, mut keys) = (picture.file.digest(), self.keys.lock().unwrap_or_else(|error| error.into_inner()));
+        if let Some(&key) = keys.get(&digest) {
+            return Ok(key);
+        }
+        picture.file.decode().map_err(|problem| picture.error(problem))?;
+        if keys.len() == MOST_KEYS {
+            keys.clear();
+        }
+        Ok(*keys.entry(digest).or_insert(NEXT_KEY.fetch_add(1, Ordering::Relaxed)))
+    }
+}

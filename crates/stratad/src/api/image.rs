@@ -1,0 +1,38 @@
+//! An image part, in any dialect's shape. Its bytes must be in the request: nothing is fetched or opened for a client.
+
+use strata_core::chat::Picture;
+use strata_core::vision::ImageFile;
+
+use super::field::Field;
+use crate::error::ApiError;
+
+const ADVICE: &str = "send the image itself, as base64 or as a data URL (data:image/png;base64,...)";
+
+pub fn is_image(part: &Field) -> bool {
+    matches!(part.kind(), Some("image" | "image_url" | "input_image"))
+}
+
+pub fn read(part: &Field) -> Result<Picture, ApiError> {
+    // MCP tools put `data` into the part itself.
+    let mut source = part.any(&["image_url", "source", "data"]);
+    if source.value.is_object() {
+        source = source.any(&["url", "data"]);
+    }
+    let Some(text) = source.text()?.map(str::trim) else {
+        return Err(part.error(format_args!("is an image without data, and this server stores no files; {ADVICE}")));
+    };
+    let digits = match text.split_once(':') {
+        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("data") => {
+            rest.split_once(',').map_or(rest, |(_, data)| data)
+        }
+        None if !text.contains('.') => text,
+        _ => {
+            let problem = "names an image by a URL or a path, which this server never fetches or opens";
+            return Err(part.error(format_args!("{problem}; {ADVICE}")));
+        }
+    };
+    Ok(Picture {
+        name: part.path().into(),
+        file: ImageFile::from_base64(digits).map_err(|problem| part.error(problem))?,
+    })
+}
