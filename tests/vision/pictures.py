@@ -16,8 +16,8 @@ Part = str | tuple[int, int]
 
 QWEN_CASES: list[list[Part]] = [
     [(96, 64), "as it is"],
-    ["enlarged", (21, 37), "and shrunk", (700, 333), "with text between"],
-    [(80, 200), (150, 47), "side by side"],
+    ["enlarged", (68, 37), "and shrunk", (700, 333), "with text between"],
+    [(80, 200), (150, 47), "two"],
 ]
 SMOLVLM_CASES: list[list[Part]] = [[(301, 61), "Describe the image."]]
 

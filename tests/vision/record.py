@@ -18,6 +18,17 @@ HERE = Path(__file__).parent
 PAD = "<|image_pad|>"
 
 
+class NoTies(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Fails on a choice of experts or key blocks that rounding could flip. Reword such a case."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        result = function(*arguments, **(options or {}))
+        if function in (torch.topk, torch.Tensor.topk) and (k := result[0].shape[-1]) < arguments[0].shape[-1]:
+            best = arguments[0].flatten(0, -2).topk(k + 1).values
+            assert not ((best[:, k - 1] - best[:, k] <= 1e-4 * best[:, 0].abs()) & best[:, k].isfinite()).any()
+        return result
+
+
 def answer(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     found = model.generate(
         **inputs,
@@ -27,7 +38,7 @@ def answer(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
         output_logits=True,
         return_dict_in_generate=True,
     )
-    tops = [logits[0].log_softmax(-1).topk(5).values.tolist() for logits in found.logits]
+    tops = [logits[0].log_softmax(-1).sort(descending=True).values[:5].tolist() for logits in found.logits]
     return {"prompt_tokens": inputs["input_ids"].shape[1], "top": [[round(x, 6) for x in top] for top in tops]}
 
 
@@ -58,7 +69,9 @@ def main() -> None:
     cases = {}
     for family in ["qwen3_5_moe", "qwen4_exp"]:
         folder = HERE.parent / "fixtures/models" / family
-        cases[family] = [qwen(folder, load(folder), parts) for parts in QWEN_CASES]
+        model = load(folder)
+        with NoTies():
+            cases[family] = [qwen(folder, model, parts) for parts in QWEN_CASES]
     cases["smolvlm"] = [smolvlm(load(SMOLVLM), parts) for parts in SMOLVLM_CASES]
     (HERE / "reference.json").write_text(json.dumps(cases) + "\n")
 

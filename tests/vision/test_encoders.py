@@ -102,17 +102,27 @@ def test_smolvlm_reads_a_word_and_names_a_colour(smolvlm, route, word):
         (sign(word.upper(), (512, 512)), "What word is written in the image?", word),
         (Image.new("RGB", (64, 64), colour), "What color is the image?", colour),
     ]:
-        assert answer in send(smolvlm, route, [user(route, saved(picture), question)], 16).text.lower()
+        body = send(smolvlm, route, [user(route, saved(picture), question)], 16).json()
+        message = body["choices"][0]["message"] if route == CHAT else body.get("output", [body])[-1]
+        assert answer in (message["content"] if route == CHAT else message["content"][0]["text"]).lower()
 
 
-def test_smolvlm_matches_transformers_and_stops_in_mid_image(serve, pool):
-    daemon = serve(SMOLVLM, *EXACT)
+def test_smolvlm_matches_transformers_and_stops_in_mid_image(launch, pool):
+    daemon = launch(SMOLVLM, *EXACT).ready(600)
     assert parity(daemon, "smolvlm", SMOLVLM_CASES) < 2e-2
 
     [engine] = daemon.starts()
-    idle = cpu_seconds(engine)
-    reply = pool.submit(send, daemon, CHAT, [user(CHAT, *(saved(mosaic((n, n))) for n in range(50, 56)))])
-    wait_for(lambda: cpu_seconds(engine) > idle + 1, "the encoder to be at work on a hundred views")
+    hundred_views = [user(CHAT, *(saved(mosaic((n, n))) for n in range(50, 56)))]
+
+    def encoding(**more):
+        idle, reply = cpu_seconds(engine), pool.submit(send, daemon, CHAT, hundred_views, **more)
+        wait_for(lambda: cpu_seconds(engine) > idle + 1, "the encoder to be at work")
+        return reply
+
+    encoding(stream=True).result().close()
+    wait_for(lambda: daemon.requests()[0]["outcome"] == "disconnected", "the hang-up to be noticed")
+    wait_for(lambda: daemon.status()["engine"]["running"] == 0, "the engine to drop the job")
+    reply = encoding()
     daemon.signal_group()
     assert error_code(reply.result()) == "engine_died"
     assert daemon.exits() == 0 and daemon.starts() == [engine] and not alive(engine) and not listening(daemon.port)

@@ -16,6 +16,7 @@ QWEN = MODELS / "qwen3_5_moe"
 PICTURE = mosaic((96, 64))
 PNG, TOKENS = saved(PICTURE), 6
 PAD, START, END = 382, 380, 381
+KINDS = ["png", "jpeg", "webp", "gif"]
 ORIENTATION = 0x0112
 
 
@@ -123,7 +124,7 @@ def test_a_refusal_says_which_image_and_why(qwen, route, tmp_path):
         (b"", "not a PNG"),
         (saved(PICTURE, "bmp"), "not a PNG"),
         (PNG[:60], "broken image"),
-        (PNG[: len(PNG) // 2], "broken image"),
+        *((file[: len(file) * 3 // 4], "broken image") for file in (saved(PICTURE, kind) for kind in KINDS)),
         (saved(PICTURE, "jpeg")[:100], "broken image"),
         (claiming(9000, 9000), "9000 x 9000 pixels, over the limit"),
         (claiming(40_000, 1), "over the limit"),

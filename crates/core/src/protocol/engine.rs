@@ -19,7 +19,7 @@ pub type JobId = u64;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum ToEngine {
-    Load(EngineConfig),
+    Load(Box<EngineConfig>),
     Generate(JobId, Box<Job>),
     /// Frees the job's slot or its place in the queue. Events that were already on their way still arrive.
     Cancel(JobId),

@@ -41,6 +41,19 @@ fn broken(error: image::ImageError) -> ImageError {
     ImageError::Broken(error.to_string())
 }
 
+/// Whether a JPEG has its closing marker. The segments before the pixels are skipped, since a thumbnail has one too.
+fn reaches_its_end(jpeg: &[u8]) -> bool {
+    const START_OF_SCAN: u8 = 0xDA;
+    const FILL: u8 = 0xFF;
+    let mut rest = &jpeg[2..];
+    while let &[0xFF, marker, high, low, ..] = rest
+        && ![START_OF_SCAN, FILL].contains(&marker)
+    {
+        rest = rest.get(2 + usize::from(u16::from_be_bytes([high, low]))..).unwrap_or_default();
+    }
+    rest.windows(2).any(|pair| pair == [0xFF, 0xD9])
+}
+
 impl ImageFile {
     pub fn new(bytes: impl Into<Arc<[u8]>>) -> Self {
         Self(bytes.into())
@@ -80,6 +93,10 @@ impl ImageFile {
     /// Upright, and on white where it is transparent. Of an animation, the first frame.
     pub(crate) fn decode(&self) -> Result<RgbImage, ImageError> {
         let (decoder, orientation) = self.open()?;
+        // The JPEG decoder would fill what is missing with grey.
+        if self.format()? == ImageFormat::Jpeg && !reaches_its_end(&self.0) {
+            return Err(ImageError::Broken("the JPEG file is cut off".into()));
+        }
         let mut image = DynamicImage::from_decoder(decoder).map_err(broken)?;
         image.apply_orientation(orientation);
         if !image.color().has_alpha() {

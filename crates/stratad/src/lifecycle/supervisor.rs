@@ -223,7 +223,9 @@ impl Supervisor {
         let Some(engine) = self.engine.as_mut().filter(|engine| !engine.doomed) else { return };
         engine.pulse.heard(&message);
         match message {
-            FromEngine::Hello { version: VERSION } => engine.process.send(ToEngine::Load(engine.model.engine.clone())),
+            FromEngine::Hello { version: VERSION } => {
+                engine.process.send(ToEngine::Load(engine.model.engine.clone().into()))
+            }
             FromEngine::Hello { version } => {
                 self.broke(format!("the engine program speaks protocol {version}, but this stratad speaks {VERSION}"));
             }
