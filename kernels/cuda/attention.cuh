@@ -42,15 +42,13 @@ struct Attention {
     // A token also sees those after it.
     u32 bidirectional;
 
-    template <class Kv>
-    DEVICE typename Kv::Stored* head(const Row& row, u32 page, u32 head) const {
+    template <class Kv> DEVICE typename Kv::Stored* head(const Row& row, u32 page, u32 head) const {
         return reinterpret_cast<typename Kv::Stored*>(row.pages[page] + layer_offset + head * head_bytes);
     }
 };
 
 // Blocks of one warp: [key or value][head][row].
-template <class Kv>
-DEVICE void store(const Attention& a) {
+template <class Kv> DEVICE void store(const Attention& a) {
     const Row row = a.rows[blockIdx.x];
     const u32 token = row.position % PAGE_TOKENS, is_value = blockIdx.z;
     const float* x = (is_value ? a.values : a.keys) + (u64(blockIdx.x) * a.kv_heads + blockIdx.y) * a.dim;
@@ -71,8 +69,7 @@ DEVICE void store(const Attention& a) {
 
 // Blocks: [sequence and KV head][split][queries]. A warp works alone on 16 of the queries that read one KV head, and
 // on every page of its split. A lane has two queries, and of each page the tokens 8c to 8c + 7.
-template <class Kv, u32 MOST_DIM>
-DEVICE void attend(const Attention& a) {
+template <class Kv, u32 MOST_DIM> DEVICE void attend(const Attention& a) {
     constexpr u32 PARTS = Kv::EXACT ? 2 : 1;
     const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, g = lane / 4, c = lane % 4;
     const u32 kv_head = blockIdx.z % a.kv_heads, slabs = a.dim / 32;
@@ -86,7 +83,8 @@ DEVICE void attend(const Attention& a) {
     uint4* kept = shared_memory() + warp * slabs * 2 * PARTS * 32 + lane;
     const auto query_at = [&](u32 slab, u32 h) { return kept + (2 * slab + h) * PARTS * 32; };
     u32 tokens[2], heads[2];
-    UNROLL for (u32 h = 0; h < 2; h++) {
+#pragma unroll
+    for (u32 h = 0; h < 2; h++) {
         const u32 query = min(first + g + 8 * h, queries - 1);
         tokens[h] = query / a.group;
         heads[h] = ((run.first + tokens[h]) * a.kv_heads + kv_head) * a.group + query % a.group;
@@ -102,7 +100,8 @@ DEVICE void attend(const Attention& a) {
     const u32 last_page = (run.position + max(min(first + 15, queries - 1) / a.group, seen_by_all)) / PAGE_TOKENS;
     for (u32 page = blockIdx.y; page <= last_page; page += gridDim.y) {
         u32 visible[2];
-        UNROLL for (u32 h = 0; h < 2; h++) {
+#pragma unroll
+        for (u32 h = 0; h < 2; h++) {
             const int earlier = run.position + max(tokens[h], seen_by_all) + 1 - (page * PAGE_TOKENS + 8 * c);
             visible[h] = (1 << max(0, min(earlier, 8))) - 1;
             if (a.selection) {
@@ -116,10 +115,12 @@ DEVICE void attend(const Attention& a) {
 
         // scores[j][2 * h + e] is for query h and the token 8c + 2j + e.
         float scores[4][4] = {};
-        _Pragma("unroll 2") for (u32 slab = 0; slab < slabs; slab++) {
+#pragma unroll 2
+        for (u32 slab = 0; slab < slabs; slab++) {
             const Eight upper = {query_at(slab, 0)[0], query_at(slab, 0)[32 * (PARTS - 1)]};
             const Eight lower = {query_at(slab, 1)[0], query_at(slab, 1)[32 * (PARTS - 1)]};
-            UNROLL for (u32 j = 0; j < 4; j++) {
+#pragma unroll
+            for (u32 j = 0; j < 4; j++) {
                 const auto* key = keys + (g / 2 * 8 + 2 * j + g % 2) * a.dim + 32 * slab + 8 * c;
                 multiply<Kv::EXACT>(scores[j], upper, lower, Kv::eight(key));
             }
@@ -127,37 +128,44 @@ DEVICE void attend(const Attention& a) {
 
         Eight weights[2];
         float fade[2];
-        UNROLL for (u32 h = 0; h < 2; h++) {
+#pragma unroll
+        for (u32 h = 0; h < 2; h++) {
             float w[8], best = highest[h];
-            UNROLL for (u32 t = 0; t < 8; t++) {
+#pragma unroll
+            for (u32 t = 0; t < 8; t++) {
                 const float score = scores[t / 2][2 * h + t % 2] * a.scale * (Kv::SCALED ? load<float>(scales + t) : 1);
                 w[t] = visible[h] >> t & 1 ? score : LOWEST;
                 best = fmaxf(best, w[t]);
             }
             best = lanes_max(best, 4);
             fade[h] = __expf(highest[h] - best), highest[h] = best, totals[h] *= fade[h];
-            UNROLL for (u32 t = 0; t < 8; t++) {
+#pragma unroll
+            for (u32 t = 0; t < 8; t++) {
                 w[t] = visible[h] >> t & 1 ? __expf(w[t] - best) : 0;
                 totals[h] += w[t];
                 if constexpr (Kv::SCALED) w[t] *= load<float>(scales + PAGE_TOKENS + t);
             }
             weights[h] = split({w[0], w[1], w[2], w[3]}, {w[4], w[5], w[6], w[7]});
         }
-        UNROLL for (u32 n = 0; n < MOST_DIM / 8; n++) {
-            UNROLL for (u32 i = 0; i < 4; i++) out[n][i] *= fade[i / 2];
+#pragma unroll
+        for (u32 n = 0; n < MOST_DIM / 8; n++) {
+#pragma unroll
+            for (u32 i = 0; i < 4; i++) out[n][i] *= fade[i / 2];
             // Past the head's end the last values are used again and dropped, so that no branch parts the loads.
             const auto* value = values + (min(8 * n, a.dim - 8) + g) * PAGE_TOKENS + 8 * c;
             multiply<Kv::EXACT>(out[n], weights[0], weights[1], Kv::eight(value));
         }
     }
 
-    UNROLL for (u32 h = 0; h < 2; h++) {
+#pragma unroll
+    for (u32 h = 0; h < 2; h++) {
         const bool whole = gridDim.y == 1;
         const float total = lanes_sum(totals[h], 4), factor = whole ? 1 / total : 1;
         if (first + g + 8 * h >= queries) continue;
         const u64 start = whole ? u64(heads[h]) * a.dim : (u64(heads[h]) * gridDim.y + blockIdx.y) * (a.dim + 2);
         float2* pairs = reinterpret_cast<float2*>(a.out + start);
-        UNROLL for (u32 n = 0; n < MOST_DIM / 8; n++) {
+#pragma unroll
+        for (u32 n = 0; n < MOST_DIM / 8; n++) {
             if (8 * n < a.dim) pairs[4 * n + c] = {out[n][2 * h] * factor, out[n][2 * h + 1] * factor};
         }
         if (!whole && c == 0) pairs[a.dim / 2] = {highest[h], total};

@@ -3,8 +3,6 @@
 
 #include <intrinsics.cuh>
 
-#define UNROLL _Pragma("unroll")
-
 constexpr u32 PAGE_TOKENS = 32, INDEX_BLOCK = 4, PAGE_BLOCKS = PAGE_TOKENS / INDEX_BLOCK;
 constexpr u32 ONES = 0x01010101, NIBBLES = 0x0f0f0f0f;
 constexpr float LOWEST = -3e38f;
@@ -27,14 +25,16 @@ DEVICE float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z 
 
 // Over each run of `lanes` lanes, a power of two.
 template <class T> DEVICE T lanes_sum(T value, u32 lanes) {
-    UNROLL for (u32 distance = 16; distance > 0; distance /= 2) {
+#pragma unroll
+    for (u32 distance = 16; distance > 0; distance /= 2) {
         if (distance < lanes) value += shuffle_xor(value, distance);
     }
     return value;
 }
 
 DEVICE float lanes_max(float value, u32 lanes) {
-    UNROLL for (u32 distance = lanes / 2; distance > 0; distance /= 2) {
+#pragma unroll
+    for (u32 distance = lanes / 2; distance > 0; distance /= 2) {
         value = fmaxf(value, shuffle_xor(value, distance));
     }
     return value;

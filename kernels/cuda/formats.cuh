@@ -39,21 +39,25 @@ template <u32 N, u32 ALIGNMENT = 1> DEVICE Words<N> words(const u8* from) {
     Words<N> out;
     u32* to = out.words;
     if constexpr (ALIGNMENT == 16) {
-        UNROLL for (u32 i = 0; i < N; i += 4) {
+#pragma unroll
+        for (u32 i = 0; i < N; i += 4) {
             const uint4 four = load<uint4>(from + 4 * i);
             to[i] = four.x, to[i + 1] = four.y, to[i + 2] = four.z, to[i + 3] = four.w;
         }
     } else if constexpr (ALIGNMENT == 8) {
-        UNROLL for (u32 i = 0; i < N; i += 2) {
+#pragma unroll
+        for (u32 i = 0; i < N; i += 2) {
             const uint2 two = load<uint2>(from + 4 * i);
             to[i] = two.x, to[i + 1] = two.y;
         }
     } else if constexpr (ALIGNMENT == 4) {
-        UNROLL for (u32 i = 0; i < N; i++) to[i] = load<u32>(from + 4 * i);
+#pragma unroll
+        for (u32 i = 0; i < N; i++) to[i] = load<u32>(from + 4 * i);
     } else {
         const u32 skipped = u64(from) % 4;
         const auto aligned = words<N + 1, 4>(from - skipped);
-        UNROLL for (u32 i = 0; i < N; i++) to[i] = __funnelshift_r(aligned[i], aligned[i + 1], 8 * skipped);
+#pragma unroll
+        for (u32 i = 0; i < N; i++) to[i] = __funnelshift_r(aligned[i], aligned[i + 1], 8 * skipped);
     }
     return out;
 }
@@ -66,7 +70,7 @@ DEVICE u32 spread(u32 bits) { return (bits & 15) * 0x00204081 & ONES; }
 #define CODES(value) \
     [&] { \
         Group group; \
-        UNROLL for (u32 j = 0; j < 8; j++) group.codes[j] = (value); \
+        _Pragma("unroll") for (u32 j = 0; j < 8; j++) group.codes[j] = (value); \
         return group; \
     }()
 
@@ -191,7 +195,8 @@ struct Q2_K : Blocks<256, 84, HAS_MINS | TWO_SCALES> {
         const auto bytes = words<8, 4>(block + 16 + g / 4 * 32);
         const u32 both = load<u16>(block + 2 * g), halves = load<u32>(block + 80);
         Group group = CODES(bytes[j] >> g % 4 * 2 & 3 * ONES);
-        UNROLL for (u32 half = 0; half < 2; half++) {
+#pragma unroll
+        for (u32 half = 0; half < 2; half++) {
             group.scales[half] = from_half(halves) * (both >> 8 * half & 15);
             group.mins[half] = from_half(halves >> 16) * (both >> (8 * half + 4) & 15);
         }
@@ -306,8 +311,10 @@ struct BF16 : Floats<BF16, u16> {
 };
 
 template <class F> DEVICE u32 row_bytes(u32 cols) {
-    if constexpr (F::FLOAT) return cols * F::BYTES;
-    else return cols / 32 / F::GROUPS * F::BYTES;
+    if constexpr (F::FLOAT)
+        return cols * F::BYTES;
+    else
+        return cols / 32 / F::GROUPS * F::BYTES;
 }
 
 template <class F> DEVICE Group unpack(const u8* row, u32 group, const u32* grid) {
@@ -318,7 +325,8 @@ template <class F> DEVICE Group unpack(const u8* row, u32 group, const u32* grid
 template <class F> DEVICE const u32* stage_grid(const u32* from) {
     __shared__ u32 grid[F::GRID > 0 ? F::GRID : 1];
     if constexpr (F::GRID > 0) {
-        UNROLL for (u32 first = 0; first < F::GRID; first += 256) {
+#pragma unroll
+        for (u32 first = 0; first < F::GRID; first += 256) {
             grid[first + threadIdx.x] = load<u32>(from + first + threadIdx.x);
         }
     }

@@ -15,7 +15,8 @@ KERNEL(merge_splits, 256, 1, float* out, const float* partials, u32 splits) {
     __syncthreads();
     float highest = LOWEST, total = 0, sum = 0;
     for (u32 i = 0; i < splits; i++) highest = fmaxf(highest, ends[i].x);
-    _Pragma("unroll 8") for (u32 i = 0; i < splits; i++) {
+#pragma unroll 8
+    for (u32 i = 0; i < splits; i++) {
         const float weight = __expf(ends[i].x - highest);
         total += weight * ends[i].y;
         sum += weight * load<float>(partials + i * (dim + 2) + threadIdx.x);

@@ -24,7 +24,8 @@ struct Tile {
     }
 
     DEVICE void put(u32 slab, u32 row, const Group& group) {
-        UNROLL for (u32 part = 0; part < 4; part++) {
+#pragma unroll
+        for (u32 part = 0; part < 4; part++) {
             const u32 scale = to_halves(group.scales[part / 2], group.scales[part / 2]);
             const u32 offset = to_halves(-group.mins[part / 2], -group.mins[part / 2]);
             const uint4 codes = bytes_to_halves(group.codes[2 * part], group.codes[2 * part + 1]);
@@ -64,7 +65,8 @@ template <class F> DEVICE void matmul(const Product& p) {
             __syncthreads();
             // Quantized rows have whole groups, and saying so leaves only aligned loads.
             const u32 cols = F::FLOAT ? p.cols : p.cols / 32 * 32;
-            UNROLL for (u32 row = thread / PARTS, i = 0; i < TILE / PUT_ROWS; i++, row += PUT_ROWS) {
+#pragma unroll
+            for (u32 row = thread / PARTS, i = 0; i < TILE / PUT_ROWS; i++, row += PUT_ROWS) {
                 if (i * PUT_ROWS < count) tokens.put<F32, F::FLOAT>(row, thread % PARTS, inputs[row], col, cols);
                 if constexpr (F::FLOAT) rows.put<F, true>(row, thread % PARTS, row_at(row), col, cols);
             }
@@ -75,23 +77,29 @@ template <class F> DEVICE void matmul(const Product& p) {
             }
             __syncthreads();
             if (top + warp_row >= p.rows) continue;
-            _Pragma("unroll 1") for (u32 slab = 0; slab < SLABS; slab++) {
+#pragma unroll 1
+            for (u32 slab = 0; slab < SLABS; slab++) {
                 Eight right[4];
-                UNROLL for (u32 n = 0; n < 4; n++) right[n] = rows.get<F::FLOAT>(slab, warp_row + 8 * n + g, c);
-                UNROLL for (u32 m = 0; m < 4; m++) {
+#pragma unroll
+                for (u32 n = 0; n < 4; n++) right[n] = rows.get<F::FLOAT>(slab, warp_row + 8 * n + g, c);
+#pragma unroll
+                for (u32 m = 0; m < 4; m++) {
                     const u32 token = 32 * m + warp_token;
                     if (token >= count) break;
                     const Eight upper = tokens.get<F::FLOAT>(slab, token + g, c);
                     const Eight lower = tokens.get<F::FLOAT>(slab, token + g + 8, c);
-                    UNROLL for (u32 n = 0; n < 4; n++) multiply<F::FLOAT>(sums[m][n], upper, lower, right[n]);
+#pragma unroll
+                    for (u32 n = 0; n < 4; n++) multiply<F::FLOAT>(sums[m][n], upper, lower, right[n]);
                 }
             }
         }
-        UNROLL for (u32 m = 0; m < 8; m++) {
+#pragma unroll
+        for (u32 m = 0; m < 8; m++) {
             const u32 token = m / 2 * 32 + warp_token + m % 2 * 8 + g, row = top + warp_row + 2 * c;
             if (token >= count) break;
             float* y = p.result(plane, outputs[token]) + row;
-            UNROLL for (u32 n = 0; n < 8; n++) {
+#pragma unroll
+            for (u32 n = 0; n < 8; n++) {
                 if (row + n / 2 * 8 + n % 2 < p.rows) y[n / 2 * 8 + n % 2] = sums[m / 2][n / 2][m % 2 * 2 + n % 2];
             }
         }

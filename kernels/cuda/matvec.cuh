@@ -15,7 +15,8 @@ struct Int8Row {
 
     // Every block does this for itself, which is quicker than a launch of its own.
     DEVICE void quantize(const float* x) const {
-        _Pragma("unroll 2") for (u32 first = 0; first < 8 * groups; first += MATVEC_THREADS) {
+#pragma unroll 2
+        for (u32 first = 0; first < 8 * groups; first += MATVEC_THREADS) {
             const u32 at = first + threadIdx.x, group = at / 8;
             const float4 v = load<float4>(x + 4 * min(at, 8 * groups - 1));
             const float largest = fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w)));
@@ -55,28 +56,34 @@ template <class F, u32 T> DEVICE void matvec_rows(const Product& p, const u8* we
         const u8* row = weights + u64(min(top + own_row, p.rows - 1)) * row_bytes<F>(p.cols);
         float sums[T] = {};
         if constexpr (F::FLOAT) {
-            _Pragma("unroll 2") for (u32 col = 4 * lane; col < p.cols; col += 4 * p.row_threads) {
+#pragma unroll 2
+            for (u32 col = 4 * lane; col < p.cols; col += 4 * p.row_threads) {
                 const float4 four = F::four(row, col, p.cols);
-                UNROLL for (u32 t = 0; t < T; t++) {
+#pragma unroll
+                for (u32 t = 0; t < T; t++) {
                     sums[t] += dot(four, F32::four(x + min(t, tokens - 1) * p.cols, col, p.cols));
                 }
             }
         } else {
             const u32 groups = p.cols / 32;
             constexpr u32 AHEAD = T == 1 ? 2 : 1;
-            _Pragma("unroll 1") for (u32 start = lane; start < groups; start += AHEAD * p.row_threads) {
+#pragma unroll 1
+            for (u32 start = lane; start < groups; start += AHEAD * p.row_threads) {
                 // No branch stands between the loads, so they are in flight together.
-                UNROLL for (u32 i = 0; i < AHEAD; i++) {
+#pragma unroll
+                for (u32 i = 0; i < AHEAD; i++) {
                     const u32 wanted = start + i * p.row_threads, group = wanted < groups ? wanted : start;
                     const Group unpacked = unpack<F>(row, group, grid);
-                    UNROLL for (u32 t = 0; t < T; t++) {
+#pragma unroll
+                    for (u32 t = 0; t < T; t++) {
                         const float product = Int8Row(min(t, tokens - 1), groups).times<F>(unpacked, group);
                         sums[t] += wanted < groups ? product : 0;
                     }
                 }
             }
         }
-        UNROLL for (u32 t = 0; t < T; t++) {
+#pragma unroll
+        for (u32 t = 0; t < T; t++) {
             const float sum = threads_sum(sums[t], p.row_threads);
             if (lane == 0 && t < tokens && top + own_row < p.rows) p.result(blockIdx.z, first + t)[top + own_row] = sum;
         }
@@ -90,9 +97,12 @@ template <class F> DEVICE void matvec(const Product& p) {
     if (!weights) return;
     const u32* grid = stage_grid<F>(p.grid);
     if constexpr (!F::FLOAT) {
-        _Pragma("unroll 1") for (u32 t = 0; t < tokens; t++) Int8Row(t, p.cols / 32).quantize(p.input(first + t));
+#pragma unroll 1
+        for (u32 t = 0; t < tokens; t++) Int8Row(t, p.cols / 32).quantize(p.input(first + t));
         __syncthreads();
     }
-    if (tokens == 1) matvec_rows<F, 1>(p, weights, grid, 1);
-    else matvec_rows<F, MATVEC_TOKENS>(p, weights, grid, tokens);
+    if (tokens == 1)
+        matvec_rows<F, 1>(p, weights, grid, 1);
+    else
+        matvec_rows<F, MATVEC_TOKENS>(p, weights, grid, tokens);
 }

@@ -15,7 +15,8 @@ KERNEL(convolve, 256, 1, float* y, const float* x, const float* weights, const R
     const auto input = [&](u32 at) { return at < history ? past[at * width] : x[u64(at - history) * width]; };
     for (u32 token = own; token < min(max(own + 1, history), count); token++) {
         float sum = 0;
-        _Pragma("unroll 4") for (u32 tap = 0; tap < taps; tap++) {
+#pragma unroll 4
+        for (u32 tap = 0; tap < taps; tap++) {
             sum += weights[tap * width + channel] * input(token + tap * dilation);
         }
         y[u64(token) * width] = with_silu ? sum * sigmoid(sum) : sum;
@@ -35,7 +36,8 @@ KERNEL(delta_rule, 64, 1, float* y, const float* qkv, const float* alpha, const 
     const u32 keys_width = key_heads * key_dim, width = value_heads * value_dim;
     float* stored = run.state + state_offset + column * key_dim + lane;
     float state[LANE_KEYS];
-    UNROLL for (u32 i = 0; i < LANE_KEYS; i++) state[i] = i * COLUMN_LANES < key_dim ? stored[i * COLUMN_LANES] : 0;
+#pragma unroll
+    for (u32 i = 0; i < LANE_KEYS; i++) state[i] = i * COLUMN_LANES < key_dim ? stored[i * COLUMN_LANES] : 0;
 
     for (u32 row = run.first; row < run.end; row++) {
         const float* token = qkv + u64(row) * (2 * keys_width + width);
@@ -44,22 +46,26 @@ KERNEL(delta_rule, 64, 1, float* y, const float* qkv, const float* alpha, const 
         const float time = load<float>(alpha + row * value_heads + head) + load<float>(bias + head);
         const float strength = sigmoid(load<float>(beta + row * value_heads + head));
         float q[LANE_KEYS], k[LANE_KEYS], qq = 0, kk = 0, known = 0, recalled = 0;
-        UNROLL for (u32 i = 0; i < LANE_KEYS; i++) {
+#pragma unroll
+        for (u32 i = 0; i < LANE_KEYS; i++) {
             q[i] = i * COLUMN_LANES < key_dim ? load<float>(query + i * COLUMN_LANES) : 0;
             k[i] = i * COLUMN_LANES < key_dim ? load<float>(query + keys_width + i * COLUMN_LANES) : 0;
         }
-        UNROLL for (u32 i = 0; i < LANE_KEYS; i++) qq += q[i] * q[i], kk += k[i] * k[i], known += k[i] * state[i];
+#pragma unroll
+        for (u32 i = 0; i < LANE_KEYS; i++) qq += q[i] * q[i], kk += k[i] * k[i], known += k[i] * state[i];
         const float decay = __expf(load<float>(rate + head) * (time > 20 ? time : log1pf(__expf(time))));
         const float key_scale = rsqrtf(lanes_sum(kk, COLUMN_LANES) + 1e-6f);
         const float change = strength * key_scale * (value - decay * key_scale * lanes_sum(known, COLUMN_LANES));
-        UNROLL for (u32 i = 0; i < LANE_KEYS; i++) {
+#pragma unroll
+        for (u32 i = 0; i < LANE_KEYS; i++) {
             state[i] = decay * state[i] + k[i] * change;
             recalled += q[i] * state[i];
         }
         recalled = lanes_sum(recalled, COLUMN_LANES) * rsqrtf((lanes_sum(qq, COLUMN_LANES) + 1e-6f) * key_dim);
         if (lane == 0) y[u64(row) * width + column] = recalled;
     }
-    UNROLL for (u32 i = 0; i < LANE_KEYS; i++) {
+#pragma unroll
+    for (u32 i = 0; i < LANE_KEYS; i++) {
         if (i * COLUMN_LANES < key_dim) stored[i * COLUMN_LANES] = state[i];
     }
 }

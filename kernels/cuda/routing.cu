@@ -7,7 +7,8 @@ KERNEL(route, 256, 1, Choice* choices, Choice* log, float* shared_x, const float
        u32 experts, u32 used, u32 normalize, u32 first_logged) {
     const u32 row = blockIdx.x, lane = threadIdx.x;
     if (lane >= 32) {
-        _Pragma("unroll 4") for (u32 i = lane - 32; shared_x && i < width; i += 256 - 32) {
+#pragma unroll 4
+        for (u32 i = lane - 32; shared_x && i < width; i += 256 - 32) {
             shared_x[u64(row) * width + i] = load<float>(x + u64(row) * width + i);
         }
         return;
@@ -22,10 +23,12 @@ KERNEL(route, 256, 1, Choice* choices, Choice* log, float* shared_x, const float
     u32 own = 0;
     for (u32 place = 0; place < used; place++) {
         u64 best = 0;
-        _Pragma("unroll 8") for (u32 expert = lane; expert < experts; expert += 32) {
+#pragma unroll 8
+        for (u32 expert = lane; expert < experts; expert += 32) {
             if (place == 0 || rank(expert) < previous) best = max(best, rank(expert));
         }
-        UNROLL for (u32 distance = 16; distance > 0; distance /= 2) best = max(best, shuffle_xor(best, distance));
+#pragma unroll
+        for (u32 distance = 16; distance > 0; distance /= 2) best = max(best, shuffle_xor(best, distance));
         previous = best;
         if (lane == place) own = ~u32(best);
     }
@@ -57,7 +60,8 @@ KERNEL(sum_experts, 256, 1, float* y, const float* outputs, const float* from_ho
     const u32 row = blockIdx.y, col = thread_number();
     if (col >= width) return;
     float sum = from_host ? from_host[u64(row) * width + col] : 0;
-    _Pragma("unroll 5") for (u32 at = row * used; at < (row + 1) * used; at++) {
+#pragma unroll 5
+    for (u32 at = row * used; at < (row + 1) * used; at++) {
         const float term = choices[at].weight * outputs[u64(at) * width + col];
         sum += table[choices[at].expert] ? term : 0;
     }

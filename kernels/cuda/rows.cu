@@ -87,7 +87,8 @@ KERNEL(rotate, 256, 1, float* x, const float* angles, u32 heads, u32 dim, u32 pa
 KERNEL(mix_streams, 256, 1, float* y, const float* x, const float* gates, u32 width, u32 streams) {
     EACH_COLUMN(width);
     float sum = 0;
-    _Pragma("unroll 4") for (u32 stream = 0; stream < streams; stream++) {
+#pragma unroll 4
+    for (u32 stream = 0; stream < streams; stream++) {
         const u64 from = (u64(row) * streams + stream) * width + col;
         sum += sigmoid(gates[from]) * x[from];
     }

@@ -18,7 +18,7 @@ KERNEL(store_index_keys, 32, 1, const float4* keys, const Row* rows, u32 offset,
 }
 
 // Blocks: [8 rows][128 key blocks]. `scores` has a row of `stride` for each row from `first` to `end`.
-KERNEL(score_blocks, 128, 1, float* scores, const float4* queries, const Row* rows, u32 first, u32 end, u32 stride,
+KERNEL(score_blocks, 128, 4, float* scores, const float4* queries, const Row* rows, u32 first, u32 end, u32 stride,
        u32 offset, u32 heads, u32 quads) {
     const u32 block = thread_number(), tile_end = min(end, first + (blockIdx.y + 1) * SCORE_ROWS);
     for (u32 top = first + blockIdx.y * SCORE_ROWS; top < tile_end; top = rows[top].end) {
@@ -28,15 +28,19 @@ KERNEL(score_blocks, 128, 1, float* scores, const float4* queries, const Row* ro
         float totals[SCORE_ROWS] = {};
         for (u32 head = 0; head < heads; head++) {
             float sums[SCORE_ROWS] = {};
-            _Pragma("unroll 4") for (u32 i = 0; i < quads; i++) {
+#pragma unroll 4
+            for (u32 i = 0; i < quads; i++) {
                 const float4 four = load<float4>(key + i * PAGE_BLOCKS);
-                UNROLL for (u32 r = 0; r < SCORE_ROWS; r++) {
+#pragma unroll
+                for (u32 r = 0; r < SCORE_ROWS; r++) {
                     if (r < count) sums[r] += dot(four, load<float4>(queries + ((top + r) * heads + head) * quads + i));
                 }
             }
-            UNROLL for (u32 r = 0; r < SCORE_ROWS; r++) totals[r] += fmaxf(sums[r], 0);
+#pragma unroll
+            for (u32 r = 0; r < SCORE_ROWS; r++) totals[r] += fmaxf(sums[r], 0);
         }
-        UNROLL for (u32 r = 0; r < SCORE_ROWS; r++) {
+#pragma unroll
+        for (u32 r = 0; r < SCORE_ROWS; r++) {
             if (r < count) scores[u64(top + r - first) * stride + block] = totals[r];
         }
     }

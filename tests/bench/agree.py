@@ -31,12 +31,17 @@ def main(llama_server: str, model: str, *lengths: str) -> None:
         for length in map(int, lengths):
             prompt, errors, same = random.Random(length).choices(range(500), k=length), [], 0
             for step in complete(theirs, prompt, STEPS, temperature=1, seed=1)["content"]:
-                top, best = complete(ours, prompt, 1, return_tokens_as_token_ids=True)["top_logprobs"][0], step["top_logprobs"][0]
+                top, best = (
+                    complete(ours, prompt, 1, return_tokens_as_token_ids=True)["top_logprobs"][0],
+                    step["top_logprobs"][0],
+                )
                 errors.append(abs(top.get(f"token_id:{best['id']}", min(top.values())) - best["logprob"]))
                 same += max(top, key=top.get) == f"token_id:{best['id']}"
                 prompt.append(step["id"])
             middle, mean = statistics.median(errors), statistics.mean(errors)
-            print(f"after {length}: the same best token {same} of {len(errors)} times, off by {middle:.3f} (mean {mean:.3f})")
+            print(
+                f"after {length}: the same best token {same} of {len(errors)} times, off by {middle:.3f} (mean {mean:.3f})"
+            )
 
 
 if __name__ == "__main__":

@@ -118,7 +118,9 @@ def measure(arguments: argparse.Namespace, model: Path, case: str) -> Iterator[t
                 yield "memory, MiB", ours.peak_mib(), theirs.peak_mib(), theirs.peak_mib() / ours.peak_mib()
                 return
             turns = [[CASES[case](server, turn) for server in (ours, theirs)] for turn in range(arguments.rounds + 1)]
-    strata, llama, ratio = (statistics.median(column) for column in zip(*[(a, b, a / b) for a, b in turns[1:]], strict=True))
+    strata, llama, ratio = (
+        statistics.median(column) for column in zip(*[(a, b, a / b) for a, b in turns[1:]], strict=True)
+    )
     yield case, strata, llama, ratio
 
 

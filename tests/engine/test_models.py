@@ -15,7 +15,6 @@ from harness.engine import (
     along,
     cases,
     complete,
-
     error,
     parity,
     random_tokens,
@@ -46,7 +45,10 @@ def test_parity_on_each_instruction_set(serve, isa):
 
 
 def test_yarn_matches_transformers(serve, tmp_path):
-    folder, reference = shutil.copytree(MODELS / "qwen3", tmp_path / "m"), json.loads((MODELS / "yarn.json").read_text())
+    folder, reference = (
+        shutil.copytree(MODELS / "qwen3", tmp_path / "m"),
+        json.loads((MODELS / "yarn.json").read_text()),
+    )
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"rope_parameters": reference["rope_parameters"]}))
     assert error(serve(folder, *EXACT), reference) < TOLERANCE
@@ -63,12 +65,16 @@ def test_batching_and_the_prefix_cache_change_no_bit(serve, family):
         assert list(pool.map(lambda prompt: tops(complete(together, prompt, 20)), prompts)) == expected
     again = [complete(together, prompt, 20) for prompt in prompts]
     assert [tops(answer) for answer in again] == expected
-    assert all(a["usage"]["prompt_tokens_details"]["cached_tokens"] == len(p) - 1 for a, p in zip(again, prompts, strict=True))
+    assert all(
+        a["usage"]["prompt_tokens_details"]["cached_tokens"] == len(p) - 1 for a, p in zip(again, prompts, strict=True)
+    )
 
 
 def test_mapped_and_unpacked_weights_change_no_bit(serve, tmp_path):
     run("strata-lab", "generate", "flash-next", tmp_path / "m.gguf", "--small", "--expert-count=2000", "--layers=4")
-    daemons = [serve(tmp_path / "m.gguf", "--device=cpu", *flags) for flags in ([], ["--no-repack"], ["--mmap-experts"])]
+    daemons = [
+        serve(tmp_path / "m.gguf", "--device=cpu", *flags) for flags in ([], ["--no-repack"], ["--mmap-experts"])
+    ]
     assert resident_kib(daemons[0]) - resident_kib(daemons[2]) > 150_000
     first, *others = (tops(complete(daemon, random_tokens(100), 10)) for daemon in daemons)
     assert others == [first, first]
@@ -76,7 +82,9 @@ def test_mapped_and_unpacked_weights_change_no_bit(serve, tmp_path):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_5_moe"])
 def test_int8_kv_stays_within_its_bound(serve, family):
-    f16, int8 = (along(serve(MODELS / family, "--device=cpu", "--kv", kv), random_tokens(500), 41) for kv in ("f16", "int8"))
+    f16, int8 = (
+        along(serve(MODELS / family, "--device=cpu", "--kv", kv), random_tokens(500), 41) for kv in ("f16", "int8")
+    )
     assert 0 < typical_distance(f16, int8) < 0.15
 
 
@@ -95,7 +103,9 @@ def test_a_sharded_folder_is_the_same_model(serve, tmp_path):
     entries = [item for item in json.loads(stored[8 : 8 + size]).items() if item[0] != "__metadata__"]
     for shard in range(2):
         header = json.dumps(dict(entries[shard::2])).encode()
-        (folder / f"part{shard}.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + stored[8 + size :])
+        (folder / f"part{shard}.safetensors").write_bytes(
+            len(header).to_bytes(8, "little") + header + stored[8 + size :]
+        )
     places = {name: f"part{index % 2}.safetensors" for index, (name, _) in enumerate(entries)}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
     assert error(serve(folder, *EXACT), cases(folder)[1]) < TOLERANCE
@@ -144,7 +154,10 @@ def test_a_split_gguf_with_fused_tensors_is_the_same_model(serve, launch, tmp_pa
     [
         ({"architecture": "mamba"}, 'the architecture "mamba" is not supported'),
         ({"change": lambda all: all.pop("blk.1.attn_k.weight")}, "no tensor blk.1.attn_k.weight"),
-        ({"change": lambda all: all.update({"blk.0.attn_v.weight": np.ones((3, 5), "f4")})}, "attn_v.weight has the shape [3, 5]"),
+        (
+            {"change": lambda all: all.update({"blk.0.attn_v.weight": np.ones((3, 5), "f4")})},
+            "attn_v.weight has the shape [3, 5]",
+        ),
         ({"change": lambda all: all.update({"blk.0.attn_q.bias": np.ones(8, "f4")})}, "a tensor blk.0.attn_q.bias"),
         ({"change": lambda all: all.update({"output_norm.weight": np.ones(8, "f8")})}, "unsupported weight type"),
     ],
@@ -155,7 +168,13 @@ def test_a_model_that_cannot_run_is_refused_by_name(launch, tmp_path, options, m
 
 
 def test_weights_that_are_not_numbers_fail_the_request_and_not_the_engine(serve, tmp_path):
-    daemon = serve(rewrite("granitemoe", tmp_path / "m.gguf", lambda all: all.update({"blk.0.attn_v.weight": all["blk.0.attn_v.weight"] * np.nan})))
+    daemon = serve(
+        rewrite(
+            "granitemoe",
+            tmp_path / "m.gguf",
+            lambda all: all.update({"blk.0.attn_v.weight": all["blk.0.attn_v.weight"] * np.nan}),
+        )
+    )
     reply = daemon.post("/v1/completions", {"prompt": [1, 2], "max_tokens": 1})
     assert reply.status == 500 and "not numbers" in reply.text and len(daemon.starts()) == 1
 
@@ -163,7 +182,10 @@ def test_weights_that_are_not_numbers_fail_the_request_and_not_the_engine(serve,
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_conversion_has_the_tensors_of_the_reference_converter(tmp_path, family):
     run("strata", "convert", MODELS / family, tmp_path / "m.gguf", "--type", "f32")
-    ours, theirs = ({t.name: t.data for t in gguf.GGUFReader(path).tensors} for path in (tmp_path / "m.gguf", MODELS / family / "model.gguf"))
+    ours, theirs = (
+        {t.name: t.data for t in gguf.GGUFReader(path).tensors}
+        for path in (tmp_path / "m.gguf", MODELS / family / "model.gguf")
+    )
     assert ours.keys() == theirs.keys()
     for name, data in ours.items():
         np.testing.assert_allclose(data.ravel(), theirs[name].ravel(), rtol=1e-6, err_msg=name)
@@ -199,4 +221,6 @@ def test_bench_measures_each_depth():
     flags = ["--device=cpu", "--json", "--depths=100,0", "--prompt=20", "--answer=5"]
     report = json.loads(run("strata", "bench", MODELS / "qwen4_exp", *flags))
     assert [result["depth"] for result in report["results"]] == [0, 100] and report["bytes_per_second"] > 0
-    assert all(result["prefill_tokens_per_second"] > 0 < result["decode_tokens_per_second"] for result in report["results"])
+    assert all(
+        result["prefill_tokens_per_second"] > 0 < result["decode_tokens_per_second"] for result in report["results"]
+    )

@@ -19,7 +19,14 @@
 
 namespace {
 
-enum Result { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_FOUND = 500, NOT_READY = 600, ILLEGAL_ADDRESS = 700 };
+enum Result {
+    SUCCESS = 0,
+    INVALID_VALUE = 1,
+    OUT_OF_MEMORY = 2,
+    NOT_FOUND = 500,
+    NOT_READY = 600,
+    ILLEGAL_ADDRESS = 700
+};
 
 using Work = std::function<void()>;
 using Graph = std::vector<Work>;
@@ -113,7 +120,9 @@ Result cuGetErrorString(Result error, const char** text) {
     return SUCCESS;
 }
 
-Result cuMemGetInfo_v2(size_t* free, size_t* total) { return *free = vram_total() - vram_used, give(total, vram_total()); }
+Result cuMemGetInfo_v2(size_t* free, size_t* total) {
+    return *free = vram_total() - vram_used, give(total, vram_total());
+}
 
 Result cuMemAlloc_v2(u8** start, size_t bytes) {
     if (vram_used + bytes > vram_total()) return OUT_OF_MEMORY;
@@ -131,8 +140,10 @@ Result cuMemHostRegister_v2(u8* start, size_t bytes, u32) {
 
 Result cuMemcpyHtoDAsync_v2(u8* to, const u8* from, size_t bytes, Stream* stream) {
     if (!holds(vram, to, bytes) || stream->capture) return INVALID_VALUE;
-    if (holds(pinned, from, bytes)) stream->add([=] { memcpy(to, from, bytes); });
-    else stream->add([to, staged = std::vector(from, from + bytes)] { memcpy(to, staged.data(), staged.size()); });
+    if (holds(pinned, from, bytes))
+        stream->add([=] { memcpy(to, from, bytes); });
+    else
+        stream->add([to, staged = std::vector(from, from + bytes)] { memcpy(to, staged.data(), staged.size()); });
     if (getenv("STANDIN_EAGER_COPIES")) stream->run_to(stream->end());
     return fault;
 }
@@ -146,7 +157,9 @@ Result cuStreamCreate(Stream** stream, u32) { return give(stream, new Stream); }
 // Events may still name it.
 Result cuStreamDestroy_v2(Stream*) { return fault; }
 Result cuStreamSynchronize(Stream* stream) { return stream->run_to(stream->end()), fault; }
-Result cuStreamWaitEvent(Stream* stream, Event* event, u32) { return stream->add([then = *event] { then.reach(); }), fault; }
+Result cuStreamWaitEvent(Stream* stream, Event* event, u32) {
+    return stream->add([then = *event] { then.reach(); }), fault;
+}
 
 Result cuEventCreate(Event** event, u32) { return give(event, new Event); }
 Result cuEventDestroy_v2(Event* event) { return destroy(event); }
@@ -163,8 +176,8 @@ Result cuModuleGetFunction(void** function, const std::string* ptx, const char* 
     return give<void*>(function, &*found);
 }
 
-Result cuLaunchKernel(const std::pair<const std::string, Kernel>* function, u32 x, u32 y, u32 z, u32 threads, u32 height,
-                      u32 depth, u32 shared_bytes, Stream* stream, void**, void** extra) {
+Result cuLaunchKernel(const std::pair<const std::string, Kernel>* function, u32 x, u32 y, u32 z, u32 threads,
+                      u32 height, u32 depth, u32 shared_bytes, Stream* stream, void**, void** extra) {
     const auto& [name, kernel] = *function;
     const Work thread = kernel.bind(static_cast<const u8*>(extra[1]), *static_cast<size_t*>(extra[3]));
     const bool fits = x && y && z && x < 1u << 31 && y < 1 << 16 && z < 1 << 16 && shared_bytes <= 48 << 10;
@@ -181,7 +194,9 @@ Result cuLaunchKernel(const std::pair<const std::string, Kernel>* function, u32 
 }
 
 Result cuStreamBeginCapture_v2(Stream* stream, int) { return give(&stream->capture, new Graph); }
-Result cuStreamEndCapture(Stream* stream, Graph** graph) { return give(graph, std::exchange(stream->capture, nullptr)); }
+Result cuStreamEndCapture(Stream* stream, Graph** graph) {
+    return give(graph, std::exchange(stream->capture, nullptr));
+}
 Result cuGraphInstantiateWithFlags(Graph** runnable, Graph* graph, u64) { return give(runnable, new Graph(*graph)); }
 Result cuGraphDestroy(Graph* graph) { return destroy(graph); }
 Result cuGraphExecDestroy(Graph* graph) { return destroy(graph); }

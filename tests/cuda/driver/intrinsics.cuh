@@ -17,10 +17,18 @@
 #define __shared__ static
 
 // The build traps on a load or store that breaks these alignments.
-struct alignas(8) uint2 { u32 x, y; };
-struct alignas(16) uint4 { u32 x, y, z, w; };
-struct alignas(8) float2 { float x, y; };
-struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(8) uint2 {
+    u32 x, y;
+};
+struct alignas(16) uint4 {
+    u32 x, y, z, w;
+};
+struct alignas(8) float2 {
+    float x, y;
+};
+struct alignas(16) float4 {
+    float x, y, z, w;
+};
 
 template <class T> T min(T a, T b) { return std::min(a, b); }
 template <class T> T max(T a, T b) { return std::max(a, b); }
@@ -64,7 +72,9 @@ inline u32 to_halves(float low, float high) {
 }
 
 inline u32 fma_halves(u32 a, u32 b, u32 c) {
-    const auto half = [&](u32 shift) { return fmaf(from_half(a >> shift), from_half(b >> shift), from_half(c >> shift)); };
+    const auto half = [&](u32 shift) {
+        return fmaf(from_half(a >> shift), from_half(b >> shift), from_half(c >> shift));
+    };
     return to_halves(half(0), half(16));
 }
 
@@ -83,7 +93,8 @@ inline void mma(float (&sums)[4], uint4 top, uint4 bottom, uint4 right) {
         const u32 column = threadIdx.x % 4 * 2 + i % 2;
         float terms[8] = {};
         for (u32 c = 0; c < 4; c++) {
-            for (u32 k = 0; k < 8; k++) terms[k] += lanes[4 * g + c].parts[i / 2][k] * lanes[4 * column + c].parts[2][k];
+            for (u32 k = 0; k < 8; k++)
+                terms[k] += lanes[4 * g + c].parts[i / 2][k] * lanes[4 * column + c].parts[2][k];
         }
         for (const float term : terms) sums[i] += term;
     }

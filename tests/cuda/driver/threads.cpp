@@ -19,7 +19,8 @@ constexpr size_t PAGE = 4096;
 static size_t whole_pages(size_t bytes) { return (bytes + PAGE - 1) / PAGE * PAGE; }
 
 void* allocate_guarded(size_t bytes) {
-    auto* start = static_cast<u8*>(mmap(nullptr, whole_pages(bytes) + 2 * PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    auto* start =
+        static_cast<u8*>(mmap(nullptr, whole_pages(bytes) + 2 * PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
     if (start == MAP_FAILED || mprotect(start + PAGE, whole_pages(bytes), PROT_READ | PROT_WRITE)) die("out of memory");
     return memset(start + PAGE + whole_pages(bytes) - bytes, 0xff, bytes);
 }

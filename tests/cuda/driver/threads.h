@@ -43,7 +43,8 @@ struct Kernel {
 void register_kernel(const char* module, const char* name, Kernel kernel);
 
 struct Registration {
-    template <class... Parameters> Registration(const char* module, const char* name, u32 threads, void (*run)(Parameters...)) {
+    template <class... Parameters>
+    Registration(const char* module, const char* name, u32 threads, void (*run)(Parameters...)) {
         const auto bind = [run](const u8* packed, size_t bytes) -> std::function<void()> {
             std::tuple<Parameters...> values;
             size_t at = 0;

@@ -66,7 +66,7 @@ const SIZES: &[(&str, [u32; 3])] = &[
     ("attention.indexer.top_k", [0, 2048, 256]),
     ("embedding_length_per_layer_input", [0, 160, 32]),
     ("ple.ngram_size", [0, 3, 3]),
-    ("ple.heads_per_ngram", [0, 8, 8]),
+    ("ple.heads_per_ngram", [0, 8, 4]),
     ("ple.conv_kernel", [0, 4, 4]),
 ];
 const CHATML: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}\
@@ -125,6 +125,7 @@ fn metadata(arguments: &Arguments) -> Metadata {
     keys.set(key("rope.dimension_sections"), vec![11, 11, 10, 0]);
     let end = vocabulary(&mut keys, SIZES[0].1[column]);
     if is_flash {
+        let heads = if arguments.small { 0..8 } else { 0..16 };
         keys.set(
             key("attention.compress_ratios"),
             Vec::from_iter((1..=arguments.layers).map(|n| i32::from(n % 4 == 0) * 4)),
@@ -132,8 +133,8 @@ fn metadata(arguments: &Arguments) -> Metadata {
         keys.set(key("ple.layers"), vec![1]);
         keys.set(key("ple.eos_token_id"), end);
         keys.set(key("ple.layer_multipliers"), vec![23_703_573_157_769u64, 20_109_073_645_365, 8_052_911_324_071]);
-        keys.set(key("ple.head_offsets"), Vec::from_iter((0..16).map(|head| head * arguments.ngram_rows)));
-        keys.set(key("ple.head_vocab_sizes"), Vec::from_iter((0..16).map(|head| arguments.ngram_rows - head)));
+        keys.set(key("ple.head_offsets"), Vec::from_iter(heads.clone().map(|head| head * arguments.ngram_rows)));
+        keys.set(key("ple.head_vocab_sizes"), Vec::from_iter(heads.clone().map(|head| arguments.ngram_rows - head)));
     }
     keys
 }

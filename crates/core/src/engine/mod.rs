@@ -9,6 +9,8 @@ mod sampler;
 mod scheduler;
 mod sequence;
 mod speculation;
+#[cfg(test)]
+mod tests;
 
 use std::error::Error;
 use std::os::unix::net::UnixStream;
