@@ -105,6 +105,9 @@ impl Scheduler {
             if shares.iter().all(|&(index, tokens)| self.reserve(index, tokens).is_some()) {
                 break shares;
             }
+            if self.speculator.free_backup() {
+                continue;
+            }
             let newest = self.retire(self.running.len() - 1);
             self.give_way(newest, client);
         };

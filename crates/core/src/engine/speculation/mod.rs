@@ -71,6 +71,11 @@ impl Speculator {
         }
     }
 
+    /// Call between passes. False if it held no memory.
+    pub fn free_backup(&mut self) -> bool {
+        self.backup.take().is_some()
+    }
+
     /// Call when no sequence runs alone.
     pub fn rest(&mut self) {
         self.backup = None;
