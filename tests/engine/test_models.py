@@ -36,10 +36,12 @@ def test_parity(serve, family, file):
     assert parity(serve(MODELS / family / file, *EXACT), MODELS / family) < TOLERANCE
 
 
-@pytest.mark.parametrize("isa", ["avx512", "avx2", "portable"])
-def test_parity_on_each_instruction_set(serve, isa):
-    if isa == "avx512" and "avx512bw" not in Path("/proc/cpuinfo").read_text():
-        pytest.skip("this CPU has no AVX-512")
+@pytest.mark.parametrize(
+    ("isa", "needs"), [("avx512-vnni", "avx512_vnni"), ("avx2-vnni", "avx_vnni"), ("avx2", "avx2"), ("portable", "")]
+)
+def test_parity_on_each_instruction_set(serve, isa, needs):
+    if needs not in Path("/proc/cpuinfo").read_text():
+        pytest.skip(f"this CPU has no {needs}")
     daemon = serve(MODELS / "qwen4_exp", *EXACT, "--isa", isa)
     assert f"({isa}," in daemon.status()["device"] and parity(daemon, MODELS / "qwen4_exp") < TOLERANCE
 

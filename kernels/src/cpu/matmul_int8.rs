@@ -234,7 +234,7 @@ fn multiply_slices<S: Simd, C: CodeKind, const P: usize>(
             let (tokens, groups, row_groups, count) =
                 (task.tokens, task.groups, task.matrix.cols() / GROUP, slices[0].len());
             let (last, mut out) = (&slices[P - 1][..count], task.out(rows));
-            tiles!(tokens.len(), if P == 2 { 6 } else { S::TILE }, |first, T| {
+            tiles!(tokens.len(), if S::TILE > 6 { 6 } else { S::TILE }, |first, T| {
                 let (mut inputs, mut sums) = ([groups; T], [[simd.floats(0.0); P]; T]);
                 for t in 0..T {
                     inputs[t] = &groups[tokens[first + t] as usize * row_groups + start..][..count];

@@ -208,11 +208,11 @@ pub struct Isa(pub(crate) Chosen);
 #[derive(Clone, Copy)]
 pub(crate) enum Chosen {
     #[cfg(target_arch = "x86_64")]
-    Avx512Vnni(Avx512<true>),
+    Avx512Vnni(Avx512),
     #[cfg(target_arch = "x86_64")]
-    Avx512(Avx512<false>),
+    Avx2Vnni(Avx2<true>),
     #[cfg(target_arch = "x86_64")]
-    Avx2(Avx2),
+    Avx2(Avx2<false>),
     Portable(Scalar),
 }
 
@@ -223,7 +223,7 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Avx512::detect().map(Chosen::Avx512Vnni),
             #[cfg(target_arch = "x86_64")]
-            Avx512::detect().map(Chosen::Avx512),
+            Avx2::detect().map(Chosen::Avx2Vnni),
             #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(Chosen::Avx2),
             Some(Chosen::Portable(Scalar)),
@@ -243,7 +243,7 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Chosen::Avx512Vnni(_) => "avx512-vnni",
             #[cfg(target_arch = "x86_64")]
-            Chosen::Avx512(_) => "avx512",
+            Chosen::Avx2Vnni(_) => "avx2-vnni",
             #[cfg(target_arch = "x86_64")]
             Chosen::Avx2(_) => "avx2",
             Chosen::Portable(_) => "portable",
@@ -258,7 +258,7 @@ macro_rules! with_simd {
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Chosen::Avx512Vnni($simd) => $work,
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::Chosen::Avx512($simd) => $work,
+            $crate::simd::Chosen::Avx2Vnni($simd) => $work,
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Chosen::Avx2($simd) => $work,
             $crate::simd::Chosen::Portable($simd) => $work,

@@ -1,4 +1,4 @@
-//! AVX2 and AVX-512.
+//! AVX2, with or without VNNI, and AVX-512 with it.
 
 use std::arch::x86_64::*;
 use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Shl, Shr, Sub};
@@ -41,16 +41,19 @@ fn bit_count(bits: usize) -> i32 {
 const SPREAD: [i32; 4] = [0, 0x0404_0404, 0x0808_0808, 0x0c0c_0c0c];
 
 #[derive(Clone, Copy)]
-pub(crate) struct Avx2(());
+pub(crate) struct Avx2<const VNNI: bool>(());
 #[derive(Clone, Copy)]
-pub(crate) struct U256(__m256i);
+pub(crate) struct U256<const VNNI: bool>(__m256i);
 #[derive(Clone, Copy)]
 pub(crate) struct F256(__m256);
 
-impl Avx2 {
+impl<const VNNI: bool> Avx2<VNNI> {
     pub fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c"))
-            .then_some(Self(()))
+        let found = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c")
+            && (!VNNI || is_x86_feature_detected!("avxvnni"));
+        found.then_some(Self(()))
     }
 
     intrinsics! {
@@ -66,19 +69,25 @@ fn with_avx2<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
 
-impl Simd for Avx2 {
+#[inline(never)]
+#[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+fn with_avx2_vnni<R>(work: impl FnOnce() -> R) -> R {
+    work()
+}
+
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const LANES: usize = 8;
     const TILE: usize = 4;
-    const DOT: bool = false;
-    type U = U256;
+    const DOT: bool = VNNI;
+    type U = U256<VNNI>;
     type F = F256;
 
     intrinsics! {
-        fn run[R](self, work: impl FnOnce() -> R) -> R { with_avx2(work) }
-        fn words(self, value: u32) -> U256 { U256(_mm256_set1_epi32(value.cast_signed())) }
+        fn run[R](self, work: impl FnOnce() -> R) -> R { if VNNI { with_avx2_vnni(work) } else { with_avx2(work) } }
+        fn words(self, value: u32) -> Self::U { U256(_mm256_set1_epi32(value.cast_signed())) }
         fn floats(self, value: f32) -> F256 { F256(_mm256_set1_ps(value)) }
 
-        #[unsafe] fn quad(self, base: *const u8, stride: usize) -> [U256; 4] {
+        #[unsafe] fn quad(self, base: *const u8, stride: usize) -> [Self::U; 4] {
             let (a, b) = (self.two_rows(base, stride), self.two_rows(base.add(stride), stride));
             let (c, d) = (self.two_rows(base.add(2 * stride), stride), self.two_rows(base.add(3 * stride), stride));
             let (ab, cd) = (_mm256_unpacklo_epi32(a, b), _mm256_unpacklo_epi32(c, d));
@@ -91,7 +100,7 @@ impl Simd for Avx2 {
             ]
         }
 
-        #[unsafe] fn widen[const BYTES: usize](self, from: *const u8) -> U256 {
+        #[unsafe] fn widen[const BYTES: usize](self, from: *const u8) -> Self::U {
             U256(match BYTES {
                 1 => _mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast())),
                 2 => _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())),
@@ -103,27 +112,27 @@ impl Simd for Avx2 {
             match E::KIND {
                 Kind::F32 => F256(_mm256_loadu_ps(from.cast())),
                 Kind::F16 => F256(_mm256_cvtph_ps(_mm_loadu_si128(from.cast()))),
-                Kind::Bf16 => (U256(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))) << 16).as_floats(),
-                Kind::I8 => U256(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast()))).to_floats(),
+                Kind::Bf16 => (U256::<VNNI>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))) << 16).as_floats(),
+                Kind::I8 => U256::<VNNI>(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast()))).to_floats(),
             }
         }
     }
 }
 
 operators! {
-    [] U256: Add::add(a, b: Self) _mm256_add_epi32(a, b.0);
-    [] U256: Sub::sub(a, b: Self) _mm256_sub_epi32(a, b.0);
-    [] U256: BitOr::bitor(a, b: Self) _mm256_or_si256(a, b.0);
-    [] U256: BitXor::bitxor(a, b: Self) _mm256_xor_si256(a, b.0);
-    [] U256: BitAnd::bitand(a, b: u32) _mm256_and_si256(a, _mm256_set1_epi32(b.cast_signed()));
-    [] U256: Shl::shl(a, b: usize) _mm256_sllv_epi32(a, _mm256_set1_epi32(bit_count(b)));
-    [] U256: Shr::shr(a, b: usize) _mm256_srlv_epi32(a, _mm256_set1_epi32(bit_count(b)));
+    [const V: bool] U256<V>: Add::add(a, b: Self) _mm256_add_epi32(a, b.0);
+    [const V: bool] U256<V>: Sub::sub(a, b: Self) _mm256_sub_epi32(a, b.0);
+    [const V: bool] U256<V>: BitOr::bitor(a, b: Self) _mm256_or_si256(a, b.0);
+    [const V: bool] U256<V>: BitXor::bitxor(a, b: Self) _mm256_xor_si256(a, b.0);
+    [const V: bool] U256<V>: BitAnd::bitand(a, b: u32) _mm256_and_si256(a, _mm256_set1_epi32(b.cast_signed()));
+    [const V: bool] U256<V>: Shl::shl(a, b: usize) _mm256_sllv_epi32(a, _mm256_set1_epi32(bit_count(b)));
+    [const V: bool] U256<V>: Shr::shr(a, b: usize) _mm256_srlv_epi32(a, _mm256_set1_epi32(bit_count(b)));
     [] F256: Add::add(a, b: Self) _mm256_add_ps(a, b.0);
     [] F256: Sub::sub(a, b: Self) _mm256_sub_ps(a, b.0);
     [] F256: Mul::mul(a, b: Self) _mm256_mul_ps(a, b.0);
 }
 
-impl Words for U256 {
+impl<const VNNI: bool> Words for U256<VNNI> {
     type F = F256;
 
     intrinsics! {
@@ -156,7 +165,11 @@ impl Words for U256 {
         }
 
         fn dot(self, unsigned: Self, signed: Self) -> Self {
-            self + Self(_mm256_setzero_si256()).dot_halves(unsigned, signed).sum_halves(1)
+            if VNNI {
+                Self(_mm256_dpbusd_avx_epi32(self.0, unsigned.0, signed.0))
+            } else {
+                self + Self(_mm256_setzero_si256()).dot_halves(unsigned, signed).sum_halves(1)
+            }
         }
 
         fn dot_halves(self, unsigned: Self, signed: Self) -> Self {
@@ -189,18 +202,18 @@ impl Floats for F256 {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Avx512<const VNNI: bool>(());
+pub(crate) struct Avx512(());
 #[derive(Clone, Copy)]
-pub(crate) struct U512<const VNNI: bool>(__m512i);
+pub(crate) struct U512(__m512i);
 #[derive(Clone, Copy)]
 pub(crate) struct F512(__m512);
 
-impl<const VNNI: bool> Avx512<VNNI> {
+impl Avx512 {
     pub fn detect() -> Option<Self> {
         let found = is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
-            && (!VNNI || is_x86_feature_detected!("avx512vnni"));
+            && is_x86_feature_detected!("avx512vnni");
         found.then_some(Self(()))
     }
 
@@ -215,26 +228,20 @@ impl<const VNNI: bool> Avx512<VNNI> {
 }
 
 #[inline(never)]
-#[target_feature(enable = "avx512bw,avx512dq,avx512vl")]
+#[target_feature(enable = "avx512bw,avx512dq,avx512vl,avx512vnni")]
 fn with_avx512<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
 
-#[inline(never)]
-#[target_feature(enable = "avx512bw,avx512dq,avx512vl,avx512vnni")]
-fn with_avx512_vnni<R>(work: impl FnOnce() -> R) -> R {
-    work()
-}
-
-impl<const VNNI: bool> Simd for Avx512<VNNI> {
+impl Simd for Avx512 {
     const LANES: usize = 16;
     const TILE: usize = 8;
-    const DOT: bool = VNNI;
-    type U = U512<VNNI>;
+    const DOT: bool = true;
+    type U = U512;
     type F = F512;
 
     intrinsics! {
-        fn run[R](self, work: impl FnOnce() -> R) -> R { if VNNI { with_avx512_vnni(work) } else { with_avx512(work) } }
+        fn run[R](self, work: impl FnOnce() -> R) -> R { with_avx512(work) }
         fn words(self, value: u32) -> Self::U { U512(_mm512_set1_epi32(value.cast_signed())) }
         fn floats(self, value: f32) -> F512 { F512(_mm512_set1_ps(value)) }
 
@@ -263,27 +270,27 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             match E::KIND {
                 Kind::F32 => F512(_mm512_loadu_ps(from.cast())),
                 Kind::F16 => F512(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast()))),
-                Kind::Bf16 => (U512::<VNNI>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))) << 16).as_floats(),
-                Kind::I8 => U512::<VNNI>(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast()))).to_floats(),
+                Kind::Bf16 => (U512(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))) << 16).as_floats(),
+                Kind::I8 => U512(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast()))).to_floats(),
             }
         }
     }
 }
 
 operators! {
-    [const V: bool] U512<V>: Add::add(a, b: Self) _mm512_add_epi32(a, b.0);
-    [const V: bool] U512<V>: Sub::sub(a, b: Self) _mm512_sub_epi32(a, b.0);
-    [const V: bool] U512<V>: BitOr::bitor(a, b: Self) _mm512_or_si512(a, b.0);
-    [const V: bool] U512<V>: BitXor::bitxor(a, b: Self) _mm512_xor_si512(a, b.0);
-    [const V: bool] U512<V>: BitAnd::bitand(a, b: u32) _mm512_and_si512(a, _mm512_set1_epi32(b.cast_signed()));
-    [const V: bool] U512<V>: Shl::shl(a, b: usize) _mm512_sllv_epi32(a, _mm512_set1_epi32(bit_count(b)));
-    [const V: bool] U512<V>: Shr::shr(a, b: usize) _mm512_srlv_epi32(a, _mm512_set1_epi32(bit_count(b)));
+    [] U512: Add::add(a, b: Self) _mm512_add_epi32(a, b.0);
+    [] U512: Sub::sub(a, b: Self) _mm512_sub_epi32(a, b.0);
+    [] U512: BitOr::bitor(a, b: Self) _mm512_or_si512(a, b.0);
+    [] U512: BitXor::bitxor(a, b: Self) _mm512_xor_si512(a, b.0);
+    [] U512: BitAnd::bitand(a, b: u32) _mm512_and_si512(a, _mm512_set1_epi32(b.cast_signed()));
+    [] U512: Shl::shl(a, b: usize) _mm512_sllv_epi32(a, _mm512_set1_epi32(bit_count(b)));
+    [] U512: Shr::shr(a, b: usize) _mm512_srlv_epi32(a, _mm512_set1_epi32(bit_count(b)));
     [] F512: Add::add(a, b: Self) _mm512_add_ps(a, b.0);
     [] F512: Sub::sub(a, b: Self) _mm512_sub_ps(a, b.0);
     [] F512: Mul::mul(a, b: Self) _mm512_mul_ps(a, b.0);
 }
 
-impl<const VNNI: bool> Words for U512<VNNI> {
+impl Words for U512 {
     type F = F512;
 
     intrinsics! {
@@ -323,13 +330,7 @@ impl<const VNNI: bool> Words for U512<VNNI> {
             Self(_mm512_mask_blend_epi8(has_bit, clear.0, set.0))
         }
 
-        fn dot(self, unsigned: Self, signed: Self) -> Self {
-            if VNNI {
-                Self(_mm512_dpbusd_epi32(self.0, unsigned.0, signed.0))
-            } else {
-                self + Self(_mm512_setzero_si512()).dot_halves(unsigned, signed).sum_halves(1)
-            }
-        }
+        fn dot(self, unsigned: Self, signed: Self) -> Self { Self(_mm512_dpbusd_epi32(self.0, unsigned.0, signed.0)) }
 
         fn dot_halves(self, unsigned: Self, signed: Self) -> Self {
             Self(_mm512_add_epi16(self.0, _mm512_maddubs_epi16(unsigned.0, signed.0)))

@@ -2,7 +2,7 @@
 
 use super::engine::{Device, ExpertCache, KvFormat, Speculation};
 
-pub const ISAS: [&str; 5] = ["auto", "avx512-vnni", "avx512", "avx2", "portable"];
+pub const ISAS: [&str; 5] = ["auto", "avx512-vnni", "avx2-vnni", "avx2", "portable"];
 
 #[derive(Debug, Clone)]
 pub struct Kv {
