@@ -96,6 +96,9 @@ pub trait Device {
     fn read(&self, x: Option<&Self::Buffer>, values: &mut Vec<f32>) -> Result<(), DeviceError>;
 
     fn linear(&self, weights: &Self::Matrix, x: &Self::Buffer) -> Self::Buffer;
+    fn linears<const N: usize>(&self, weights: [&Self::Matrix; N], x: &Self::Buffer) -> [Self::Buffer; N] {
+        weights.map(|weights| self.linear(weights, x))
+    }
     /// RMS norm of each `size` values. The weights repeat along the row.
     fn norm(&self, x: &Self::Buffer, weights: &Self::Vector, size: usize, epsilon: f32) -> Self::Buffer;
     /// `x += factor * y`

@@ -119,6 +119,7 @@ impl Attention<'_> {
     }
 
     /// A bit for each token of the page that the row may see.
+    #[inline(always)]
     fn visible(&self, run: &Run, row: usize, page: usize) -> u32 {
         let earlier = (run.last_seen(row) + 1).saturating_sub(page * PAGE_TOKENS).min(PAGE_TOKENS);
         let causal = ((1u64 << earlier) - 1) as u32;
@@ -137,7 +138,14 @@ impl Attention<'_> {
     fn span_as<S: Simd, E: KvElement>(&self, simd: S, unit: &Unit, span: usize, partial: &mut [f32]) {
         let (dim, table) = (self.layout.head_dim, self.batch.table(unit.run));
         let offset = self.layout.head_offset(self.layer, unit.head);
-        let mut queries = Rows::new(S::TILE, dim);
+        let page =
+            |page: usize| Head::<E>::new(&self.blocks.get(table[page])[offset..][..self.layout.head_bytes()], dim);
+        let pages_of = |span: usize| span * SPAN_PAGES..table.len().min((span + 1) * SPAN_PAGES);
+        let (mut heads, mut next_keys) = ([None; SPAN_PAGES], [std::ptr::null(); SPAN_PAGES]);
+        heads.iter_mut().zip(pages_of(span)).for_each(|(head, number)| *head = Some(page(number)));
+        let next = pages_of(span + 1).filter(|&number| self.visible(unit.run, unit.rows.start, number) != 0);
+        next_keys.iter_mut().zip(next).for_each(|(keys, number)| *keys = page(number).keys.as_ptr());
+        let (mut queries, mut weights) = (Rows::new(S::TILE, dim), Rows::new(S::TILE, SPAN_TOKENS));
         tiles!(unit.rows.len() * self.group, S::TILE, |first, R| {
             let places: [_; R] = std::array::from_fn(|query| self.place(unit, first + query));
             let queries: &mut [Factors<R>] = bytemuck::cast_slice_mut(&mut queries.values_mut()[..R * dim]);
@@ -145,20 +153,31 @@ impl Attention<'_> {
                 let parts = self.queries.row(row)[column..][..dim].as_chunks().0;
                 queries.iter_mut().zip(parts).for_each(|(queries, part)| queries[query] = *part);
             }
-            let mut pages = [None; SPAN_PAGES];
-            let seen = (span * SPAN_PAGES..table.len().min((span + 1) * SPAN_PAGES))
-                .map(|page| (page, places.map(|(row, _)| self.visible(unit.run, row, page))))
-                .filter(|(_, visible)| *visible != [0; R]);
-            for (slot, (page, visible)) in pages.iter_mut().zip(seen) {
-                *slot = Some((
-                    Head::<E>::new(&self.blocks.get(table[page])[offset..][..self.layout.head_bytes()], dim),
-                    visible,
-                ));
+            let (mut pages, mut count) = ([None; SPAN_PAGES], 0);
+            for (number, &head) in pages_of(span).zip(heads.iter().flatten()) {
+                let mut visible = [u32::MAX; R];
+                if self.selection.is_some() || self.visible(unit.run, places[0].0, number) != u32::MAX {
+                    visible = places.map(|(row, _)| self.visible(unit.run, row, number));
+                }
+                if visible != [0; R] {
+                    (pages[count], count) = (Some((head, visible)), count + 1);
+                }
             }
+            let weights = bytemuck::cast_slice_mut(&mut weights.values_mut()[..R * SPAN_TOKENS]);
             let partial = &mut partial[first * (dim + 2)..][..R * (dim + 2)];
             simd.run(
                 #[inline(always)]
-                || attend_span(simd, queries, &pages, self.scale * LOG2_E, first == 0, partial),
+                || {
+                    attend_span(
+                        simd,
+                        queries,
+                        &pages,
+                        self.scale * LOG2_E,
+                        (first == 0).then_some(&next_keys),
+                        weights,
+                        partial,
+                    )
+                },
             );
         });
     }
@@ -168,24 +187,26 @@ impl Attention<'_> {
 type Factors<const R: usize> = [[f32; PAGE_TOKENS]; R];
 type SpanPages<'a, E, const R: usize> = [Option<(Head<'a, E>, [u32; R])>; SPAN_PAGES];
 
-/// `scale` gives scores as powers of two. `cold` says that the pages are probably not in the cache yet.
+/// `scale` gives scores as powers of two. The first queries to read a span get `next_keys`, and prefetch: this span's
+/// values while they read its keys, and the next span's keys while they read the values.
 #[inline(always)]
 fn attend_span<S: Simd, E: KvElement, const R: usize>(
     simd: S,
     queries: &[Factors<R>],
     pages: &SpanPages<E, R>,
     scale: f32,
-    cold: bool,
+    next_keys: Option<&[*const E; SPAN_PAGES]>,
+    weights: &mut [Factors<R>],
     partial: &mut [f32],
 ) {
     let (dim, zero) = (PAGE_TOKENS * queries.len(), [[simd.floats(0.0); 2]; R]);
-    let mut weights = [[[0.0; PAGE_TOKENS]; R]; SPAN_PAGES];
-    for (page, ((head, _), scores)) in pages.iter().flatten().zip(&mut weights).enumerate() {
+    for (page, ((head, _), scores)) in pages.iter().flatten().zip(&mut *weights).enumerate() {
         let next = pages.get(page + 1).and_then(Option::as_ref).map_or(head.values, |(next, _)| next.keys);
         for token in (0..PAGE_TOKENS).step_by(2 * S::LANES) {
             let mut sums = zero;
             for (start, queries) in (0..).step_by(PAGE_TOKENS * PAGE_TOKENS).zip(queries) {
-                let ahead = (cold && token == 0).then(|| [head.values[start..].as_ptr(), next[start..].as_ptr()]);
+                let done = start + token * PAGE_TOKENS;
+                let ahead = next_keys.map(|_| [head.values[done..].as_ptr(), next[done..].as_ptr()]);
                 sums = accumulate(simd, sums, queries, &head.keys[start + token..], PAGE_TOKENS, ahead);
             }
             for (scores, sums) in scores.iter_mut().zip(sums) {
@@ -195,12 +216,14 @@ fn attend_span<S: Simd, E: KvElement, const R: usize>(
         }
     }
     for query in 0..R {
-        partial[query * (dim + 2) + dim..][..2].copy_from_slice(&softmax(simd, pages, &mut weights, query, scale));
+        partial[query * (dim + 2) + dim..][..2].copy_from_slice(&softmax(simd, pages, weights, query, scale));
     }
     for column in (0..dim).step_by(2 * S::LANES) {
         let mut sums = zero;
-        for ((head, _), weights) in pages.iter().flatten().zip(&weights) {
-            sums = accumulate(simd, sums, weights, &head.values[column..], dim, None);
+        for (page, ((head, _), weights)) in pages.iter().flatten().zip(&*weights).enumerate() {
+            let ahead = next_keys.map(|keys| keys[page]).filter(|keys| !keys.is_null());
+            let ahead = ahead.map(|keys| [keys.wrapping_add(column * PAGE_TOKENS)]);
+            sums = accumulate(simd, sums, weights, &head.values[column..], dim, ahead);
         }
         for (query, sums) in sums.into_iter().enumerate() {
             sums[0].store(&mut partial[query * (dim + 2) + column..]);
@@ -214,7 +237,7 @@ fn attend_span<S: Simd, E: KvElement, const R: usize>(
 fn softmax<S: Simd, E: KvElement, const R: usize>(
     simd: S,
     pages: &SpanPages<E, R>,
-    scores: &mut [Factors<R>; SPAN_PAGES],
+    scores: &mut [Factors<R>],
     query: usize,
     scale: f32,
 ) -> [f32; 2] {
@@ -248,22 +271,23 @@ fn softmax<S: Simd, E: KvElement, const R: usize>(
     [highest * LN_2, sums.sum()]
 }
 
-/// `sums[r] += Σ factors[r][i] * rows[i * stride..]`, two vectors wide. Prefetches as far into each of `ahead`.
+/// `sums[r] += Σ factors[r][i] * rows[i * stride..]`, two vectors wide. Prefetches as much from each of `ahead`.
 #[inline(always)]
-fn accumulate<S: Simd, E: KvElement, const R: usize>(
+fn accumulate<S: Simd, E: KvElement, const R: usize, const N: usize>(
     simd: S,
     mut sums: [[S::F; 2]; R],
     factors: &Factors<R>,
     rows: &[E],
     stride: usize,
-    ahead: Option<[*const E; 2]>,
+    ahead: Option<[*const E; N]>,
 ) -> [[S::F; 2]; R] {
     assert!((PAGE_TOKENS - 1) * stride + 2 * S::LANES <= rows.len());
     #[allow(clippy::needless_range_loop)] // It indexes every row of `factors`.
     for i in 0..PAGE_TOKENS {
-        if let Some([first, second]) = ahead {
-            prefetch::<TO_L1>(first.wrapping_add(i * stride).cast(), PAGE_TOKENS * size_of::<E>());
-            prefetch::<TO_L1>(second.wrapping_add(i * stride).cast(), PAGE_TOKENS * size_of::<E>());
+        if let Some(ahead) = ahead {
+            for start in ahead {
+                prefetch::<TO_L1>(start.wrapping_add(i * 2 * S::LANES).cast(), 2 * S::LANES * size_of::<E>());
+            }
         }
         // SAFETY: the last row was checked above.
         let row =

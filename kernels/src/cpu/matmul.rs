@@ -97,23 +97,71 @@ const LEAST_TASK_PRODUCTS: usize = 32 << 10;
 
 /// `y` has a row for each token of each product, in order. All matrices have one shape.
 pub(super) fn multiply(cpu: &Cpu, x: Input, products: &[Product], y: &mut [f32]) {
-    let (rows, cols) = (products[0].matrix.rows(), x.floats.width);
-    assert!(products.iter().all(|product| (product.matrix.rows(), product.matrix.cols()) == (rows, cols)));
-    let (mut blocks, mut outputs) = (Vec::with_capacity(products.len()), 0);
-    for product in products {
-        for tokens in product.tokens.chunks(x.most_tokens()) {
-            blocks.push((product.matrix, tokens, outputs));
-            outputs += tokens.len();
-        }
-    }
-    assert_eq!(y.len(), outputs * rows);
-    let wanted = (TASKS_PER_THREAD * cpu.pool.threads()).min((outputs * rows * cols).div_ceil(LEAST_TASK_PRODUCTS));
-    let unit = if x.groups.is_empty() { matmul_float::ROWS } else { MAX_LANES * outputs.div_ceil(blocks.len()).min(2) };
-    let step = rows.div_ceil(wanted.div_ceil(blocks.len())).next_multiple_of(unit);
-    let (pieces, isa, out, Input { floats, groups }) = (rows.div_ceil(step), cpu.isa, &Disjoint::new(y), x);
-    cpu.pool.run(blocks.len() * pieces, &|task| {
-        let ((matrix, tokens, first_output), first) = (blocks[task / pieces], task % pieces * step);
-        let rows = first..rows.min(first + step);
-        matrix.format().visit(Task { matrix, rows, tokens, floats, groups, isa, out, first_output });
+    let job = Job::new(cpu.isa, x, products, y, TASKS_PER_THREAD * cpu.pool.threads());
+    cpu.pool.run(job.tasks(), &|task| job.run(task));
+}
+
+/// Each matrix times every row of `x`, with no barrier between them.
+pub(super) fn multiply_each<const N: usize>(cpu: &Cpu, matrices: [&Matrix; N], x: &Rows) -> [Rows; N] {
+    let (input, tokens) = (Input::new(cpu, x, &matrices), &Vec::from_iter(0..x.rows() as u32));
+    let (all_rows, mut matrix) = (matrices.iter().map(|matrix| matrix.rows()).sum(), matrices.into_iter());
+    let mut outputs = matrices.map(|matrix| Rows::new(x.rows(), matrix.rows()));
+    let jobs = outputs.each_mut().map(|y| {
+        let matrix = matrix.next().expect("there is one for each output");
+        let tasks = (TASKS_PER_THREAD * cpu.pool.threads() * matrix.rows()).div_ceil(all_rows);
+        Job::new(cpu.isa, input, &[Product { matrix, tokens }], y.values_mut(), tasks)
     });
+    cpu.pool.run(jobs.iter().map(Job::tasks).sum(), &|mut task| {
+        for job in &jobs {
+            match task.checked_sub(job.tasks()) {
+                Some(later) => task = later,
+                None => return job.run(task),
+            }
+        }
+    });
+    drop(jobs);
+    outputs
+}
+
+/// Products of one shape, cut into tasks.
+struct Job<'a> {
+    isa: Isa,
+    x: Input<'a>,
+    /// A matrix, some of its tokens, and their first row of `out`.
+    blocks: Vec<(&'a Matrix, &'a [u32], usize)>,
+    /// The rows of one task, and the tasks of one block.
+    step: usize,
+    pieces: usize,
+    out: Disjoint<'a, f32>,
+}
+
+impl<'a> Job<'a> {
+    fn new(isa: Isa, x: Input<'a>, products: &[Product<'a>], y: &'a mut [f32], wanted_tasks: usize) -> Self {
+        let (rows, cols) = (products[0].matrix.rows(), x.floats.width);
+        assert!(products.iter().all(|product| (product.matrix.rows(), product.matrix.cols()) == (rows, cols)));
+        let (mut blocks, mut outputs) = (Vec::with_capacity(products.len()), 0);
+        for product in products {
+            for tokens in product.tokens.chunks(x.most_tokens()) {
+                blocks.push((product.matrix, tokens, outputs));
+                outputs += tokens.len();
+            }
+        }
+        assert_eq!(y.len(), outputs * rows);
+        let tasks = wanted_tasks.min((outputs * rows * cols).div_ceil(LEAST_TASK_PRODUCTS));
+        let panels = outputs.div_ceil(blocks.len()).min(2);
+        let unit = if x.groups.is_empty() { matmul_float::ROWS } else { MAX_LANES * panels };
+        let step = rows.div_ceil(tasks.div_ceil(blocks.len())).next_multiple_of(unit);
+        Self { isa, x, blocks, step, pieces: rows.div_ceil(step), out: Disjoint::new(y) }
+    }
+
+    fn tasks(&self) -> usize {
+        self.blocks.len() * self.pieces
+    }
+
+    fn run(&self, task: usize) {
+        let ((matrix, tokens, first_output), first) = (self.blocks[task / self.pieces], task % self.pieces * self.step);
+        let (rows, Input { floats, groups }) = (first..matrix.rows().min(first + self.step), self.x);
+        let task = Task { matrix, rows, tokens, floats, groups, isa: self.isa, out: &self.out, first_output };
+        matrix.format().visit(task);
+    }
 }

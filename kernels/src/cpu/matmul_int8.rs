@@ -17,6 +17,7 @@ use crate::simd::{Floats, Simd, TO_L2, Words, prefetch};
 const SLICE_GROUPS: usize = 16;
 
 pub(super) fn multiply<S: Simd, B: Block>(simd: S, task: &mut Task) {
+    const { assert!(B::ZERO == 0 || B::ZERO.is_power_of_two()) };
     if task.tokens.len() == 1 {
         return multiply_one::<S, B>(simd, task);
     }
@@ -36,7 +37,7 @@ fn multiply_many<S: Simd, B: Block, const P: usize>(simd: S, task: &mut Task) {
                 let (rows, source) = both.next().expect("there are at most two");
                 unpack::<S, B>(simd, whole_panel::<S>(*source, rows.len(), &mut padded), part.clone(), room)
             });
-            multiply_slices::<S, B::Codes, P>(simd, task, slices, start, first.0.start..last.0.end);
+            multiply_slices::<S, B::Codes, P>(simd, task, slices, B::ZERO, start, first.0.start..last.0.end);
         }
     }
 }
@@ -55,12 +56,12 @@ fn whole_panel<'a, S: Simd>(source: Source<'a>, rows: usize, padded: &'a mut Vec
     }
 }
 
-/// A [`Group`] as `scale * code + offset`.
+/// A [`Group`] as `scale * (code - zero) - min`. Only a format without a zero code has mins.
 #[derive(Clone, Copy)]
 struct Weights<S: Simd> {
     codes: [S::U; 8],
     scales: [S::F; 2],
-    offsets: [S::F; 2],
+    mins: [S::F; 2],
 }
 
 /// Adds the products of `P` panels' groups with `T` tokens to their sums.
@@ -68,31 +69,41 @@ struct Weights<S: Simd> {
 fn accumulate<S: Simd, C: CodeKind, const P: usize, const T: usize>(
     simd: S,
     weights: [&Weights<S>; P],
+    zero: u8,
     x: [&Int8Group; T],
     sums: &mut [[S::F; P]; T],
 ) {
     for part in 0..C::SCALES {
-        let dots = dots::<S, C, P, T>(simd, weights, x, part * 8 / C::SCALES);
+        let (total, mut dots) = (if C::SCALES == 1 { 2 } else { part }, [[simd.words(0); P]; T]);
+        if !C::MINS {
+            // A shift leaves the multipliers to the products.
+            for t in 0..T {
+                dots[t] = [simd.words(x[t].code_sums[total].cast_unsigned()) << zero.trailing_zeros() as usize; P];
+            }
+        }
+        add_dots::<S, C, P, T>(simd, weights, x, part * 8 / C::SCALES, &mut dots);
         for t in 0..T {
-            let total = simd.floats(if C::SCALES == 1 { x[t].sum } else { x[t].half_sums[part] });
             for p in 0..P {
-                let offset = weights[p].offsets[part].mul_add(total, sums[t][p]);
-                sums[t][p] = dots[t][p].to_floats().mul_add(weights[p].scales[part] * simd.floats(x[t].scale), offset);
+                let (sum, scale) = (&mut sums[t][p], weights[p].scales[part] * simd.floats(x[t].scale));
+                if C::MINS {
+                    *sum = weights[p].mins[part].mul_add(simd.floats(x[t].value_sums[total]), *sum);
+                }
+                *sum = dots[t][p].to_floats().mul_add(scale, *sum);
             }
         }
     }
 }
 
-/// The exact products of the words from `first` on that share a scale.
+/// Adds the exact products of the words from `first` on that share a scale.
 #[inline(always)]
-fn dots<S: Simd, C: CodeKind, const P: usize, const T: usize>(
+fn add_dots<S: Simd, C: CodeKind, const P: usize, const T: usize>(
     simd: S,
     weights: [&Weights<S>; P],
     x: [&Int8Group; T],
     first: usize,
-) -> [[S::U; P]; T] {
+    dots: &mut [[S::U; P]; T],
+) {
     let (zero, words) = (simd.words(0), 8 / C::SCALES);
-    let mut dots = [[zero; P]; T];
     if S::DOT {
         for j in 0..words {
             for t in 0..T {
@@ -101,7 +112,7 @@ fn dots<S: Simd, C: CodeKind, const P: usize, const T: usize>(
                 }
             }
         }
-        return dots;
+        return;
     }
     // Without VNNI, products gather in 16 bits for as long as they cannot overflow. Whole bytes overflow at once, so
     // they go as two nibbles.
@@ -125,7 +136,6 @@ fn dots<S: Simd, C: CodeKind, const P: usize, const T: usize>(
             }
         }
     }
-    dots
 }
 
 trait Consumer<S: Simd> {
@@ -135,30 +145,24 @@ trait Consumer<S: Simd> {
 /// Gives `consumer` some groups of a panel, and returns it.
 #[inline(always)]
 fn feed<S: Simd, B: Block, C: Consumer<S>>(simd: S, source: Source, groups: Range<usize>, consumer: C) -> C {
-    struct Feed<S, C> {
-        simd: S,
-        zero: u8,
+    struct Feed<C> {
         /// Stored rows are read across, so the next panel is prefetched from its start, a step for each group.
         ahead: *const u8,
         step: usize,
         consumer: C,
     }
 
-    impl<S: Simd, C: Consumer<S>> Sink<S> for Feed<S, C> {
+    impl<S: Simd, C: Consumer<S>> Sink<S> for Feed<C> {
         #[inline(always)]
         fn take(&mut self, Group { codes, scales, mins }: Group<S>) {
             prefetch::<TO_L2>(self.ahead, self.step);
             self.ahead = self.ahead.wrapping_add(self.step);
-            let (mut offsets, factor) = mins.map_or((scales, f32::from(self.zero)), |mins| (mins, 1.0));
-            for offset in &mut offsets {
-                *offset = *offset * self.simd.floats(-factor);
-            }
-            self.consumer.take(Weights { codes, scales, offsets });
+            self.consumer.take(Weights { codes, scales, mins: mins.unwrap_or(scales) });
         }
     }
 
     // Each arm is compiled for its own layout.
-    let mut sink = Feed { simd, zero: B::ZERO, ahead: std::ptr::null(), step: 0, consumer };
+    let mut sink = Feed { ahead: std::ptr::null(), step: 0, consumer };
     match source {
         Source::Packed { band, row_bytes, panel } if S::LANES > 1 => {
             Panel::<S, B>::unpack(simd, Source::Packed { band, row_bytes, panel }, groups, &mut sink);
@@ -174,13 +178,13 @@ fn feed<S: Simd, B: Block, C: Consumer<S>>(simd: S, source: Source, groups: Rang
 }
 
 fn multiply_one<S: Simd, B: Block>(simd: S, task: &mut Task) {
-    struct Multiply<'a, S: Simd, C>(S, std::slice::Iter<'a, Int8Group>, [[S::F; 1]; 1], std::marker::PhantomData<C>);
+    struct Multiply<'a, S: Simd, B>(S, std::slice::Iter<'a, Int8Group>, [[S::F; 1]; 1], std::marker::PhantomData<B>);
 
-    impl<S: Simd, C: CodeKind> Consumer<S> for Multiply<'_, S, C> {
+    impl<S: Simd, B: Block> Consumer<S> for Multiply<'_, S, B> {
         #[inline(always)]
         fn take(&mut self, weights: Weights<S>) {
             let x = self.1.next().expect("a row has as many groups as its input");
-            accumulate::<S, C, 1, 1>(self.0, [&weights], [x], &mut self.2);
+            accumulate::<S, B::Codes, 1, 1>(self.0, [&weights], B::ZERO, [x], &mut self.2);
         }
     }
 
@@ -190,7 +194,7 @@ fn multiply_one<S: Simd, B: Block>(simd: S, task: &mut Task) {
             let (matrix, groups, mut padded) = (task.matrix, task.matrix.cols() / GROUP, Vec::new());
             let x = &task.groups[task.tokens[0] as usize * groups..][..groups];
             for (rows, source) in matrix.panels(task.rows.clone(), S::LANES) {
-                let consumer = Multiply(simd, x.iter(), [[simd.floats(0.0)]], std::marker::PhantomData::<B::Codes>);
+                let consumer = Multiply(simd, x.iter(), [[simd.floats(0.0)]], std::marker::PhantomData::<B>);
                 let [sums] =
                     feed::<S, B, _>(simd, whole_panel::<S>(source, rows.len(), &mut padded), 0..groups, consumer).2;
                 simd.store_some(sums, task.out(rows).of(0));
@@ -225,6 +229,7 @@ fn multiply_slices<S: Simd, C: CodeKind, const P: usize>(
     simd: S,
     task: &mut Task,
     slices: [&[Weights<S>]; P],
+    zero: u8,
     start: usize,
     rows: Range<usize>,
 ) {
@@ -250,7 +255,7 @@ fn multiply_slices<S: Simd, C: CodeKind, const P: usize>(
                     for t in 0..T {
                         x[t] = &inputs[t][group];
                     }
-                    accumulate::<S, C, P, T>(simd, weights, x, &mut sums);
+                    accumulate::<S, C, P, T>(simd, weights, zero, x, &mut sums);
                 }
                 for (t, sums) in sums.into_iter().enumerate() {
                     simd.store_some(sums, out.of(first + t));

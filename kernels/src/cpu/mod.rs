@@ -20,7 +20,6 @@ use std::rc::Rc;
 use blocks::Blocks;
 pub use experts::Choice;
 use math::{dot, gelu_erf, gelu_tanh, sigmoid, silu, sum};
-use matmul::{Input, Product};
 pub use pool::Pool;
 pub use rows::Rows;
 
@@ -140,9 +139,12 @@ impl Device for Cpu {
     }
 
     fn linear(&self, matrix: &Matrix, x: &Rows) -> Rows {
-        let (mut y, tokens) = (Rows::new(x.rows(), matrix.rows()), &Vec::from_iter(0..x.rows() as u32));
-        matmul::multiply(self, Input::new(self, x, &[matrix]), &[Product { matrix, tokens }], y.values_mut());
+        let [y] = self.linears([matrix], x);
         y
+    }
+
+    fn linears<const N: usize>(&self, matrices: [&Matrix; N], x: &Rows) -> [Rows; N] {
+        matmul::multiply_each(self, matrices, x)
     }
 
     fn norm(&self, x: &Rows, weights: &Vec<f32>, size: usize, epsilon: f32) -> Rows {

@@ -114,14 +114,16 @@ impl<'a> View<'a> {
     }
 }
 
-/// 32 activations as `scale * code`, with the sums that a weight's offset is multiplied by.
+/// 32 activations as `scale * code`, with the sums that a weight's min and zero code are multiplied by.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Int8Group {
     pub codes: [u32; 8],
     pub scale: f32,
-    pub sum: f32,
-    pub half_sums: [f32; 2],
+    /// Negated sums of the first 16, of the last 16, and of all.
+    pub value_sums: [f32; 3],
+    pub code_sums: [i32; 3],
+    _padding: u32,
 }
 
 impl Int8Group {
@@ -135,15 +137,20 @@ impl Int8Group {
         let scale = f32::from_bits(largest) / 127.0;
         let inverse = if scale > f32::MIN_POSITIVE { scale.recip() } else { 0.0 };
         let (rounder, codes) = (simd.floats(ROUNDER), bytemuck::cast_slice_mut::<_, i8>(&mut self.codes));
-        for (half, half_sum) in self.half_sums.iter_mut().enumerate() {
+        let mut totals = [0.0; 3];
+        for half in 0..2 {
             let mut sums = simd.floats(0.0);
             for start in (16 * half..16 * half + 16).step_by(S::LANES) {
                 let rounded = simd.load_some::<1>(&values[start..])[0] * simd.floats(inverse) + rounder - rounder;
                 rounded.store_bytes(&mut codes[start..]);
-                sums = sums + rounded;
+                sums = sums - rounded;
             }
-            *half_sum = scale * sums.sum();
+            totals[half] = sums.sum();
         }
-        (self.scale, self.sum) = (scale, self.half_sums[0] + self.half_sums[1]);
+        totals[2] = totals[0] + totals[1];
+        self.scale = scale;
+        for (part, total) in totals.into_iter().enumerate() {
+            (self.value_sums[part], self.code_sums[part]) = (scale * total, total as i32);
+        }
     }
 }

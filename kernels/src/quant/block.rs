@@ -44,13 +44,15 @@ pub(crate) trait CodeKind {
     const BITS: usize;
     /// 2 if the halves of a group have different scales, else 1.
     const SCALES: usize;
+    const MINS: bool;
 }
 
-pub(crate) struct Codes<const BITS: usize, const SCALES: usize>;
+pub(crate) struct Codes<const BITS: usize, const SCALES: usize, const MINS: bool>;
 
-impl<const BITS: usize, const SCALES: usize> CodeKind for Codes<BITS, SCALES> {
+impl<const BITS: usize, const SCALES: usize, const MINS: bool> CodeKind for Codes<BITS, SCALES, MINS> {
     const BITS: usize = BITS;
     const SCALES: usize = SCALES;
+    const MINS: bool = MINS;
 }
 
 pub(crate) trait Block: Sized {
@@ -58,7 +60,7 @@ pub(crate) trait Block: Sized {
     const BYTES: usize;
     /// Where the f16 scale is: first or last.
     const SCALE_AT: usize = 0;
-    /// The code that stands for 0. A format with mins has none, and says 0.
+    /// The code that stands for 0, a power of two. A format with mins has none, and says 0.
     const ZERO: u8;
     type Codes: CodeKind;
 
@@ -94,8 +96,8 @@ pub(crate) use unrolled;
 
 /// Implements [`Block`]: `Name: weights in bytes, zero code, codes => |block, sink| body`.
 macro_rules! block {
-    ($(#[$doc:meta])* $name:ident: $weights:literal in $bytes:literal, $(scale at $at:literal,)? zero $zero:literal, $codes:ty =>
-        |$block:ident, $sink:ident| $body:block) => {
+    ($(#[$doc:meta])* $name:ident: $weights:literal in $bytes:literal, $(scale at $at:literal,)? zero $zero:literal,
+        $codes:ident<$bits:literal, $scales:literal> => |$block:ident, $sink:ident| $body:block) => {
         $(#[$doc])*
         pub(crate) struct $name;
 
@@ -104,7 +106,7 @@ macro_rules! block {
             const BYTES: usize = $bytes;
             $(const SCALE_AT: usize = $at;)?
             const ZERO: u8 = $zero;
-            type Codes = $codes;
+            type Codes = $codes<$bits, $scales, { $zero == 0 }>;
 
             #[inline(always)]
             fn unpack<S: Simd>($block: Panel<S, Self>, $sink: &mut impl Sink<S>) $body

@@ -90,7 +90,7 @@ block! {
 
 block! {
     /// f16 scale, 32 low index bytes, and for each 32 a half of four high triples of bits, a scale and a sign.
-    Iq1S: 256 in 50, zero 9, Codes<5, 1> => |block, sink| {
+    Iq1S: 256 in 50, zero 16, Codes<5, 1> => |block, sink| {
         let (scale, low, tails) = (block.scale() * block.simd.floats(0.125), block.octet(2), block.quad(34));
         for group in 0..8 {
             let tail = tails[group / 2] >> (group % 2 * 16);
@@ -103,7 +103,7 @@ block! {
 block! {
     /// 32 low index bytes, 32 nibbles of a high triple and a sign, and four halves that each hold four 3-bit scales
     /// and a nibble of the f16 scale.
-    Iq1M: 256 in 56, zero 9, Codes<5, 2> => |block, sink| {
+    Iq1M: 256 in 56, zero 16, Codes<5, 2> => |block, sink| {
         let (low, high, [_, _, a, b]) = (block.octet(0), block.quad(32), block.quad(40));
         let scale = ((a >> 12) & 0xf) | ((a >> 24) & 0xf0) | ((b >> 4) & 0xf00) | ((b >> 16) & 0xf000);
         let scale = scale.half() * block.simd.floats(0.125);
@@ -194,5 +194,5 @@ fn with_parity<U: Words>(signs: U) -> U {
 #[inline(always)]
 fn iq1_codes<S: Simd>(simd: S, points: [S::U; 4], downs: [S::U; 4]) -> [S::U; 8] {
     let digits = eight_digits(points);
-    eight!(|j| (digits[j] << 3) + simd.words(2 * ONES) - ((downs[j / 2] & 1) << 1).spread(0))
+    eight!(|j| (digits[j] << 3) + simd.words(9 * ONES) - ((downs[j / 2] & 1) << 1).spread(0))
 }

@@ -8,12 +8,12 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use super::Visitor;
-use super::block::{Block, GROUP, NIBBLES, Sink, eight};
+use super::block::{Block, GROUP, Group, NIBBLES, Sink, eight};
 use crate::simd::{Element, Simd, TO_L1, Words, prefetch};
 
 const STREAMS: usize = 4;
 /// How far ahead each stream is asked for.
-const AHEAD_BYTES: usize = 1024;
+const AHEAD_BYTES: usize = 1536;
 
 /// Rows in the layout of [`Panel`], or as stored.
 #[derive(Clone, Copy)]
@@ -160,10 +160,13 @@ impl<S: Simd, B: Block> Panel<S, B> {
         };
         assert!(blocks.end <= row_bytes / B::BYTES);
         for _ in blocks {
-            B::unpack(
-                Self { simd, packed: matches!(source, Source::Packed { .. }), starts, row_bytes, block: PhantomData },
-                sink,
-            );
+            let block =
+                Self { simd, packed: matches!(source, Source::Packed { .. }), starts, row_bytes, block: PhantomData };
+            if block.packed {
+                B::unpack(block, &mut Paced { sink, ahead: starts, block: PhantomData::<B> })
+            } else {
+                B::unpack(block, sink)
+            }
             for stream in 0..=STREAMS {
                 starts[stream] = starts[stream].wrapping_add(steps[stream]);
             }
@@ -175,7 +178,6 @@ impl<S: Simd, B: Block> Panel<S, B> {
         let word = (offset - parts::<B>().0) / 4;
         assert!(offset % 4 == parts::<B>().0);
         let from = self.starts[word % STREAMS].wrapping_add(word / STREAMS * 4 * S::LANES);
-        prefetch::<TO_L1>(from.wrapping_add(AHEAD_BYTES), 1);
         // SAFETY: the word is one of the block's, and `unpack` made sure that the band has the block.
         unsafe { self.simd.widen::<4>(from) }
     }
@@ -224,5 +226,24 @@ impl<S: Simd, B: Block> Panel<S, B> {
     #[inline(always)]
     pub fn scale(&self) -> S::F {
         self.scale_bits().half()
+    }
+}
+
+/// Prefetches each stream in order, a step for each group. A format's own reads come in bursts, and out of order.
+struct Paced<'a, K, B> {
+    sink: &'a mut K,
+    ahead: [*const u8; STREAMS + 1],
+    block: PhantomData<B>,
+}
+
+impl<S: Simd, K: Sink<S>, B: Block> Sink<S> for Paced<'_, K, B> {
+    #[inline(always)]
+    fn take(&mut self, group: Group<S>) {
+        for stream in 0..STREAMS {
+            let step = S::LANES * const { shares::<B>() }[stream] * GROUP / B::WEIGHTS;
+            prefetch::<TO_L1>(self.ahead[stream].wrapping_add(AHEAD_BYTES), step);
+            self.ahead[stream] = self.ahead[stream].wrapping_add(step);
+        }
+        self.sink.take(group);
     }
 }

@@ -6,18 +6,18 @@ use strata_kernels::cpu::{Cpu, Rows};
 use strata_kernels::{Expert, Routing};
 
 use super::Backend;
-use super::plan::CPU_CHUNK_TOKENS;
 use crate::protocol::engine::ExpertUse;
 
 pub struct CpuBackend {
     cpu: Cpu,
     experts: Vec<Vec<Expert>>,
+    chunk_tokens: usize,
     expert_use: RefCell<ExpertUse>,
 }
 
 impl CpuBackend {
-    pub fn new(cpu: Cpu, experts: Vec<Vec<Expert>>) -> Self {
-        Self { cpu, expert_use: ExpertUse::new(experts.iter().map(Vec::len)).into(), experts }
+    pub fn new(cpu: Cpu, experts: Vec<Vec<Expert>>, chunk_tokens: usize) -> Self {
+        Self { cpu, expert_use: ExpertUse::new(experts.iter().map(Vec::len)).into(), experts, chunk_tokens }
     }
 }
 
@@ -30,7 +30,7 @@ impl Backend for CpuBackend {
     }
 
     fn chunk_tokens(&self) -> usize {
-        CPU_CHUNK_TOKENS
+        self.chunk_tokens
     }
 
     fn bandwidth(&self) -> std::io::Result<f64> {

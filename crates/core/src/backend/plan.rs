@@ -7,8 +7,7 @@ use crate::model::Spec;
 use crate::protocol::engine::{EngineConfig, KvFormat};
 use crate::store::{self, Error, Header, Tensor};
 
-/// The most tokens in one pass on the CPU.
-pub const CPU_CHUNK_TOKENS: usize = 512;
+const LEAST_CHUNK_TOKENS: usize = 512;
 pub const MOST_DRAFT_TOKENS: usize = 15;
 /// The program itself, the header and a grammar's tables.
 const OVERHEAD_BYTES: usize = 64 << 20;
@@ -106,10 +105,15 @@ impl Sizes {
         self.dense + experts + self.kv(attended) + self.layout.bytes(BlockKind::State)
     }
 
+    /// The most tokens in one pass on the CPU. A pass reads and unpacks every expert, which only pays if each gets many.
+    pub(crate) fn cpu_chunk_tokens(&self) -> usize {
+        (256 * self.expert_count / self.experts_used.max(1)).clamp(LEAST_CHUNK_TOKENS, 2048)
+    }
+
     /// Host memory for everything but experts, pages and states.
     pub(crate) fn fixed(&self, on_gpu: bool) -> usize {
-        let dense = if on_gpu { 0 } else { self.dense };
-        dense + self.embedding + CPU_CHUNK_TOKENS * self.token_buffers + 2 * self.logits + OVERHEAD_BYTES
+        let (dense, tokens) = if on_gpu { (0, LEAST_CHUNK_TOKENS) } else { (self.dense, self.cpu_chunk_tokens()) };
+        dense + self.embedding + tokens * self.token_buffers + 2 * self.logits + OVERHEAD_BYTES
     }
 }
 

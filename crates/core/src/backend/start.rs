@@ -119,7 +119,8 @@ impl<'a> Load<'a> {
         let encoder = self.tower.take().map(|tower| Encoder::on_cpu(tower, &cpu, &mut loader)).transpose()?;
         let weights = loader.dense(&self.spec, &cpu)?;
         let experts = loader.experts(&self.spec, |_| ())?;
-        Ok(self.finish(CpuBackend::new(cpu, experts), weights, encoder, device))
+        let backend = CpuBackend::new(cpu, experts, self.sizes.cpu_chunk_tokens());
+        Ok(self.finish(backend, weights, encoder, device))
     }
 
     /// Compares the GPU with the CPU, in this model's weight formats and shape of attention.

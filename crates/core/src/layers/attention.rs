@@ -68,7 +68,7 @@ impl Attention {
     }
 
     pub fn forward<B: Backend>(&self, pass: &Pass<B>, x: &Buffer<B>) -> Buffer<B> {
-        let [mut q, mut k, v] = self.qkv.map(|matrix| pass.linear(matrix, x));
+        let [mut q, mut k, v] = pass.linears(self.qkv, x);
         if let Some([q_norm, k_norm]) = self.norms {
             (q, k) = (pass.norm(q_norm, &q), pass.norm(k_norm, &k));
         }

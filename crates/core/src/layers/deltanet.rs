@@ -57,7 +57,7 @@ impl DeltaNet {
 
     pub fn forward<B: Backend>(&self, pass: &Pass<B>, x: &Buffer<B>) -> Buffer<B> {
         let qkv = pass.device.convolve(&pass.linear(self.qkv, x), pass.vector(self.convolution.0), self.convolution.1);
-        let (alpha, beta) = (pass.linear(self.alpha, x), pass.linear(self.beta, x));
+        let [alpha, beta] = pass.linears([self.alpha, self.beta], x);
         let recalled =
             pass.device.delta_rule(&qkv, [&alpha, &beta], self.rate_bias.map(|id| pass.vector(id)), self.rule);
         let mut heads = pass.norm(self.norm, &recalled);

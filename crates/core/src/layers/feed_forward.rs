@@ -87,8 +87,9 @@ impl Mlp {
     }
 
     fn forward<B: Backend>(&self, pass: &Pass<B>, x: &Buffer<B>) -> Buffer<B> {
-        let mut hidden = pass.linear(self.up, x);
-        pass.device.gate(&mut hidden, &pass.linear(self.gate, x), Activation::Silu);
+        let [mut hidden, gates] = pass.linears([self.up, self.gate], x);
+        pass.device.gate(&mut hidden, &gates, Activation::Silu);
+        drop(gates);
         pass.linear(self.down, &hidden)
     }
 }

@@ -54,6 +54,10 @@ impl<B: Backend> Pass<'_, B> {
         self.device.linear(&self.weights.matrices[matrix.0], x)
     }
 
+    pub fn linears<const N: usize>(&self, matrices: [MatrixId; N], x: &Buffer<B>) -> [Buffer<B>; N] {
+        self.device.linears(matrices.map(|matrix| &self.weights.matrices[matrix.0]), x)
+    }
+
     pub fn norm(&self, norm: Norm, x: &Buffer<B>) -> Buffer<B> {
         self.device.norm(x, self.vector(norm.weights), norm.size, norm.epsilon)
     }
