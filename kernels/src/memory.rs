@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw};
 
-const HUGE_PAGE_BYTES: usize = 2 << 20;
+pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// Zeroed, page-aligned memory that is taken from the system when first touched, and given back when dropped.
 pub struct Arena {

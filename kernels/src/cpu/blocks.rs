@@ -1,5 +1,7 @@
 //! Pages and recurrent states in host memory.
 
+use super::Pool;
+use crate::memory::HUGE_PAGE_BYTES;
 use crate::slabs::Slabs;
 use crate::{Arena, BlockId};
 
@@ -13,9 +15,14 @@ impl Blocks {
         Self { slabs: Slabs::default(), free_bytes: budget_bytes }
     }
 
-    pub fn allocate(&mut self, bytes: usize) -> Option<BlockId> {
+    pub fn allocate(&mut self, bytes: usize, pool: &Pool) -> Option<BlockId> {
         let left = self.free_bytes.checked_sub(bytes)?;
-        let block = self.slabs.allocate(bytes, |bytes| Arena::new(bytes).ok())?;
+        let block = self.slabs.allocate(bytes, |bytes| {
+            // The system clears a page when it is first touched, which is slow enough to share out.
+            let mut slab = Arena::new(bytes).ok()?;
+            pool.pieces(&mut slab, HUGE_PAGE_BYTES, |_, page| page[0] = 1);
+            Some(slab)
+        })?;
         self.free_bytes = left;
         self.get_mut(block).fill(0);
         Some(block)

@@ -100,7 +100,7 @@ impl Device for Cpu {
     }
 
     fn allocate(&self, kind: BlockKind) -> Option<BlockId> {
-        self.blocks.borrow_mut().allocate(self.layout.bytes(kind))
+        self.blocks.borrow_mut().allocate(self.layout.bytes(kind), &self.pool)
     }
 
     fn free(&self, block: BlockId) {
