@@ -73,6 +73,7 @@ fn accumulate<S: Simd, C: CodeKind, const P: usize, const T: usize>(
     x: [&Int8Group; T],
     sums: &mut [[S::F; P]; T],
 ) {
+    let mut products = [[simd.floats(0.0); P]; T];
     for part in 0..C::SCALES {
         let (total, mut dots) = (if C::SCALES == 1 { 2 } else { part }, [[simd.words(0); P]; T]);
         if !C::MINS {
@@ -84,11 +85,15 @@ fn accumulate<S: Simd, C: CodeKind, const P: usize, const T: usize>(
         add_dots::<S, C, P, T>(simd, weights, x, part * 8 / C::SCALES, &mut dots);
         for t in 0..T {
             for p in 0..P {
-                let (sum, scale) = (&mut sums[t][p], weights[p].scales[part] * simd.floats(x[t].scale));
+                let (sum, product) = (&mut sums[t][p], &mut products[t][p]);
+                let (dot, scale) = (dots[t][p].to_floats(), weights[p].scales[part]);
+                *product = if part == 0 { dot * scale } else { dot.mul_add(scale, *product) };
                 if C::MINS {
                     *sum = weights[p].mins[part].mul_add(simd.floats(x[t].value_sums[total]), *sum);
                 }
-                *sum = dots[t][p].to_floats().mul_add(scale, *sum);
+                if part + 1 == C::SCALES {
+                    *sum = product.mul_add(simd.floats(x[t].scale), *sum);
+                }
             }
         }
     }
@@ -239,7 +244,8 @@ fn multiply_slices<S: Simd, C: CodeKind, const P: usize>(
             let (tokens, groups, row_groups, count) =
                 (task.tokens, task.groups, task.matrix.cols() / GROUP, slices[0].len());
             let (last, mut out) = (&slices[P - 1][..count], task.out(rows));
-            tiles!(tokens.len(), if S::TILE > 6 { 6 } else { S::TILE }, |first, T| {
+            // A second scale takes a third register for each sum.
+            tiles!(tokens.len(), if S::TILE > 6 && C::SCALES == 1 { 6 } else { 4 }, |first, T| {
                 let (mut inputs, mut sums) = ([groups; T], [[simd.floats(0.0); P]; T]);
                 for t in 0..T {
                     inputs[t] = &groups[tokens[first + t] as usize * row_groups + start..][..count];

@@ -138,14 +138,14 @@ impl Int8Group {
         let inverse = if scale > f32::MIN_POSITIVE { scale.recip() } else { 0.0 };
         let (rounder, codes) = (simd.floats(ROUNDER), bytemuck::cast_slice_mut::<_, i8>(&mut self.codes));
         let mut totals = [0.0; 3];
-        for half in 0..2 {
+        for (half, total) in totals[..2].iter_mut().enumerate() {
             let mut sums = simd.floats(0.0);
             for start in (16 * half..16 * half + 16).step_by(S::LANES) {
                 let rounded = simd.load_some::<1>(&values[start..])[0] * simd.floats(inverse) + rounder - rounder;
                 rounded.store_bytes(&mut codes[start..]);
                 sums = sums - rounded;
             }
-            totals[half] = sums.sum();
+            *total = sums.sum();
         }
         totals[2] = totals[0] + totals[1];
         self.scale = scale;
