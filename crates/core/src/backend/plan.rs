@@ -106,8 +106,10 @@ impl Sizes {
     }
 
     /// The most tokens in one pass on the CPU. A pass reads and unpacks every expert, which only pays if each gets many.
+    /// But its buffers should stay small beside the weights.
     pub(crate) fn cpu_chunk_tokens(&self) -> usize {
-        (256 * self.expert_count / self.experts_used.max(1)).clamp(LEAST_CHUNK_TOKENS, 2048)
+        let affordable = (self.dense + self.experts) / 20 / self.token_buffers;
+        (256 * self.expert_count / self.experts_used.max(1)).min(affordable).clamp(LEAST_CHUNK_TOKENS, 2048)
     }
 
     /// Host memory for everything but experts, pages and states.
