@@ -87,9 +87,9 @@ def test_allowed_tools_and_hosted_tools(replay):
     tools = [*CHAT_TOOLS, {"type": "function", "function": {"name": "other"}}]
     allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "other"}}]}
     job = replay.job(CHAT, ask(CHAT, tools=tools, tool_choice={"type": "allowed_tools", "allowed_tools": allowed}))
-    assert "other>" in job["grammar"] and "edit>" not in job["grammar"]
+    assert "other>" in job["grammar"]["lark"] and "edit>" not in job["grammar"]["lark"]
     search = {"type": "web_search_20250305", "name": "web_search"}
-    job = replay.job(MESSAGES, ask(MESSAGES, tools=[search], tool_choice={"type": "tool", "name": "web_search"}))
+    job = replay.job(MESSAGES, ask(MESSAGES, tools=[search]))
     assert job["grammar"] is None and "web_search" not in replay.prompt()
 
 
@@ -155,7 +155,8 @@ def test_a_spent_budget_ends_the_reasoning(replay):
     assert (message["reasoning_content"], message["content"]) == ("123", "12345")
     added = replay.tokenize("123\n</think>\n\n")
     assert (second["prompt"], second["max_tokens"]) == (first["prompt"] + added, 50 - len(added))
-    assert "</think>" in first["grammar"] and "</think>" not in second["grammar"]
+    starts = [job["grammar"]["lark"].splitlines()[0] for job in (first, second)]
+    assert ["thought" in start for start in starts] == [True, False]
     assert reply["usage"]["prompt_tokens"] == len(first["prompt"])
     assert reply["usage"]["completion_tokens"] == len(added) + 6
     assert reply["usage"]["completion_tokens_details"] == {"reasoning_tokens": 3}

@@ -4,7 +4,7 @@ import http.client
 import json
 
 import pytest
-from harness import wait_for
+from harness import MODELS, wait_for
 
 from .dialects import CHAT, COMPLETIONS, MESSAGES, RESPONSES, ROUTES, anthropic_sdk, ask, openai_sdk
 from .replay import IM_END, Replay, edit_json
@@ -42,6 +42,7 @@ def test_defaults_come_from_the_model_then_the_config_then_the_request(serve, mo
     assert first["seed"] != second["seed"]
 
 
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
 
@@ -73,6 +74,19 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
             {"text": {"format": {"type": "json_schema", "schema": {"enum": [0] * 600_000}}}},
             "text.format.schema",
         ),
+        (CHAT, {"documents": [{"text": "A fact."}]}, "documents"),
+        (CHAT, {"top_n_sigma": 1}, "top_n_sigma"),
+        (CHAT, {"tools": [{"type": "shell"}]}, "tools[0]"),
+        (CHAT, {"previous_response_id": "resp_1"}, "previous_response_id"),
+        (MESSAGES, {"lora": [{"id": 0, "scale": 1}]}, "lora"),
+        (MESSAGES, {"logprobs": True}, "logprobs"),
+        (MESSAGES, {"tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, "tool_choice"),
+        (MESSAGES, {"tools": [SEARCH], "tool_choice": {"type": "any"}}, "tool_choice"),
+        (MESSAGES, {"tools": [{"type": "browser_toolset_20260801"}]}, "tools[0]"),
+        (RESPONSES, {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),
+        (RESPONSES, {"messages": [{"role": "user", "content": "Lost."}]}, "messages"),
+        (COMPLETIONS, {"system": "Rules."}, "system"),
+        (COMPLETIONS, {"text": {"format": {"type": "json_object"}}}, "text.format"),
         (COMPLETIONS, {"prompt": [1, 384]}, "prompt"),
         (COMPLETIONS, {"prompt": [1, -1]}, "prompt[1]"),
         (COMPLETIONS, {"prompt": ["a", "b"]}, "prompt"),
@@ -95,6 +109,25 @@ def test_a_bad_field_is_named(replay, route, fields, param):
 
 def test_options_at_their_neutral_values_are_no_reason_to_refuse(replay):
     assert replay.post(CHAT, ask(CHAT, n=1, typical_p=1, grammar="", functions=[], modalities=["text"])).status == 200
+    assert replay.post(CHAT, ask(CHAT, top_n_sigma=-1, lora=[], options={})).status == 200
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_system_prompt_and_a_format_are_honoured_under_any_apis_name(replay, route):
+    assert all("Rules." in replay.prompt(route, ask(route, **{name: "Rules."})) for name in ("system", "instructions"))
+    replay.says("</think>{}")
+    wanted = {"type": "json_schema", "schema": {"type": "object"}}
+    for fields in {"response_format": wanted}, {"text": {"format": wanted}}, {"output_config": {"format": wanted}}:
+        assert replay.job(route, ask(route, reasoning_effort="low") | fields)["grammar"]["is_promised"]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen4_exp"])
+def test_in_messages_a_cap_of_0_only_fills_the_cache(serve, family):
+    create = anthropic_sdk(serve(MODELS / family).url).messages.create
+    body = ask(MESSAGES, "7" * 200, model="any")
+    reply = create(**body, max_tokens=0)
+    assert (reply.content, reply.stop_reason, reply.usage.output_tokens) == ([], "max_tokens", 0)
+    assert create(**body, max_tokens=1).usage.cache_read_input_tokens >= 200
 
 
 @pytest.mark.parametrize(
@@ -110,6 +143,12 @@ def test_options_at_their_neutral_values_are_no_reason_to_refuse(replay):
 )
 def test_a_bad_body_is_explained(replay, body, cause):
     assert all(cause in refusal(replay.post(route, body))["message"] for route in ALL_ROUTES)
+
+
+def test_values_in_past_arguments_count_together_with_the_requests_own(replay):
+    call = {"function": {"name": "f", "arguments": json.dumps({"a": [0] * 400_000})}}
+    messages = [{"role": "assistant", "tool_calls": [call] * 3}]
+    assert "1048576 values" in refusal(replay.post(CHAT, {"messages": messages}))["message"]
 
 
 def test_a_byte_order_mark_the_deepest_json_and_many_commas_are_accepted(replay):

@@ -1,11 +1,13 @@
 """A model with random weights writes noise, so whatever is valid in its answers was made so by the grammar."""
 
 import json
+from random import Random
 
 import jsonschema
 import pytest
 from harness import Daemon
 
+from . import schemas
 from .dialects import CHAT, ask
 from .replay import XML_TEMPLATE, copy_model
 
@@ -87,3 +89,36 @@ def test_a_very_wide_and_a_very_deep_schema_are_enforced(noise):
     for schema in wide, deep:
         for choice in answers(noise, response_format={"type": "json_object", "schema": schema}, max_tokens=30):
             assert choice["message"]["content"].startswith("{")
+
+
+@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 1500), marks=pytest.mark.full)])
+def test_the_grammar_alone_keeps_answers_within_generated_schemas(serve, model, seeds):
+    daemon = serve(model)
+    finished = 0
+    for seed in seeds:
+        schema = schemas.small(Random(seed), enforceable=True)
+        wanted = {"type": "json_schema", "schema": schema}
+        reply = daemon.post(CHAT, ask(CHAT, seed=seed, max_tokens=200, response_format=wanted))
+        assert reply.status == 200 or "allows no value" in reply.text, (schema, reply.text)
+        if reply.status == 200 and (choice := reply.json()["choices"][0])["finish_reason"] == "stop":
+            validate(choice["message"]["content"], schema)
+            finished += 1
+    assert finished > len(seeds) / 3
+
+
+@pytest.mark.parametrize("syntax", ["xml", "hermes"])
+@pytest.mark.parametrize("rounds", [1, pytest.param(8, marks=pytest.mark.full)])
+def test_no_generated_schema_takes_the_servers_stack_memory_or_engine(serve, model, syntax, rounds):
+    # The schemas stay out of this prompt, so the context does not bound them.
+    tags = "<function=<parameter=" if syntax == "xml" else '<tool_call>"arguments"'
+    names = "{{ (tools or []) | map(attribute='function.name') | join }}"
+    (model / "chat_template.jinja").write_text(tags + names + "{{ messages[-1].content }}")
+    daemon = serve(model, "--hang-timeout", "20")
+    for seed, leaf in enumerate(schemas.LEAVES * rounds, 1000 * rounds):
+        schema = schemas.costly(Random(f"{syntax} {seed}"), leaf)
+        for strict in False, True:
+            tools = [{"type": "function", "function": {"name": "f", "parameters": schema, "strict": strict}}]
+            reply = daemon.post(CHAT, ask(CHAT, seed=seed, max_tokens=100, tools=tools, tool_choice="required"))
+            assert reply.status == 200 or (strict and reply.status == 400), (seed, reply.text)
+        assert daemon.peak_mib() < 512, seed
+    assert len(daemon.starts()) == 1

@@ -30,7 +30,7 @@ TOOL_ROUND = [
 PYTHON_HABITS = """\
 {% for m in messages[::-1] if m.role != 'system' %}
     {% generation %}{{ m.content.strip().rsplit(' ', 1)[0] }}{% endgeneration %}
-  {% if loop.index == 2 %}{% break %}{% endif %}
+  {% if loop.index == 3 %}{% break %}{% endif %}
 {% endfor %}
 <tool_call>"arguments" {{ tools | tojson }} {{ tools | tojson(indent=2, sort_keys=true, ensure_ascii=true) }}
 {{ tools | tojson(separators=(',', ':')) }} {{ none is iterable }} {{ 'a' is sequence }} {{ {} is sequence }}
@@ -59,7 +59,7 @@ def published(repository):
 @pytest.mark.parametrize(
     ("source", "messages", "tools"),
     [
-        (lambda: PYTHON_HABITS, PLAIN, TOOLS),
+        (lambda: PYTHON_HABITS, PLAIN + PLAIN[1:], TOOLS),
         (XML_TEMPLATE.read_text, TOOL_ROUND, TOOLS),
         (lambda: published("ibm-granite/granite-3.1-1b-a400m-instruct"), PLAIN, TOOLS),
         (lambda: published("HuggingFaceTB/SmolLM2-135M-Instruct"), PLAIN, None),
@@ -122,6 +122,34 @@ def test_a_faulty_template_is_named_and_raw_prompts_still_work(with_template, so
     reply = replay.post(CHAT, ask(CHAT))
     assert reply.status == 400 and cause in reply.json()["error"]["message"]
     assert replay.post(COMPLETIONS, ask(COMPLETIONS)).status == 200
+
+
+def test_a_template_that_loses_the_users_text_is_refused(with_template, launch, model, tmp_path):
+    (file := tmp_path / "mine.jinja").write_text("{% for m in messages %}{{ m.role }}: {{ m.text }}{% endfor %}")
+    daemon = launch(model, "--chat-template", file)
+    assert daemon.exits() == 1 and "never prints a user's message" in daemon.log()
+    assert "leaves out what the user says" in with_template(file.read_text()).post(CHAT, ask(CHAT)).text
+    forgetful = with_template("{{ messages[-1].content }}")
+    assert forgetful.prompt(CHAT, ask(CHAT)) == "Hi."
+    assert "leaves out what the user says" in forgetful.post(CHAT, {"messages": PLAIN}).text
+
+
+LOOKS_BACK = """\
+{% set text = namespace(all='') %}
+{% for m in messages %}
+    {% set earlier = namespace(calls=0) %}
+    {% for other in messages[:loop.index0] if other.tool_calls %}{% set earlier.calls = earlier.calls + 1 %}{% endfor %}
+    {% set text.all = text.all ~ m.role[0] ~ earlier.calls ~ m.content %}
+    {% for call in m.tool_calls %}{% set text.all = text.all ~ call.function.name %}{% endfor %}
+{% endfor %}
+{{ text.all }}<tool_call>"arguments"
+"""
+
+
+def test_a_long_history_renders_in_a_template_that_goes_over_it_for_each_message(with_template, model):
+    edit_json(model / "config.json", lambda config: config.update(max_position_embeddings=150_000))
+    messages = TOOL_ROUND[1:] * 500
+    assert with_template(LOOKS_BACK).prompt(CHAT, {"messages": messages}) == as_transformers(LOOKS_BACK, messages=messages)
 
 
 def test_a_model_without_a_template_serves_raw_prompts(serve, model):

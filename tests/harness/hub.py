@@ -25,8 +25,14 @@ class Hub(ThreadingHTTPServer):
         """Each answer pauses after this many bytes, until `released` is set."""
         self.released = threading.Event()
         self.corrupt = False
+        self.damaged: dict[str, bytes] = {}
+        """What is sent in the place of a small file."""
         self.ignore_ranges = False
         self.status = 200
+        self.storage: Hub | None = None
+        """Weights are redirected there, and then once more within it."""
+        self.logins: set[str | None] = set()
+        """Every `Authorization` that has come."""
         self.calls = 0
         self.offsets: list[int] = []
         """Where each download of weights began."""
@@ -57,19 +63,26 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         hub = self.server
         hub.calls += 1
+        hub.logins.add(self.headers["Authorization"])
         name = self.path.removeprefix(f"/owner/tiny/resolve/{COMMIT}/")
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             self.answer(401, b"Invalid credentials")
         elif self.path == "/api/models/owner/tiny/revision/main":
             listing = {"sha": COMMIT, "siblings": [{"rfilename": name} for name in hub.files]}
             self.answer(200, json.dumps(listing).encode())
+        elif hub.storage and name.endswith(WEIGHTS):
+            self.answer(302, b"", Location=f"http://127.0.0.1:{hub.storage.server_port}/hop{self.path}")
+        elif self.path.startswith("/hop/"):
+            self.answer(307, b"", Location=self.path.removeprefix("/hop"))
         elif name not in hub.files:
             self.answer(404, b"Not found")
         elif name.endswith(WEIGHTS) and self.command == "GET":
             self.send_weights(hub.files[name])
         else:
-            digest = hashlib.sha256 if name.endswith(WEIGHTS) else hashlib.sha1
-            self.answer(200, hub.files[name], ETag=f'"{digest(hub.files[name]).hexdigest()}"')
+            content = hub.files[name]
+            as_git = hashlib.sha1(b"blob %d\0" % len(content) + content)
+            digest = hashlib.sha256(content) if name.endswith(WEIGHTS) else as_git
+            self.answer(200, hub.damaged.get(name, content), ETag=f'"{digest.hexdigest()}"')
 
     do_HEAD = do_GET
 

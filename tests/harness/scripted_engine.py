@@ -104,7 +104,7 @@ class Engine:
         else:
             token = 100 if tokens is None else tokens[job.yielded]
             wanted = job.request["logprobs"]
-            logprobs = None if wanted is None else {"chosen": -0.5, "top": [[token, -0.5]][:wanted]}
+            logprobs = None if wanted is None else {"chosen": -0.5, "top": [[token, -0.5]] * wanted}
             event = {"Token": {"token": token, "logprobs": logprobs}}
             job.yielded += 1
         if "Finished" in event or "Failed" in event:
@@ -113,7 +113,7 @@ class Engine:
         return True
 
     def run(self) -> None:
-        self.send({"Hello": {"version": script().get("version", 2)}})
+        self.send({"Hello": {"version": script().get("version", 3)}})
         for task in (self.listen, self.beat):
             threading.Thread(target=task, daemon=True).start()
         parallel = self.inbox.get()["Load"]["parallel"]

@@ -86,19 +86,15 @@ def test_a_key_guards_everything_but_health(serve, tmp_path, source):
     )
 
 
-def test_an_empty_key_does_not_leave_the_server_open(launch, tmp_path):
-    (tmp_path / "keys").write_text("\n")
-    for flags in (["--api-key", ""], ["--api-key-file", tmp_path / "keys"]):
-        assert launch(TINY, *flags).exits() == 1
-
-
-@pytest.mark.parametrize(
-    ("flags", "warned"), [([], False), (["--host", "0.0.0.0"], True), (["--host", "0.0.0.0", "--api-key", "k"], False)]
-)
-def test_listening_beyond_loopback_without_a_key_warns(serve, flags, warned):
-    daemon = serve(TINY, "--lazy", *flags)
-    daemon.logs("curl http://127.0.0.1")
-    assert ("NO API KEY" in daemon.log()) == warned
+def test_cors_origins_open_only_the_generation_apis(serve, tmp_path):
+    (config := tmp_path / "config.json").write_text('{"cors_origins": ["https://site.example"]}')
+    daemon = serve(TINY, "--config", config, script={})
+    site = {"Origin": "https://site.example"}
+    assert [ask(daemon, route, headers=site).status for route in ROUTES] == [200] * 3
+    assert daemon.get("/v1/models", site).headers["Access-Control-Allow-Origin"] == site["Origin"]
+    assert [daemon.request("OPTIONS", path, None, site).status for path in (CHAT, "/v1/unload")] == [204, 403]
+    assert [daemon.post(path, {}, site).status for path in ("/unload", "/v1/unload", "/load")] == [403] * 3
+    assert [daemon.get(path, site).status for path in ("/v1/status", "/health", "/api/requests")] == [403] * 3
 
 
 def test_a_clients_text_cannot_forge_a_line_of_the_log_or_steer_a_terminal(daemon):

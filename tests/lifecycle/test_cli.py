@@ -42,6 +42,13 @@ def test_chat_streams_the_answer_to_a_prompt_from_words_or_a_pipe(serve):
     assert (broken.returncode, broken.stdout) == (1, "Blue.\n") and "not numbers" in broken.stderr
 
 
+def test_chat_puts_piped_input_after_the_prompt(serve):
+    daemon = serve(TINY, script={"tokens": []})
+    assert daemon.cli("chat", "Review this", stdin="+ a line\n").returncode == 0
+    prompt = daemon.post("/detokenize", {"tokens": daemon.jobs()[0]["prompt"]}).json()["content"]
+    assert "Review this\n\n+ a line<" in prompt
+
+
 def test_chat_in_a_terminal_remembers_the_conversation(serve):
     daemon = serve(TINY, script={"tokens": [70, 71]})
     with Terminal([BIN / "strata", "--socket", daemon.socket, "chat"]) as terminal:

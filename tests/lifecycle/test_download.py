@@ -1,10 +1,13 @@
 """From a repository's name to a running model, over a network that fails."""
 
+import base64
+import shutil
 import signal
 
 import pytest
 from harness import MODELS, wait_for
 from harness.asking import ask, failure
+from harness.hub import Hub
 
 WEIGHTS = (MODELS / "granitemoe/model.safetensors").read_bytes()
 
@@ -86,6 +89,71 @@ def test_a_gated_repository_asks_for_the_token(launch, hub):
     refused = launch("owner/tiny", env=hub.env)
     assert refused.exits() == 1 and "set HF_TOKEN" in refused.log()
     assert ask(launch("owner/tiny", env=hub.env | {"HF_TOKEN": "hf_test"}).ready()).status == 200
+
+
+@pytest.mark.parametrize("login", ["", "me:hush@"])
+def test_the_token_or_login_goes_only_to_the_hub(serve, hub, tmp_path, login):
+    hub.storage = Hub(tmp_path)
+    hub.storage.files = hub.files
+    endpoint = hub.env["HF_ENDPOINT"].replace("//", f"//{login}")
+    serve("owner/tiny", env=hub.env | {"HF_TOKEN": "hush", "HF_ENDPOINT": endpoint})
+    hub.storage.close()
+    expected = f"Basic {base64.b64encode(b'me:hush').decode()}" if login else "Bearer hush"
+    assert (hub.logins, hub.storage.logins, hub.storage.offsets) == ({expected}, {None}, [0])
+
+
+def test_no_error_quotes_the_endpoints_password(launch, hub):
+    hub.close()
+    for endpoint in hub.env["HF_ENDPOINT"].replace("//", "//me:hush@"), "me:hush@127.0.0.1":
+        daemon = launch("owner/tiny", env=hub.env | {"HF_ENDPOINT": endpoint})
+        assert daemon.exits() == 1 and "hush" not in daemon.log()
+
+
+def test_a_small_file_is_verified_by_its_etag(launch, hub):
+    hub.damaged = {"config.json": hub.files["config.json"].replace(b"  ", b"\t\t", 1)}
+    daemon = launch("owner/tiny", env=hub.env)
+    assert daemon.exits() == 1 and "config.json of owner/tiny: what arrived does not match" in daemon.log()
+
+
+def forget_listing(hub):
+    """Leaves the cache as the hub's own tools would."""
+    shutil.rmtree(hub.home / "huggingface/hub/models--owner--tiny/strata-files-v1")
+
+
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_a_cache_that_lacks_the_generation_config_is_completed(launch, hub, is_listed):
+    hub.files["generation_config.json"] = b'{"top_k": 7}'
+    launch("owner/tiny", env=hub.env).ready()
+    next(hub.home.glob("huggingface/hub/*/snapshots/*/generation_config.json")).unlink()
+    if is_listed:
+        assert launch("owner/tiny", "--offline", env=hub.env).exits() == 1
+    else:
+        forget_listing(hub)
+    props = launch("owner/tiny", env=hub.env).ready().get("/props").json()
+    assert (props["default_generation_settings"]["params"]["top_k"], hub.offsets) == (7, [0])
+
+
+def test_a_repository_without_a_generation_config_starts_without_the_hub(serve, hub):
+    hub.files.pop("generation_config.json", None)
+    serve("owner/tiny", env=hub.env)
+    calls = hub.calls
+    serve("owner/tiny", env=hub.env)
+    assert hub.calls == calls
+    forget_listing(hub)
+    hub.close()
+    assert ask(serve("owner/tiny", env=hub.env)).status == 200
+
+
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_a_cached_variant_does_not_stand_in_for_the_plain_quant(launch, hub, is_listed):
+    hub.files = {"m-UD-Q4_K_M.gguf": (MODELS / "llama/model.gguf").read_bytes()}
+    hub.files["m-Q4_K_M.gguf"] = (MODELS / "qwen3/model.gguf").read_bytes()
+    launch("owner/tiny:UD-Q4_K_M", env=hub.env).ready()
+    if not is_listed:
+        forget_listing(hub)
+    assert launch("owner/tiny:Q4_K_M", "--offline", env=hub.env).exits() == 1
+    daemon = launch("owner/tiny:Q4_K_M", env=hub.env, script={}).ready()
+    assert daemon.received()[0]["Load"]["model"].endswith("/m-Q4_K_M.gguf")
 
 
 def test_a_wrong_name_and_a_missing_hub_are_told_apart(launch, hub):

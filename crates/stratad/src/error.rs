@@ -6,6 +6,7 @@ use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
+use strata_core::chat::Violation;
 use strata_core::protocol::engine::JobError;
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
@@ -24,7 +25,7 @@ pub enum ApiError {
     NotFound(String),
     #[error("this route does not take that HTTP method")]
     MethodNotAllowed,
-    #[error("the request's body stopped arriving")]
+    #[error("the request's body arrived too slowly")]
     BodyTimeout,
     /// Its client has hung up, as a rule.
     #[error("the request's body is incomplete: {0}")]
@@ -36,6 +37,8 @@ pub enum ApiError {
     Conflict { code: &'static str, message: String },
     #[error("{limit} requests are already running or waiting; try again later, or raise --max-queue")]
     QueueFull { limit: usize },
+    #[error("other large requests take all the memory that is set aside for them; try again later")]
+    Crowded,
     #[error("the server is stopping")]
     Stopping,
     #[error("the model was unloaded before this request could run")]
@@ -48,8 +51,10 @@ pub enum ApiError {
     SlowReader,
     #[error(transparent)]
     Job(#[from] JobError),
-    #[error("{0}")]
-    Internal(String),
+    #[error(transparent)]
+    Violation(#[from] Violation),
+    #[error("a bug in Strata; its log has more")]
+    Internal,
 }
 
 impl ApiError {
@@ -62,6 +67,8 @@ impl ApiError {
             Self::Invalid { .. } | Self::BodyCut(_) => (StatusCode::BAD_REQUEST, "invalid_request"),
             Self::ContextLength { .. } => (StatusCode::BAD_REQUEST, "context_length_exceeded"),
             Self::Job(JobError::Grammar(_)) => (StatusCode::BAD_REQUEST, "invalid_grammar"),
+            // Clients send a request again after a 5xx, without end.
+            Self::Violation(_) => (StatusCode::BAD_REQUEST, "schema_violation"),
             Self::Unauthorized => (StatusCode::UNAUTHORIZED, "invalid_api_key"),
             Self::Forbidden(_) => (StatusCode::FORBIDDEN, "forbidden"),
             Self::NotFound(_) => (StatusCode::NOT_FOUND, "not_found"),
@@ -69,10 +76,13 @@ impl ApiError {
             Self::BodyTimeout => (StatusCode::REQUEST_TIMEOUT, "request_timeout"),
             Self::SlowReader => (StatusCode::REQUEST_TIMEOUT, "slow_reader"),
             Self::Conflict { code, .. } => (StatusCode::CONFLICT, code),
-            Self::TooLarge { .. } => (StatusCode::PAYLOAD_TOO_LARGE, "request_too_large"),
+            Self::TooLarge { .. } | Self::Job(JobError::TooLarge(_)) => {
+                (StatusCode::PAYLOAD_TOO_LARGE, "request_too_large")
+            }
             Self::QueueFull { .. } => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
+            Self::Crowded => (StatusCode::TOO_MANY_REQUESTS, "too_many_large_requests"),
             Self::Job(JobError::NotFinite) => (StatusCode::INTERNAL_SERVER_ERROR, "not_finite"),
-            Self::Internal(_) => (StatusCode::INTERNAL_SERVER_ERROR, "internal_error"),
+            Self::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "internal_error"),
             Self::Job(JobError::OutOfMemory(_)) => (StatusCode::SERVICE_UNAVAILABLE, "out_of_memory"),
             Self::Stopping => (StatusCode::SERVICE_UNAVAILABLE, "stopping"),
             Self::Unloaded => (StatusCode::SERVICE_UNAVAILABLE, "unloaded"),
@@ -87,6 +97,38 @@ impl ApiError {
 
     pub fn code(&self) -> &'static str {
         self.class().1
+    }
+
+    /// The message, unless that may quote the client or the model.
+    pub fn without_text(&self) -> String {
+        match self {
+            Self::Invalid { param: Some(param), .. } => {
+                // Deeper names can be the client's own.
+                let field = param.split(['.', '[']).next().unwrap_or_default();
+                format!("`{field}` was refused; the client got the details")
+            }
+            Self::Invalid { param: None, .. }
+            | Self::Forbidden(_)
+            | Self::NotFound(_)
+            | Self::Violation(_)
+            | Self::Job(JobError::Grammar(_)) => "the client got the details".into(),
+            Self::ContextLength { .. }
+            | Self::Unauthorized
+            | Self::MethodNotAllowed
+            | Self::BodyTimeout
+            | Self::BodyCut(_)
+            | Self::TooLarge { .. }
+            | Self::Conflict { .. }
+            | Self::QueueFull { .. }
+            | Self::Crowded
+            | Self::Stopping
+            | Self::Unloaded
+            | Self::EngineDied(_)
+            | Self::EngineStartFailed { .. }
+            | Self::SlowReader
+            | Self::Job(JobError::OutOfMemory(_) | JobError::NotFinite | JobError::TooLarge(_))
+            | Self::Internal => self.to_string(),
+        }
     }
 
     /// The `error.type` of Anthropic's API. OpenAI's clients go by status and code.
@@ -117,7 +159,7 @@ impl ApiError {
             Self::EngineStartFailed { retry_after: Some(wait), .. } => {
                 headers.insert(header::RETRY_AFTER, (wait.as_secs() + 1).into())
             }
-            Self::QueueFull { .. } => headers.insert(header::RETRY_AFTER, 1.into()),
+            Self::QueueFull { .. } | Self::Crowded => headers.insert(header::RETRY_AFTER, 1.into()),
             Self::Unauthorized => headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer")),
             _ => None,
         };

@@ -39,8 +39,7 @@ fn main() -> ExitCode {
     {
         return run_as_engine(reservation.as_ref());
     }
-    // Exits for --help and for wrong usage.
-    if let Some(&shell) = config::command().get_matches_from(command_line.iter()).get_one("completions") {
+    if let Some(&shell) = config::parse_or_exit(&command_line).get_one("completions") {
         return print_completions(shell);
     }
     log::start_daemon();
@@ -71,6 +70,7 @@ fn print_completions(shell: Shell) -> ExitCode {
 async fn run(setup: Arc<Setup>) -> Result<ExitCode, String> {
     let settings = &setup.settings;
     let (address, port) = listen(settings).await?;
+    settings.check_exposure(address)?;
     let (supervisor, lifecycle) =
         Supervisor::new(setup.clone(), address).map_err(|error| format!("cannot handle signals: {error}"))?;
     let path = match &settings.socket {
@@ -80,7 +80,6 @@ async fn run(setup: Arc<Setup>) -> Result<ExitCode, String> {
     let (socket_file, socket) = (SocketFile::bind(&path).await)
         .map_err(|error| format!("cannot open the admin socket {}: {error}; --socket names another", path.display()))?;
     tracing::info!("listening on http://{address}, with the admin socket {}", path.display());
-    http::warn_if_open(address, settings);
 
     if settings.lazy {
         tokio::spawn(look_ahead(setup.clone()));

@@ -17,7 +17,7 @@ use strata_core::protocol::admin::{Failure, LoggedRequest, Outcome, Usage};
 use crate::error::ApiError;
 
 const KEPT: usize = 200;
-/// Routes and error messages can quote the client.
+/// A route is whatever the client asked for.
 const TEXT_CHARS: usize = 400;
 /// nginx's status for a client that left before it got one.
 const CLIENT_LEFT: u16 = 499;
@@ -84,7 +84,7 @@ impl Tally {
 
 impl Record {
     pub fn fail(&self, error: &ApiError) {
-        let failure = Failure { code: error.code().into(), message: shortened(&error.to_string()) };
+        let failure = Failure { code: error.code().into(), message: shortened(&error.without_text()) };
         self.0.lock().expect("no holder panics").error = Some(failure);
     }
 
@@ -146,7 +146,6 @@ impl Drop for Open {
         let (route, status, seconds) =
             (std::mem::take(&mut self.route), self.status, self.arrival.elapsed().as_secs_f64());
         let Usage { prompt_tokens, cached_tokens, generated_tokens, .. } = usage;
-        // The message stays out of the journal, because it may quote the prompt.
         let ending = error.as_ref().map_or(outcome.name(), |error| &error.code);
         let tokens = match prompt_tokens {
             0 => String::new(),

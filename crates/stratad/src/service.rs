@@ -4,10 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
+use strata_core::chat::Interest;
 use strata_core::protocol::admin::{Status, Usage};
 use strata_core::protocol::engine::{Finish, Job, JobEvent, Logprobs, Token};
 
 use crate::error::ApiError;
+use crate::http::Lease;
 use crate::lifecycle::{Grant, Handle, Inlet, Request, Submission, Ticket};
 use crate::requests::Record;
 use crate::setup::Model;
@@ -56,7 +58,8 @@ impl Service {
     pub async fn submit<T: Send + 'static>(
         &self,
         record: &Record,
-        prepare: impl Fn(&Arc<Model>) -> Result<(Job, T), ApiError> + Send + Sync + 'static,
+        lease: &Lease,
+        prepare: impl Fn(&Arc<Model>, &Interest) -> Result<(Job, T), ApiError> + Send + Sync + 'static,
     ) -> Result<(Generation, T), ApiError> {
         if self.status().state == strata_core::protocol::admin::State::Stopping {
             return Err(ApiError::Stopping);
@@ -67,9 +70,8 @@ impl Service {
             let (mut submission, mut prepared) = (None, None);
             if let Some(model) = model.take() {
                 let (prepare, place) = (prepare.clone(), place.clone());
-                let work = tokio::task::spawn_blocking(move || prepare(&model).map(|made| (model, place, made)));
-                let (model, place, (job, extra)) =
-                    work.await.map_err(|error| ApiError::Internal(error.to_string()))??;
+                let work = lease.run(move |interest| prepare(&model, interest).map(|made| (model, place, made)));
+                let (model, place, (job, extra)) = work.await?;
                 let usage = Usage { prompt_tokens: job.prompt.len(), ..Usage::default() };
                 record.count(usage);
                 let (made, events) = Submission::new(model, job, place);
@@ -133,7 +135,12 @@ impl Generation {
                 self.usage.generated_tokens += 1;
                 Ok(Step::Token { token, logprobs })
             }
-            JobEvent::Finished(finish) => Ok(Step::Finished(finish)),
+            JobEvent::Finished(finish) => {
+                if self.usage.generated_tokens == 0 {
+                    self.usage.prompt_ms = elapsed_ms;
+                }
+                Ok(Step::Finished(finish))
+            }
             JobEvent::Failed(error) => Err(error.into()),
         }
     }

@@ -1,6 +1,7 @@
 //! One reading of the settings, and the model that they name. A reload replaces both at once.
 
 use std::ffi::OsString;
+use std::net::SocketAddr;
 use std::ops::ControlFlow;
 use std::sync::{Arc, Mutex};
 
@@ -54,15 +55,15 @@ impl Setup {
     }
 
     /// The next setup, with its model checked. A switch lasts until the configured model changes.
-    pub async fn reread(self: Arc<Self>, switch: Option<String>) -> Result<Arc<Self>, String> {
+    pub async fn reread(self: Arc<Self>, switch: Option<String>, address: SocketAddr) -> Result<Arc<Self>, String> {
         let (command_line, meter) = (self.command_line.clone(), self.meter.clone());
         let mut next =
             spawn_blocking(|| Self::read(command_line, meter)).await.map_err(|error| error.to_string())??;
+        next.settings.check_exposure(address)?;
         let (old, new) = (&self.settings, &mut next.settings);
         let kept = (next.configured_model == self.configured_model).then(|| old.model.clone());
         if let Some(model) = switch.or(kept).filter(|model| *model != new.model) {
-            (new.model, new.model_name, new.aliases) = (model, None, Vec::new());
-            new.vision |= new.mmproj.take().is_some();
+            new.switch_to(model);
         }
         if (&old.host, old.port, &old.socket, old.lazy) != (&new.host, new.port, &new.socket, new.lazy) {
             tracing::warn!("host, port, socket and lazy change only when stratad is restarted");

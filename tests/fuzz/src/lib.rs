@@ -1,6 +1,7 @@
 //! Each target feeds any bytes to one parser, and panics if that breaks a promise.
 
 mod output;
+mod schema;
 
 use std::io::Write;
 
@@ -13,7 +14,8 @@ use strata_core::store::Header;
 
 type Target = (&'static str, fn(&[u8]));
 
-pub const TARGETS: [Target; 3] = [("gguf", gguf), ("frames", frames), ("output", output::read)];
+pub const TARGETS: [Target; 4] =
+    [("gguf", gguf), ("frames", frames), ("output", output::read), ("schema", schema::read)];
 
 /// The input is the file's header. Zeros stand for its weights.
 const GGUF_BYTES: u64 = 4 << 20;

@@ -3,19 +3,19 @@
 use std::sync::LazyLock;
 
 use serde_json::{Value, json};
-use strata_core::chat::{ChatModel, Conversation, Event, Message, Tool, ToolInput};
+use strata_core::chat::{ChatModel, Conversation, Event, Interest, Message, Tool, ToolInput};
 use strata_core::protocol::engine::Token;
 use strata_core::store::Header;
 
 /// Each holds what tells a syntax, and leaves the model in its reasoning, free to start it, or in its answer.
 const TEMPLATES: [&str; 4] = [
-    "<function=<parameter=<think>",
-    r#"<think><tool_call>"arguments""#,
-    "<|tool_call|>",
-    r#"<|start_header_id|>"parameters""#,
+    "{{ messages }}<function=<parameter=<think>",
+    r#"{{ messages }}<think><tool_call>"arguments""#,
+    "{{ messages }}<|tool_call|>",
+    r#"{{ messages }}<|start_header_id|>"parameters""#,
 ];
 
-static MODELS: LazyLock<[ChatModel; 4]> = LazyLock::new(|| {
+pub static MODELS: LazyLock<[ChatModel; 4]> = LazyLock::new(|| {
     let header = Header::read(concat!(env!("CARGO_MANIFEST_DIR"), "/../fixtures/models/llama/model.gguf").as_ref());
     TEMPLATES.map(|template| ChatModel::load(header.as_ref().unwrap(), Some(template)).unwrap())
 });
@@ -53,7 +53,7 @@ fn events(options: u8, tokens: impl IntoIterator<Item = Token>) -> Vec<Event> {
         single_call,
         ..Conversation::default()
     };
-    let mut decoder = model.prompt(&conversation, 4096).unwrap().decoder;
+    let mut decoder = model.prompt(&conversation, 4096, &Interest::default()).unwrap().decoder;
     if has_stops {
         decoder.stop_at(&["abab".into(), "é<".into()]);
     }

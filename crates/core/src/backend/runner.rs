@@ -10,6 +10,7 @@ use super::encoder::Encoder;
 use crate::layers::{Sight, Weights};
 use crate::model::{Inputs, Results, Spec};
 use crate::protocol::engine::{ExpertUse, GpuStats, Image, Token};
+use crate::store::Sources;
 
 /// One sequence's part in a pass.
 #[derive(Clone, Copy, Default)]
@@ -71,6 +72,7 @@ pub trait Runner {
 
 pub struct Model<B: Backend> {
     pub spec: Spec,
+    pub mapped: Sources,
     pub weights: Weights<B::Device>,
     pub encoder: Option<Encoder<B::Device>>,
     pub backend: B,
@@ -129,6 +131,9 @@ impl<B: Backend> Runner for Model<B> {
         outputs: &mut Outputs,
         proceed: &mut dyn FnMut() -> ControlFlow<()>,
     ) -> Result<ControlFlow<()>, DeviceError> {
+        // Before the pass, because a shortened file ends the process. After it, because it may have read two versions.
+        let verify = || self.mapped.verify().map_err(|error| DeviceError(error.to_string()));
+        verify()?;
         let (device, mut batch, mut histories) = (self.backend.device(), self.batch.borrow_mut(), Vec::new());
         let mut sights = Vec::new();
         batch.clear();
@@ -157,6 +162,7 @@ impl<B: Backend> Runner for Model<B> {
         outputs.hidden.clear();
         states.as_ref().map_or(Ok(()), |states| device.read(Some(states), &mut outputs.hidden))?;
         drop((logits, states));
+        verify()?;
         let own = self.spec.own_expert_layers;
         self.backend
             .review(batch.rows(), if hidden.is_some() { own..self.spec.manifest.experts.len() } else { 0..own });

@@ -20,7 +20,7 @@ use super::vram::VramPlan;
 use crate::layers::{Tower, Weights};
 use crate::model::Spec;
 use crate::protocol::engine::{Device, EngineConfig, EngineInfo, ExpertCache};
-use crate::store::{self, Header};
+use crate::store::{self, Header, Sources};
 use crate::terminal::size;
 
 #[derive(Debug, thiserror::Error)]
@@ -90,6 +90,7 @@ struct Load<'a> {
     config: &'a EngineConfig,
     spec: Spec,
     tower: Option<Tower>,
+    sources: Sources,
     sizes: Sizes,
     plan: HostPlan,
     warnings: Vec<String>,
@@ -111,7 +112,9 @@ impl<'a> Load<'a> {
         let available = available.saturating_sub(tower.as_ref().map_or(0, |tower| tower.host_bytes(on_gpu)));
         let (plan, experts) = (HostPlan::new(&sizes, on_gpu, config, available), size(sizes.experts as u64));
         let on_disk = format!("{experts} of experts do not fit in RAM and are read from disk: expect slower answers");
+        let encoder_tensors = tower.iter().flat_map(|tower| tower.manifest.tensors());
         Ok(Self {
+            sources: Sources::of(spec.manifest.tensors().chain(encoder_tensors)),
             config,
             spec,
             tower,
@@ -138,7 +141,7 @@ impl<'a> Load<'a> {
         let weights = loader.dense(&self.spec, &cpu)?;
         let experts = loader.experts(&self.spec, |_| ())?;
         let backend = CpuBackend::new(cpu, experts, self.sizes.cpu_chunk_tokens());
-        Ok(self.finish(backend, weights, encoder, device))
+        self.finish(backend, weights, encoder, device)
     }
 
     /// Compares the GPU with the CPU. This also loads the kernels, so the VRAM that is free afterwards is ours.
@@ -197,7 +200,7 @@ impl<'a> Load<'a> {
         };
         let bytes = |experts: usize| (experts * slot_bytes / layers) as u64;
         let mut progress = |done, total| progress("filling the expert cache", bytes(done), bytes(total));
-        let started = self.finish(CudaBackend::new(cuda, experts, vram, &mut progress)?, weights, encoder, device);
+        let started = self.finish(CudaBackend::new(cuda, experts, vram, &mut progress)?, weights, encoder, device)?;
         // A shape that the kernels cannot take, or a fault, should end the load and not the first request.
         started.runner.try_one_token()?;
         Ok(Started { gpu: Some(gpu.clone()), ..started })
@@ -209,13 +212,15 @@ impl<'a> Load<'a> {
         weights: Weights<B::Device>,
         encoder: Option<Encoder<B::Device>>,
         device: String,
-    ) -> Started {
+    ) -> Result<Started, LoadError> {
+        self.sources.verify()?;
+        let mapped = self.sources.mapped();
         let spare = self.plan.block_bytes / if self.plan.experts_in_ram { 2 } else { 8 };
-        Started {
-            runner: Rc::new(Model { spec: self.spec, weights, encoder, backend, batch: Default::default() }),
+        Ok(Started {
+            runner: Rc::new(Model { spec: self.spec, mapped, weights, encoder, backend, batch: Default::default() }),
             info: EngineInfo { device, warnings: self.warnings },
             cache_bytes: spare.min(self.config.cache_ram_bytes as usize),
             gpu: None,
-        }
+        })
     }
 }

@@ -1,5 +1,6 @@
 //! What every chat API's request is translated into.
 
+use serde::Serialize;
 use serde_json::{Map, Value};
 
 use crate::vision::ImageFile;
@@ -17,6 +18,8 @@ pub struct Conversation {
     pub thinking: Thinking,
     /// Further variables for the chat template.
     pub template_kwargs: Map<String, Value>,
+    /// See [`Job::cache_scope`](crate::protocol::engine::Job::cache_scope).
+    pub cache_scope: String,
 }
 
 #[derive(Debug, Clone)]
@@ -57,7 +60,7 @@ pub struct Call {
     pub arguments: Map<String, Value>,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize)]
 pub struct Tool {
     pub name: String,
     pub description: Option<String>,
@@ -66,7 +69,7 @@ pub struct Tool {
     pub strict: bool,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize)]
 pub enum ToolInput {
     /// Arguments under this JSON schema.
     Json(Value),

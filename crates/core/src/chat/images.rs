@@ -23,8 +23,8 @@ static NEXT_KEY: AtomicU32 = AtomicU32::new(1 << 31);
 pub struct Vision {
     processor: Processor,
     pad: Token,
-    /// The keys of the files that are known to decode, by their digests.
-    keys: Mutex<HashMap<[u8; 32], Token>>,
+    /// The keys of the files that are known to decode, by their cache scopes and digests.
+    keys: Mutex<HashMap<(String, [u8; 32]), Token>>,
 }
 
 /// The images of a rendered prompt, in order.
@@ -78,7 +78,7 @@ impl Vision {
     }
 
     /// Finds each view among the prompt's tokens.
-    pub(super) fn place(&self, shown: Shown, tokens: &[Token]) -> Result<Vec<Image>, Error> {
+    pub(super) fn place(&self, shown: Shown, tokens: &[Token], scope: &str) -> Result<Vec<Image>, Error> {
         let mut runs = tokens.chunk_by(|a, b| a == b).scan(0, |end, run| {
             *end += run.len();
             Some((*end - run.len(), run))
@@ -88,15 +88,21 @@ impl Vision {
             let mut start = || runs.find(|(_, run)| run[0] == self.pad && run.len() == layout.view_tokens());
             let starts: Option<_> = (0..layout.views()).map(|_| Some(start()?.0)).collect();
             let starts = starts.ok_or_else(|| Error::Refused("it breaks up an image's tokens".into()))?;
-            images.push(Image { key: self.key(picture)?, file: picture.file.clone(), grid: layout.grid, starts });
+            images.push(Image {
+                key: self.key(picture, scope)?,
+                file: picture.file.clone(),
+                grid: layout.grid,
+                starts,
+            });
         }
         Ok(images)
     }
 
     /// Decodes a file that is new, so that a broken one is refused before it reaches the engine.
-    fn key(&self, picture: &Picture) -> Result<Token, Error> {
+    fn key(&self, picture: &Picture, scope: &str) -> Result<Token, Error> {
+        let digest = (scope.to_owned(), picture.file.digest());
         // The lock also bounds the memory: one image is decoded at a time.
-        let (digest, mut keys) = (picture.file.digest(), self.keys.lock().unwrap_or_else(|error| error.into_inner()));
+        let mut keys = self.keys.lock().unwrap_or_else(|error| error.into_inner());
         if let Some(&key) = keys.get(&digest) {
             return Ok(key);
         }

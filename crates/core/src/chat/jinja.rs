@@ -8,11 +8,16 @@ use minijinja::{Environment, Error, ErrorKind, State, Value};
 use regex::Regex;
 use serde_json::Value as Json;
 
-use super::guard;
+use super::{Interest, guard};
 
 const NAME: &str = "chat template";
-/// Instructions per rendering. A message takes a few hundred, and a runaway template must end quickly.
-const FUEL: u64 = 10_000_000;
+/// Fuel is instructions, and bytes by the 64. A runaway template must end quickly on a short conversation.
+const BASE_FUEL: u64 = 10_000_000;
+/// Many templates go over the history, or copy the text so far, once for each message.
+const FUEL_PER_PAIR: u64 = 200;
+/// A rendering cannot be broken off, so it gets this much, a few seconds' worth, before anyone asks if it is still wanted.
+const FIRST_ROUND_FUEL: u64 = 200_000_000;
+const ROUND_GROWTH: u64 = 8;
 
 pub(super) struct Jinja(Environment<'static>);
 
@@ -20,7 +25,6 @@ impl Jinja {
     pub fn compile(source: &str) -> Result<Self, Error> {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-        environment.set_fuel(Some(FUEL));
         environment.set_debug(false);
         environment.set_unknown_method_callback(python_method);
         environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
@@ -38,8 +42,46 @@ impl Jinja {
         Ok(Self(environment))
     }
 
-    pub fn render(&self, variables: &serde_json::Map<String, Json>) -> Result<String, Error> {
-        self.0.get_template(NAME)?.render(Value::from(Serde(variables)))
+    pub fn render(&self, variables: &serde_json::Map<String, Json>, interest: &Interest) -> Result<String, Error> {
+        let limit = fuel_for(variables);
+        let variables = Value::from(Serde(variables));
+        let mut environment = self.0.clone();
+        let mut fuel = FIRST_ROUND_FUEL;
+        loop {
+            environment.set_fuel(Some(fuel.min(limit)));
+            match environment.get_template(NAME)?.render(&variables) {
+                Err(error) if is_out_of_fuel(&error) && fuel < limit && !interest.has_ended() => {
+                    fuel = fuel.saturating_mul(ROUND_GROWTH);
+                }
+                rendered => return rendered,
+            }
+        }
+    }
+}
+
+/// A macro's error comes wrapped in its caller's.
+pub(super) fn is_out_of_fuel(error: &Error) -> bool {
+    let cause = std::error::Error::source(error).and_then(|cause| cause.downcast_ref());
+    error.kind() == ErrorKind::OutOfFuel || cause.is_some_and(is_out_of_fuel)
+}
+
+/// Enough to visit everything once for each message, call and tool, and a few times more.
+fn fuel_for(variables: &serde_json::Map<String, Json>) -> u64 {
+    let listed = |value: Option<&Json>| value.and_then(Json::as_array).map_or(0, Vec::len);
+    let messages = variables.get("messages").and_then(Json::as_array).into_iter().flatten();
+    let entries: usize = messages.map(|message| 1 + listed(message.get("tool_calls"))).sum();
+    let passes = (entries + listed(variables.get("tools")) + 1) as u64;
+    let size: u64 = variables.values().map(size).sum();
+    BASE_FUEL.saturating_add(passes.saturating_mul(size).saturating_mul(FUEL_PER_PAIR))
+}
+
+/// In values, with long strings counting as several.
+fn size(value: &Json) -> u64 {
+    1 + match value {
+        Json::String(text) => text.len() as u64 / 256,
+        Json::Array(items) => items.iter().map(size).sum(),
+        Json::Object(members) => members.values().map(size).sum(),
+        _ => 0,
     }
 }
 

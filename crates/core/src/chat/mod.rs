@@ -4,9 +4,11 @@ mod conversation;
 mod grammar;
 mod guard;
 mod images;
+mod interest;
 mod jinja;
 mod output;
-mod schema;
+mod promise;
+pub(crate) mod schema;
 mod syntax;
 mod template;
 mod tokenizer;
@@ -17,14 +19,17 @@ pub use conversation::{
     Call, Content, Conversation, Effort, Message, Picture, Thinking, Tool, ToolChoice, ToolInput, Turn,
 };
 pub use grammar::regex_grammar;
+pub use interest::Interest;
 pub use output::{Decoder, Event, Halt};
+pub use promise::{Promises, Violation};
 pub use tokenizer::Tokenizer;
 
+use self::grammar::Grammars;
 use self::images::Vision;
 use self::output::{Calls, Opening, Rules};
 use self::syntax::{CALL, END_THINK, Syntax, THINK};
 use self::template::Template;
-use crate::protocol::engine::{Image, Sampling, Token, VisionConfig};
+use crate::protocol::engine::{Grammar, Image, Sampling, Token, VisionConfig};
 use crate::store::vocab::{self, Vocab};
 use crate::store::{self, Header, Metadata};
 use crate::vision::ImageError;
@@ -34,6 +39,8 @@ const AFTER_REASONING: &str = "\n</think>\n\n";
 
 /// Tokenizing takes about a second for this much, so a longer text is first weighed by its bytes.
 const ALWAYS_COUNTED_BYTES: usize = 4 << 20;
+const ALWAYS_COUNTED_MESSAGES: usize = 4096;
+const USUAL_TOKENS_PER_MESSAGE: usize = 5;
 const USUAL_BYTES_PER_TOKEN: usize = 4;
 const MOST_BYTES_PER_TOKEN: usize = 32;
 
@@ -46,6 +53,7 @@ pub struct ChatModel {
     /// A model without a usable template still completes raw prompts.
     template: Result<Template, Error>,
     vision: Result<Vision, ImageError>,
+    grammars: Grammars,
 }
 
 /// Why a conversation cannot become a prompt.
@@ -55,6 +63,10 @@ pub enum Error {
     NoTemplate,
     #[error("the model's chat template is not valid ({0}); start stratad with --chat-template FILE")]
     BrokenTemplate(String),
+    #[error("the chat template leaves out what the user says; start stratad with another --chat-template FILE")]
+    LossyTemplate,
+    #[error("the schema of {owner} {fault}")]
+    Schema { owner: String, fault: schema::Fault },
     #[error("the chat template refused this conversation: {0}")]
     Refused(String),
     #[error("an answer that the last message has begun cannot also be held to a schema or a forced tool call")]
@@ -71,7 +83,8 @@ pub enum Error {
 pub struct Prompt {
     pub tokens: Vec<Token>,
     pub images: Vec<Image>,
-    pub grammar: Option<String>,
+    pub grammar: Option<Grammar>,
+    pub promises: Promises,
     /// A token that the model must not choose.
     pub banned: Option<Token>,
     pub decoder: Decoder,
@@ -84,7 +97,7 @@ pub struct Budget {
     /// These end the reasoning in the model's place.
     pub closing: Vec<Token>,
     /// The grammar for what follows them.
-    pub grammar: Option<String>,
+    pub grammar: Option<Grammar>,
 }
 
 impl ChatModel {
@@ -109,6 +122,10 @@ impl ChatModel {
                     "the file of --chat-template is not valid Jinja: {error}"
                 )));
             }
+            Some(Ok(template)) if template_override.is_some() && template.shown_turns == 0 => {
+                let problem = "the template of --chat-template never prints a user's message, so no model would see it";
+                return Err(store::Error::Unsupported(problem.into()));
+            }
             Some(template) => template.map_err(|error| Error::BrokenTemplate(error.to_string())),
             None => Err(Error::NoTemplate),
         };
@@ -118,6 +135,7 @@ impl ChatModel {
             sampling: sampling(keys)?,
             template,
             vision: Err(ImageError::VisionOff),
+            grammars: Grammars::default(),
         })
     }
 
@@ -134,9 +152,9 @@ impl ChatModel {
     }
 
     /// The prompt's length, which may be past the `context`.
-    pub fn count(&self, conversation: &Conversation, context: usize) -> Result<usize, Error> {
+    pub fn count(&self, conversation: &Conversation, context: usize, interest: &Interest) -> Result<usize, Error> {
         let template = self.template.as_ref().map_err(Error::clone)?;
-        let (text, _) = self.render(template, conversation)?;
+        let (text, _) = self.render(template, conversation, context, interest)?;
         Ok(self.encode(&text, conversation, context)?.0.len())
     }
 
@@ -148,9 +166,9 @@ impl ChatModel {
         Prompt::raw(tokens, context)
     }
 
-    pub fn prompt(&self, conversation: &Conversation, context: usize) -> Result<Prompt, Error> {
+    pub fn prompt(&self, conversation: &Conversation, context: usize, interest: &Interest) -> Result<Prompt, Error> {
         let template = self.template.as_ref().map_err(Error::clone)?;
-        let (text, opening) = self.render(template, conversation)?;
+        let (text, opening) = self.render(template, conversation, context, interest)?;
         let (tokens, images) = self.encode(&text, conversation, context)?;
         // Before the grammar, whose cost grows with the tools.
         let Prompt { tokens, .. } = Prompt::raw(tokens, context)?;
@@ -158,7 +176,8 @@ impl ChatModel {
         if is_continued && (conversation.format.is_some() || conversation.tool_choice.is_forced()) {
             return Err(Error::ConstrainedPrefill);
         }
-        let grammar = |opening| grammar::write(conversation, template.syntax, opening);
+        let answer = self.grammars.get(conversation, template.syntax, interest)?;
+        let grammar = |opening| answer.as_ref().map(|answer| answer.grammar(opening));
         let budget = conversation.thinking.budget_tokens.filter(|_| opening != Opening::Answer);
         let budget = budget.map(|reasoning_tokens| Budget {
             reasoning_tokens,
@@ -180,7 +199,8 @@ impl ChatModel {
             _ => Calls::Many,
         };
         let banned = self.call_token(template).filter(|_| calls == Calls::None && rules.syntax.is_some());
-        Ok(Prompt { tokens, images, grammar, banned, decoder: Decoder::new(rules, calls), budget })
+        let promises = Promises::new(conversation.format.clone(), rules.tools.clone());
+        Ok(Prompt { tokens, images, grammar, promises, banned, decoder: Decoder::new(rules, calls), budget })
     }
 
     /// The prompt lengths at which a turn ends.
@@ -188,13 +208,23 @@ impl ChatModel {
         (1..).zip(prompt).filter(|(_, token)| self.stop_tokens.contains(token)).map(|(length, _)| length).collect()
     }
 
-    fn render(&self, template: &Template, conversation: &Conversation) -> Result<(String, Opening), Error> {
+    fn render(
+        &self,
+        template: &Template,
+        conversation: &Conversation,
+        context: usize,
+        interest: &Interest,
+    ) -> Result<(String, Opening), Error> {
+        // Rendering takes time with the square of the messages, and each of them takes a token at least.
+        let messages = conversation.messages.len();
+        if messages > context.max(ALWAYS_COUNTED_MESSAGES) {
+            return Err(Error::TooLong { tokens: messages * USUAL_TOKENS_PER_MESSAGE, limit: context });
+        }
         // Tools that must not be called stay in the prompt, and so in the prefix cache, if one token starts every call.
         let hides_tools = conversation.tool_choice == ToolChoice::None && self.call_token(template).is_none();
         let tools = if hides_tools { &[] } else { conversation.tools.as_slice() };
         let guard = &self.tokenizer.guard;
-        let mut text =
-            template.render(conversation, tools, guard).map_err(|error| Error::Refused(error.to_string()))?;
+        let mut text = template.render(conversation, tools, guard, interest)?;
         let opening = match text.trim_end() {
             end if end.ends_with(THINK) => Opening::Reasoning,
             end if template.caps.reasoning && !end.ends_with(END_THINK) => Opening::Either,
@@ -221,7 +251,8 @@ impl ChatModel {
         let vision = self.vision.as_ref().map_err(|problem| first.error(problem.clone()))?;
         let (text, shown) = vision.expand(text, conversation)?;
         let tokens = self.tokenizer.encode_guarded(&text);
-        let images = if tokens.len() < context { vision.place(shown, &tokens)? } else { Vec::new() };
+        let images =
+            if tokens.len() < context { vision.place(shown, &tokens, &conversation.cache_scope)? } else { Vec::new() };
         Ok((tokens, images))
     }
 
@@ -236,7 +267,15 @@ impl Prompt {
         if tokens.len() >= context {
             return Err(Error::TooLong { tokens: tokens.len(), limit: context });
         }
-        Ok(Self { tokens, images: Vec::new(), grammar: None, banned: None, decoder: Decoder::default(), budget: None })
+        Ok(Self {
+            tokens,
+            images: Vec::new(),
+            grammar: None,
+            promises: Promises::default(),
+            banned: None,
+            decoder: Decoder::default(),
+            budget: None,
+        })
     }
 }
 

@@ -16,7 +16,7 @@ pub(super) const END_PARAMETER: &str = "</parameter>";
 pub(super) const GRANITE_CALL: &str = "<|tool_call|>";
 pub(super) const LLAMA_CALL: &str = "<|python_tag|>";
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
 pub(super) enum Syntax {
     /// `<tool_call><function=NAME><parameter=KEY>value</parameter></function></tool_call>`, a line each.
     Xml,

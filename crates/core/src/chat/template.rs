@@ -6,14 +6,16 @@
 use serde_json::{Map, Value, json};
 
 use super::guard::{Guard, IMAGE};
-use super::jinja::Jinja;
+use super::jinja::{Jinja, is_out_of_fuel};
 use super::syntax::{END_THINK, Syntax, THINK};
-use super::{Call, Content, Conversation, Message, Thinking, Tool, Turn, images};
+use super::{Call, Content, Conversation, Error, Interest, Message, Thinking, Tool, Turn, images};
 
 pub(super) struct Template {
     pub source: String,
     pub syntax: Syntax,
     pub caps: Caps,
+    /// How many messages of the user's a conversation may have before the template leaves one out.
+    pub shown_turns: usize,
     jinja: Jinja,
     /// `bos_token` and its like.
     special_tokens: Map<String, Value>,
@@ -41,8 +43,10 @@ impl Template {
     pub fn new(source: &str, special_tokens: Map<String, Value>, guard: &Guard) -> Result<Self, minijinja::Error> {
         let known = Syntax::of_template(source);
         let (syntax, jinja) = (known.unwrap_or(Syntax::Hermes), Jinja::compile(source)?);
-        let mut template = Self { source: source.into(), syntax, caps: Caps::default(), jinja, special_tokens };
+        let mut template =
+            Self { source: source.into(), syntax, caps: Caps::default(), shown_turns: 0, jinja, special_tokens };
         template.caps = template.probe(guard, known.is_some());
+        template.shown_turns = template.probe_turns(guard);
         Ok(template)
     }
 
@@ -52,7 +56,12 @@ impl Template {
         conversation: &Conversation,
         tools: &[Tool],
         guard: &Guard,
-    ) -> Result<String, minijinja::Error> {
+        interest: &Interest,
+    ) -> Result<String, Error> {
+        if conversation.messages.iter().filter(|message| matches!(message, Message::User(_))).count() > self.shown_turns
+        {
+            return Err(Error::LossyTemplate);
+        }
         let mut thinking = conversation.thinking.resolved();
         if !conversation.prefill.is_empty() {
             thinking = Thinking { enabled: Some(false), ..Thinking::default() };
@@ -61,14 +70,20 @@ impl Template {
             let mut variables = self.variables(&conversation.messages, tools, caps, guard);
             self.hint(thinking, &mut variables);
             variables.extend(guarded_members(&conversation.template_kwargs, &|text| guard.user(text)));
-            self.jinja.render(&variables)
+            self.jinja.render(&variables, interest)
         };
         // Clients replay their history forever, so a template's objection to a hint or a turn must not end it.
-        attempt(self.caps, thinking).or_else(|objection| {
-            let no_effort = Thinking { effort: None, ..thinking };
-            let plain = Caps { late_system: false, calls: false, results: false, any_order: false, ..self.caps };
-            attempt(self.caps, no_effort).or_else(|_| attempt(plain, no_effort)).map_err(|_| objection)
-        })
+        let no_effort = Thinking { effort: None, ..thinking };
+        let plain = Caps { late_system: false, calls: false, results: false, any_order: false, ..self.caps };
+        let mut objection = None;
+        for (caps, thinking) in [(self.caps, thinking), (self.caps, no_effort), (plain, no_effort)] {
+            match attempt(caps, thinking) {
+                Ok(text) => return Ok(text),
+                Err(error) if is_out_of_fuel(&error) => return Err(Error::Refused(error.to_string())),
+                Err(error) => objection = objection.or(Some(error.to_string())),
+            }
+        }
+        Err(Error::Refused(objection.unwrap_or_default()))
     }
 
     fn hint(&self, thinking: Thinking, variables: &mut Map<String, Value>) {
@@ -99,6 +114,24 @@ impl Template {
         variables
     }
 
+    fn try_out(&self, messages: &[Message], tools: &[Tool], caps: Caps, guard: &Guard) -> Option<String> {
+        self.jinja.render(&self.variables(messages, tools, caps, guard), &Interest::default()).ok()
+    }
+
+    /// A template that refuses a conversation loses nothing in silence.
+    fn probe_turns(&self, guard: &Guard) -> usize {
+        let words = ["70000001", "70000002"];
+        let [first, second] = words.map(|word| Message::User(String::from(word).into()));
+        let messages = [first, Message::Assistant(Turn { text: "-".into(), ..Turn::default() }), second];
+        for turns in 1..=words.len() {
+            let text = self.try_out(&messages[..2 * turns - 1], &[], self.caps, guard);
+            if text.is_some_and(|text| !words[..turns].iter().all(|word| text.contains(word))) {
+                return turns - 1;
+            }
+        }
+        usize::MAX
+    }
+
     fn probe(&self, guard: &Guard, known_syntax: bool) -> Caps {
         let all = Caps {
             system: true,
@@ -113,13 +146,13 @@ impl Template {
         };
         let word = |number: usize| format!("probe000{number}");
         let shows = |caps, messages: &[Message], tools: &[Tool], numbers: &[usize]| {
-            let text = self.jinja.render(&self.variables(messages, tools, caps, guard)).unwrap_or_default();
+            let text = self.try_out(messages, tools, caps, guard).unwrap_or_default();
             numbers.iter().try_fold(text.as_str(), |rest, &number| Some(rest.split_once(&word(number))?.1)).is_some()
         };
         let user = || Message::User(word(0).into());
         let lists = Caps { strings: false, parts: true, ..all };
         // A template that prints the list itself shows the word too.
-        let text = self.jinja.render(&self.variables(&[user()], &[], lists, guard)).unwrap_or_default();
+        let text = self.try_out(&[user()], &[], lists, guard).unwrap_or_default();
         let parts = text.contains(&word(0)) && !text.contains("'type'") && !text.contains("\"type\"");
         let all = Caps { strings: !parts || shows(all, &[user()], &[], &[0]), parts, ..all };
         let system = || Message::System(word(1));

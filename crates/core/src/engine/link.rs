@@ -4,13 +4,14 @@ use std::collections::VecDeque;
 use std::io::BufReader;
 use std::ops::ControlFlow;
 use std::os::unix::net::UnixStream;
-use std::sync::mpsc::{self, Receiver};
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use super::grammar::Constraint;
 use super::scheduler::Client;
 use crate::protocol::engine::{
-    EngineStats, FromEngine, HEARTBEAT_INTERVAL, Heartbeat, JobEvent, JobId, Progress, ToEngine, VERSION,
+    EngineStats, FromEngine, HEARTBEAT_INTERVAL, Heartbeat, JobError, JobEvent, JobId, Progress, ToEngine, VERSION,
 };
 use crate::protocol::frame;
 
@@ -28,11 +29,18 @@ impl Outbox {
     }
 }
 
+/// What the compute thread waits for.
+pub enum Incoming {
+    Message(ToEngine),
+    Built(JobId, Result<Box<Constraint>, JobError>),
+}
+
 pub struct Link {
+    pub inbox: Sender<Incoming>,
     outbox: Arc<Mutex<Outbox>>,
-    incoming: Receiver<ToEngine>,
+    incoming: Receiver<Incoming>,
     /// Messages that came during a pass.
-    held: VecDeque<ToEngine>,
+    held: VecDeque<Incoming>,
     last_progress: Option<Instant>,
 }
 
@@ -49,13 +57,15 @@ fn lock(outbox: &Mutex<Outbox>) -> MutexGuard<'_, Outbox> {
 
 impl Link {
     pub fn open(socket: UnixStream) -> std::io::Result<Self> {
-        let (mut input, (sender, incoming)) = (BufReader::new(socket.try_clone()?), mpsc::channel());
+        let mut input = BufReader::new(socket.try_clone()?);
+        let (inbox, incoming) = mpsc::channel();
+        let sender = inbox.clone();
         let outbox = Arc::new(Mutex::new(Outbox { socket, heartbeat: Heartbeat::default() }));
         lock(&outbox).send(&FromEngine::Hello { version: VERSION });
         std::thread::Builder::new().name("listen".into()).spawn(move || {
             loop {
                 match frame::read(&mut input) {
-                    Ok(Some(message)) => drop(sender.send(message)),
+                    Ok(Some(message)) => drop(sender.send(Incoming::Message(message))),
                     end => leave(end.err()),
                 }
             }
@@ -69,14 +79,14 @@ impl Link {
                 outbox.send(&heartbeat);
             }
         })?;
-        Ok(Self { outbox, incoming, held: VecDeque::new(), last_progress: None })
+        Ok(Self { inbox, outbox, incoming, held: VecDeque::new(), last_progress: None })
     }
 
     pub fn tell(&self, message: &FromEngine) {
         lock(&self.outbox).send(message);
     }
 
-    pub fn receive(&mut self, wait: bool) -> Option<ToEngine> {
+    pub fn receive(&mut self, wait: bool) -> Option<Incoming> {
         self.held.pop_front().or_else(|| if wait { self.incoming.recv().ok() } else { self.incoming.try_recv().ok() })
     }
 
@@ -107,7 +117,9 @@ impl Client for Link {
     fn proceed(&mut self, jobs: &[JobId]) -> ControlFlow<()> {
         lock(&self.outbox).heartbeat.work_done += 1;
         self.held.extend(self.incoming.try_iter());
-        let cancelled = |job: &JobId| self.held.contains(&ToEngine::Cancel(*job));
+        let cancelled = |job: &JobId| {
+            self.held.iter().any(|held| matches!(held, Incoming::Message(ToEngine::Cancel(id)) if id == job))
+        };
         if jobs.iter().all(cancelled) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     }
 }

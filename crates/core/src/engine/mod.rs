@@ -11,6 +11,7 @@ mod sequence;
 mod speculation;
 #[cfg(test)]
 mod tests;
+mod workshop;
 
 use std::error::Error;
 use std::os::unix::net::UnixStream;
@@ -18,15 +19,17 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 pub use bench::{Bench, Measurement};
-use grammar::{Constraint, Grammars};
-use link::Link;
+use grammar::Grammars;
+use link::{Incoming, Link};
 use scheduler::{Client, Scheduler};
-use sequence::Sequence;
+use workshop::Workshop;
 
 use crate::backend::{self, LoadError, Progress};
 pub use crate::backend::{MemoryNeed, Sizes, memory_need, physical_cores, vram_limit_for};
-use crate::protocol::engine::{EngineConfig, FromEngine, HEARTBEAT_INTERVAL, Job, JobError, JobEvent, ToEngine};
-use crate::store::{self, Header};
+use crate::model::Spec;
+use crate::protocol::engine::{EngineConfig, FromEngine, HEARTBEAT_INTERVAL, JobEvent, ToEngine};
+use crate::store::vocab::{self, Vocab};
+use crate::store::{Header, conversions};
 
 /// Returns only after a failure, which the daemon has been told of.
 pub fn run(socket: UnixStream) -> ExitCode {
@@ -44,13 +47,15 @@ pub fn run(socket: UnixStream) -> ExitCode {
 }
 
 fn serve(link: &mut Link) -> Result<std::convert::Infallible, Box<dyn Error>> {
-    let Some(ToEngine::Load(config)) = link.receive(true) else {
+    let Some(Incoming::Message(ToEngine::Load(config))) = link.receive(true) else {
         return Err("the first message must be a load".into());
     };
     let progress: Progress = &mut |stage, done, total| link.progress(stage, done, total);
     let header = prepare(&config, progress)?;
+    let grammars = Grammars::new(&Vocab::read(&*vocab::keys(&header)?)?, Spec::read(&header)?.vocab_size);
     let started = backend::start(&header, &config, progress)?;
-    let (vocab_size, mut grammars) = (started.runner.vocab_size(), None);
+    drop(header);
+    let mut workshop = Workshop::open(grammars, link.inbox.clone())?;
     let mut scheduler = Scheduler::new(started.runner.clone(), &config, started.cache_bytes);
     link.tell(&FromEngine::Ready(started.info));
     let mut last_map = Instant::now();
@@ -62,15 +67,22 @@ fn serve(link: &mut Link) -> Result<std::convert::Infallible, Box<dyn Error>> {
         link.publish(scheduler.stats(), scheduler.is_idle());
         while let Some(message) = link.receive(scheduler.is_idle()) {
             match message {
-                ToEngine::Generate(id, job) => match constrain(&job, &mut grammars, &header, vocab_size) {
-                    Ok(constraint) => scheduler.submit(Sequence::new(id, *job, constraint)),
-                    Err(error) => link.send(id, JobEvent::Failed(error)),
+                Incoming::Message(ToEngine::Generate(id, job)) => {
+                    if let Some(sequence) = workshop.take(id, *job) {
+                        scheduler.submit(sequence);
+                    }
+                }
+                Incoming::Built(id, built) => match workshop.finish(id, built) {
+                    Some(Ok(sequence)) => scheduler.submit(sequence),
+                    Some(Err(error)) => link.send(id, JobEvent::Failed(error)),
+                    None => {}
                 },
-                ToEngine::Cancel(id) => {
+                Incoming::Message(ToEngine::Cancel(id)) => {
+                    workshop.cancel(id);
                     scheduler.cancel(id);
                     link.publish(scheduler.stats(), false);
                 }
-                ToEngine::Load(_) => return Err("an engine loads one model".into()),
+                Incoming::Message(ToEngine::Load(_)) => return Err("an engine loads one model".into()),
             }
         }
         scheduler.admit(link);
@@ -82,27 +94,6 @@ fn serve(link: &mut Link) -> Result<std::convert::Infallible, Box<dyn Error>> {
 /// The header to load from, after converting the model if that is asked for and not yet done.
 fn prepare(config: &EngineConfig, progress: Progress) -> Result<Header, LoadError> {
     let Some(quantize) = &config.quantize else { return Ok(Header::read(&config.model)?) };
-    if !quantize.file.exists() {
-        let (format, stage) = (store::target_format(&quantize.format)?, format!("quantizing to {}", quantize.format));
-        let mut progress = |done, total| progress(&stage, done, total);
-        store::convert(&Header::read(&config.model)?, format, &quantize.file, &mut progress)?;
-    }
-    Ok(Header::read(&quantize.file)?)
-}
-
-/// The tables for grammars are only built for the first job that has one.
-fn constrain(
-    job: &Job,
-    grammars: &mut Option<Grammars>,
-    header: &Header,
-    vocab_size: usize,
-) -> Result<Option<Constraint>, JobError> {
-    let Some(grammar) = &job.grammar else { return Ok(None) };
-    let grammars = match grammars {
-        Some(grammars) => grammars,
-        None => {
-            grammars.insert(Grammars::load(header, vocab_size).map_err(|error| JobError::Grammar(error.to_string()))?)
-        }
-    };
-    Ok(Some(grammars.start(grammar, &job.stop_tokens)))
+    let stage = format!("quantizing to {}", quantize.format);
+    Ok(conversions::open(&config.model, quantize, &mut |done, total| progress(&stage, done, total))?)
 }

@@ -11,6 +11,7 @@ use crate::protocol::engine::Token;
 const MAX_ENTRIES: usize = 256;
 
 struct Entry {
+    scope: String,
     tokens: Vec<Token>,
     context: Context,
 }
@@ -49,9 +50,9 @@ impl PrefixCache {
         bytes <= self.budget_bytes
     }
 
-    pub fn find(&mut self, tokens: &[Token]) -> Match {
+    pub fn find(&mut self, scope: &str, tokens: &[Token]) -> Match {
         let (mut best, mut len, mut shared) = (None, 0, 0);
-        for (index, entry) in self.entries.iter().enumerate() {
+        for (index, entry) in self.entries.iter().enumerate().filter(|(_, entry)| entry.scope == scope) {
             let common = common_prefix(&entry.tokens, tokens);
             let usable = if entry.context.state.is_some() && common < entry.tokens.len() { 0 } else { common };
             shared = shared.max(common);
@@ -70,7 +71,7 @@ impl PrefixCache {
     }
 
     /// `context` must have computed these tokens or, without a state, more.
-    pub fn insert(&mut self, mut tokens: &[Token], context: &Context) {
+    pub fn insert(&mut self, scope: &str, mut tokens: &[Token], context: &Context) {
         if context.state.is_none() {
             // The start of a conversation that is too long to keep is still worth having.
             let pages = context.pages.first().map_or(0, |page| self.budget_bytes / page.bytes);
@@ -81,6 +82,7 @@ impl PrefixCache {
         }
         let pages = context.pages[..tokens.len().div_ceil(PAGE_TOKENS)].into();
         let entry = Entry {
+            scope: scope.into(),
             tokens: tokens.into(),
             context: Context { len: tokens.len(), pages, state: context.state.clone() },
         };
@@ -91,7 +93,7 @@ impl PrefixCache {
         }
         let covers =
             |old: &Entry| if context.state.is_some() { old.tokens == tokens } else { tokens.starts_with(&old.tokens) };
-        while let Some(index) = self.entries.iter().position(covers) {
+        while let Some(index) = self.entries.iter().position(|old| old.scope == scope && covers(old)) {
             self.remove(index);
         }
         self.entries.push(entry);

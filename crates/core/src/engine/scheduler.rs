@@ -213,7 +213,8 @@ impl Scheduler {
 
     /// Gives a sequence the longest cached start of its tokens, but for the last, whose logits it needs.
     fn restore(&mut self, sequence: &mut Sequence) -> Option<()> {
-        let Match { mut context, shared } = self.cache.find(&sequence.key(sequence.tokens.len() - 1));
+        let Match { mut context, shared } =
+            self.cache.find(&sequence.cache_scope, &sequence.key(sequence.tokens.len() - 1));
         if self.make_writable(&mut context).is_none() {
             context = Context::default();
             self.make_writable(&mut context)?;
@@ -275,7 +276,8 @@ impl Scheduler {
             };
             context.state = Some(snapshot);
         }
-        self.cache.insert(&self.running[index].key(context.len), &context);
+        let sequence = &self.running[index];
+        self.cache.insert(&sequence.cache_scope, &sequence.key(context.len), &context);
     }
 
     fn retire(&mut self, index: usize) -> Sequence {

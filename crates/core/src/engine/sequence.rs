@@ -15,6 +15,7 @@ pub struct Sequence {
     pub prompt_tokens: usize,
     pub turn_ends: Vec<usize>,
     pub images: Vec<Image>,
+    pub cache_scope: String,
     pub context: Context,
     /// The lengths at which the context is offered to the prefix cache. A pass never runs across one.
     pub checkpoints: Vec<usize>,
@@ -36,6 +37,7 @@ impl Sequence {
             tokens: job.prompt,
             turn_ends: job.turn_ends,
             images: job.images,
+            cache_scope: job.cache_scope,
             context: Context::default(),
             checkpoints: Vec::new(),
             announced: false,
@@ -80,6 +82,9 @@ impl Sequence {
         mut send: impl FnMut(JobId, JobEvent),
     ) -> Option<JobEvent> {
         for (row, logits) in rows.enumerate() {
+            if self.max_tokens == 0 {
+                return Some(JobEvent::Finished(Finish::MaxTokens));
+            }
             let finish = match self.advance(logits) {
                 Ok((token, finish)) => {
                     send(self.id, token);
@@ -103,11 +108,11 @@ impl Sequence {
         let raw = self.logprobs.map(|alternatives| (logits.to_vec(), alternatives));
         self.sampler.adjust(logits, &self.tokens);
         if let Some(constraint) = &mut self.constraint {
-            constraint.mask(logits);
+            constraint.mask(logits)?;
         }
         let token = self.sampler.sample(logits);
         if let Some(constraint) = &mut self.constraint {
-            constraint.accept(token);
+            constraint.accept(token)?;
         }
         self.tokens.push(token);
         let finish = if self.stop_tokens.contains(&token) {

@@ -42,6 +42,13 @@ impl ExpertTensors {
     }
 }
 
+impl Manifest {
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        let experts = self.experts.iter().flat_map(|layer| &layer.stacks);
+        self.matrices.iter().chain(&self.vectors).chain(&self.tables).chain(experts)
+    }
+}
+
 /// Everything that a backend must load. Layers refer to it by index.
 #[derive(Default)]
 pub struct Manifest {

@@ -7,13 +7,14 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use llguidance::api::ParserLimits;
 use serde::{Deserialize, Serialize};
 
 pub use strata_kernels::cuda::Bypass;
 
 use crate::vision::ImageFile;
 
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 
 pub type Token = u32;
@@ -122,6 +123,8 @@ pub struct Quantize {
     /// A weight type's GGUF name, such as `Q8_0`.
     pub format: String,
     pub file: PathBuf,
+    /// The repository's name, or the folder's path. A conversion replaces earlier ones of the same source.
+    pub source: String,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -232,23 +235,54 @@ impl ExpertUse {
 }
 
 /// One generation. The daemon has checked that the prompt is not empty, that every token is in the vocabulary, and
-/// that prompt and `max_tokens` (at least 1) fit the context together.
+/// that prompt and `max_tokens` fit the context together.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Job {
     pub prompt: Vec<Token>,
     /// Prompt lengths at which a turn ends, ascending. Recurrent state is saved there for later prompts.
     pub turn_ends: Vec<usize>,
+    /// 0 only brings the prompt into the prefix cache.
     pub max_tokens: usize,
+    /// Jobs share what is cached only if this is equal. It tells nothing of the key or the salt that it comes from.
+    pub cache_scope: String,
     /// Tokens that end the job. Empty under `ignore_eos`.
     pub stop_tokens: Vec<Token>,
     pub sampling: Sampling,
     /// Report each token's raw log-probability, with this many of the likeliest alternatives.
     pub logprobs: Option<usize>,
-    /// A Lark grammar in llguidance's dialect, which the output must follow.
-    pub grammar: Option<String>,
+    pub grammar: Option<Grammar>,
     /// In the prompt's order.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub images: Vec<Image>,
+}
+
+/// What a job's output must follow.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Grammar {
+    /// In llguidance's dialect.
+    pub lark: String,
+    /// If it proves too much for llguidance, the job fails. Any other grammar is lifted.
+    pub is_promised: bool,
+}
+
+impl Grammar {
+    /// The defaults are used up by an object with 500 optional properties, or by a pattern in XML.
+    pub fn limits() -> ParserLimits {
+        const HEADROOM: usize = 10;
+        let usual = ParserLimits::default();
+        ParserLimits {
+            max_items_in_row: usual.max_items_in_row * HEADROOM,
+            step_max_items: usual.step_max_items * HEADROOM,
+            step_lexer_fuel: usual.step_lexer_fuel * HEADROOM as u64,
+            verbose_errors: false,
+            ..usual
+        }
+    }
+
+    /// llguidance's errors go on to quote the grammar.
+    pub fn summary(error: impl ToString) -> String {
+        error.to_string().lines().next().unwrap_or_default().chars().take(200).collect()
+    }
 }
 
 /// A file that the daemon has decoded, and the tokens of the prompt that take its embeddings.
@@ -335,8 +369,10 @@ pub enum Finish {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, thiserror::Error)]
 pub enum JobError {
-    #[error("the output grammar cannot be followed: {0}")]
+    #[error("the answer cannot be held to its schema ({0}); simplify the schema")]
     Grammar(String),
+    #[error("the request is too large for the engine: {0}")]
+    TooLarge(String),
     #[error("{0}")]
     OutOfMemory(String),
     #[error("the model produced values that are not numbers; its file is probably corrupt")]

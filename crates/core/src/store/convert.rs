@@ -5,7 +5,7 @@ use std::path::Path;
 use strata_kernels::Format;
 
 use super::gguf::{self, Entry};
-use super::{Error, Header, Tensor, vocab};
+use super::{Error, Header, Sources, Tensor, vocab};
 use crate::model::Spec;
 
 /// The weight type of this name, if Strata can write it.
@@ -66,9 +66,10 @@ pub fn convert(header: &Header, target: Format, path: &Path, progress: &mut dyn 
         shape: tensor.shape.clone(),
     };
     let entries: Vec<_> = header.tensors.iter().map(entry).collect();
+    let sources = Sources::of(header.tensors.values());
     let fill = |entry: &Entry, rows, bytes: &mut [u8]| {
         entry.format.encode(&header.tensors[&entry.name].floats(rows)?, bytes);
-        Ok(())
+        sources.verify()
     };
     gguf::write(path, &metadata, &entries, fill, progress)
 }

@@ -1,6 +1,7 @@
 //! Models on disk: finding, reading and converting them.
 
 mod checkpoint;
+pub mod conversions;
 mod convert;
 mod encoder;
 mod gguf;
@@ -9,6 +10,7 @@ mod hub;
 mod metadata;
 mod mtp;
 pub mod name;
+mod source;
 mod tensor;
 pub(crate) mod vocab;
 
@@ -20,6 +22,7 @@ pub use header::Header;
 pub use hub::inventory;
 pub(crate) use metadata::Setting;
 pub use metadata::{Metadata, Value};
+pub(crate) use source::Sources;
 use strata_kernels::Format;
 pub use tensor::Tensor;
 
@@ -30,6 +33,8 @@ pub enum Error {
     Io { path: PathBuf, source: std::io::Error },
     #[error("{}: {problem}; download the model again", path.display())]
     Corrupt { path: PathBuf, problem: String },
+    #[error("{} was changed while it was in use; to replace a model, move the new file over the old one", .0.display())]
+    Changed(PathBuf),
     #[error("the model's setting {key} is {found}, but must be {expected}")]
     Setting { key: String, found: String, expected: String },
     #[error("the model has no tensor {0}; its files are incomplete")]

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
+use super::conversions;
 use super::hub::Hub;
 use crate::protocol::engine::{Progress, Quantize};
 
@@ -61,9 +62,10 @@ enum Source<'a> {
 
 pub fn locate(name: &str, network: Network, watcher: Watcher) -> Result<Located, Error> {
     let (source, quant) = parse(name, Path::exists);
-    let (path, label) = match source {
+    let (path, label, source) = match source {
         Source::Repository(repository) => {
-            (Hub::from_environment()?.fetch(repository, quant, network, watcher)?, repository.replace('/', "--"))
+            let path = Hub::from_environment()?.fetch(repository, quant, network, watcher)?;
+            (path, repository.replace('/', "--"), repository.into())
         }
         Source::Local(path) => {
             fs::metadata(path).map_err(|error| {
@@ -75,15 +77,15 @@ pub fn locate(name: &str, network: Network, watcher: Watcher) -> Result<Located,
             }
             let path = std::path::absolute(path).map_err(Error::at(path))?;
             let label = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-            (path, label)
+            let source = path.canonicalize().map_err(Error::at(&path))?.to_string_lossy().into_owned();
+            (path, label, source)
         }
     };
     let stamp = stamp(&path).map_err(Error::at(&path))?;
     let quantize = match quant.filter(|_| path.is_dir()).map(str::to_uppercase) {
         Some(format) => {
-            let folder = conversions()?;
-            fs::create_dir_all(&folder).map_err(Error::at(&folder))?;
-            Some(Quantize { file: folder.join(format!("{label}-{stamp}-{format}.gguf")), format })
+            let file = conversions::folder()?.join(format!("{label}-{stamp}-{format}.gguf"));
+            Some(Quantize { file, format, source })
         }
         None => None,
     };
@@ -107,15 +109,12 @@ pub fn locate_encoder(
     }
 }
 
-pub(super) fn conversions() -> Result<PathBuf, Error> {
-    Ok(user_cache()?.join("strata"))
-}
-
-/// The model that a file among the conversions was made for, and whether it is whole rather than a draft.
-pub(super) fn conversion_name(file: &str) -> Option<(String, bool)> {
-    let (stem, rest) = file.trim_start_matches('.').rsplit_once(".gguf")?;
-    let [format, _stamp, label] = stem.rsplitn(3, '-').collect::<Vec<_>>()[..] else { return None };
-    Some((format!("{}:{format}", label.replacen("--", "/", 1)), rest.is_empty()))
+/// A model's name without the folders of this machine.
+pub fn without_folders(name: &str) -> &str {
+    match parse(name, Path::exists).0 {
+        Source::Local(_) => name.trim_end_matches('/').rsplit('/').next().unwrap_or(name),
+        Source::Repository(_) => name,
+    }
 }
 
 /// The same model for a reader whose working folder is not `base`. A repository's name stays as it is.

@@ -1,45 +1,13 @@
 //! Where a tensor's bytes are, and how to read them.
 
-use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use strata_kernels::{Bytes, Format, Matrix};
+use strata_kernels::{Format, Matrix};
 
 use super::Error;
-
-/// An open model file.
-pub(super) struct Source {
-    pub path: PathBuf,
-    pub file: File,
-    pub len: u64,
-    mapping: OnceLock<Bytes>,
-}
-
-impl Source {
-    pub fn open(path: &Path) -> Result<Arc<Self>, Error> {
-        let file = File::open(path).map_err(Error::io(path))?;
-        let len = file.metadata().map_err(Error::io(path))?.len();
-        Ok(Arc::new(Self { path: path.into(), file, len, mapping: OnceLock::new() }))
-    }
-
-    pub fn corrupt(&self, problem: impl Into<String>) -> Error {
-        Error::Corrupt { path: self.path.clone(), problem: problem.into() }
-    }
-
-    fn mapped(&self) -> Result<&Bytes, Error> {
-        if let Some(mapping) = self.mapping.get() {
-            return Ok(mapping);
-        }
-        let mapping = Bytes::map(&self.file).map_err(Error::io(&self.path))?;
-        if (mapping.len() as u64) < self.len {
-            return Err(self.corrupt("the file shrank while it was being read"));
-        }
-        Ok(self.mapping.get_or_init(|| mapping))
-    }
-}
+use super::source::Source;
 
 #[derive(Clone)]
 enum Origin {
@@ -160,6 +128,13 @@ impl Tensor {
             let part = within(wanted.start)..within(wanted.end);
             passed += range.len();
             (!part.is_empty()).then(|| Extent { origin: origin.clone(), range: part })
+        })
+    }
+
+    pub(super) fn sources(&self) -> impl Iterator<Item = &Arc<Source>> {
+        self.extents.iter().filter_map(|extent| match &extent.origin {
+            Origin::File(source) => Some(source),
+            Origin::Computed(_) => None,
         })
     }
 

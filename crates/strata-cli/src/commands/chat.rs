@@ -11,7 +11,7 @@ use crate::error::Error;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The question; `-` stands for standard input. Without one, a terminal gets a conversation and a pipe is read
+    /// The question. Piped input follows it, or takes the place of a `-`. With neither, a terminal gets a conversation
     prompt: Vec<String>,
     /// A system message
     #[arg(long, value_name = "TEXT")]
@@ -56,13 +56,18 @@ pub async fn run(daemon: &Daemon, arguments: Arguments) -> Result<(), Error> {
 }
 
 fn prompt(words: &[String]) -> Result<String, Error> {
+    let has_dash = words.iter().any(|word| word == "-");
     let mut input = Vec::new();
-    if words.is_empty() || words.iter().any(|word| word == "-") {
+    if has_dash || !stdin().is_terminal() {
         stdin().read_to_end(&mut input)?;
     }
     let input = String::from_utf8_lossy(&input);
     let words: Vec<_> = words.iter().map(|word| if word == "-" { &*input } else { word }).collect();
-    let prompt = if words.is_empty() { input.trim_end().into() } else { words.join(" ") };
+    let mut prompt = words.join(" ");
+    if !has_dash && !input.trim().is_empty() {
+        prompt += if prompt.is_empty() { "" } else { "\n\n" };
+        prompt += input.trim_end();
+    }
     if prompt.trim().is_empty() { Err(Error::Usage("the prompt is empty".into())) } else { Ok(prompt) }
 }
 

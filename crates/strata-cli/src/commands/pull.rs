@@ -2,9 +2,8 @@ use std::path::PathBuf;
 
 use serde_json::json;
 use strata_core::model::Spec;
-use strata_core::protocol::engine::Quantize;
 use strata_core::store::name::{Located, Network};
-use strata_core::store::{self, Header, convert, target_format};
+use strata_core::store::{self, Header, conversions};
 
 use super::Output;
 use super::model::{failed, find, progress};
@@ -28,12 +27,10 @@ pub fn run(Arguments { model, output }: Arguments) -> Result<(), Error> {
 
 /// Checks that the model can run, and converts it now so that its first start need not.
 fn prepare(files: Located) -> Result<PathBuf, store::Error> {
-    let header = Header::read(&files.path)?;
-    Spec::read(&header)?;
-    let Some(Quantize { format, file }) = files.quantize else { return Ok(files.path) };
-    if Header::read(&file).is_err() {
-        let (mut show, stage) = (progress(), format!("quantizing to {format}"));
-        convert(&header, target_format(&format)?, &file, &mut |done, total| show(&stage, done, total))?;
-    }
-    Ok(file)
+    Spec::read(&Header::read(&files.path)?)?;
+    let Some(quantize) = files.quantize else { return Ok(files.path) };
+    let mut show = progress();
+    let stage = format!("quantizing to {}", quantize.format);
+    conversions::open(&files.path, &quantize, &mut |done, total| show(&stage, done, total))?;
+    Ok(quantize.file)
 }

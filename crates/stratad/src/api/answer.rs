@@ -3,19 +3,19 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use axum::body::{Body, Bytes};
+use axum::Extension;
+use axum::body::Body;
 use axum::extract::State;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use axum::{Extension, Json};
 use futures_util::stream::{self, BoxStream, StreamExt};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::blocking;
 use super::field::read_body;
 use super::reply::{Dialect, Frames, Moment, Reply};
 use super::run::{Run, Update};
 use crate::error::ApiError;
+use crate::http::{Caller, Received};
 use crate::requests::Record;
 use crate::service::Service;
 
@@ -28,21 +28,34 @@ type Updates = BoxStream<'static, Result<Update, ApiError>>;
 pub async fn answer<D: Dialect>(
     State(service): State<Service>,
     Extension(record): Extension<Record>,
-    body: Bytes,
+    Extension(caller): Extension<Caller>,
+    body: Received,
 ) -> Response {
-    generate::<D>(service, record, body).await.unwrap_or_else(D::refuse)
+    generate::<D>(service, record, caller, body).await.unwrap_or_else(D::refuse)
 }
 
-async fn generate<D: Dialect>(service: Service, record: Record, body: Bytes) -> Result<Response, ApiError> {
-    let (ask, dialect) = blocking(move || read_body(&body, D::read)).await?;
+async fn generate<D: Dialect>(
+    service: Service,
+    record: Record,
+    caller: Caller,
+    body: Received,
+) -> Result<Response, ApiError> {
+    let lease = body.lease.clone();
+    let read = lease.run(move |_| {
+        let (mut ask, dialect) = read_body(&body, D::read)?;
+        ask.scope_cache(&caller);
+        Ok((ask, dialect))
+    });
+    let (ask, dialect) = read.await?;
     let is_streamed = ask.stream;
-    let run = Run::start(service, record, ask).await?;
+    let run = Run::start(service, record, lease.clone(), ask).await?;
     let (mut reply, mut updates) = (Reply::new(run.model.clone(), run.usage()), run.updates());
     if !is_streamed {
         while let Some(update) = updates.next().await {
             reply.apply(update?, &mut |_, _| {});
         }
-        return Ok(Json(dialect.whole(&reply)).into_response());
+        let json = lease.run(move |_| Ok(dialect.whole(&reply))).await?;
+        return Ok(lease.respond(json));
     }
 
     let first = timeout(START_GRACE, updates.next()).await.ok().flatten().transpose()?;

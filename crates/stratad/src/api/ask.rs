@@ -1,11 +1,14 @@
 //! A generation request, whichever dialect it came in, and the engine's job for it.
 
 use serde_json::Value;
-use strata_core::chat::{self, Budget, Conversation, Decoder, Effort, Prompt, Thinking};
+use sha2::{Digest, Sha256};
+use strata_core::chat::{self, Budget, Conversation, Decoder, Effort, Interest, Promises, Prompt, Thinking};
 use strata_core::protocol::engine::{Job, Sampling, Token};
 
 use super::field::Field;
+use super::tools;
 use crate::error::ApiError;
+use crate::http::Caller;
 use crate::setup::Model;
 
 pub const MAX_TOP_LOGPROBS: usize = 20;
@@ -13,32 +16,6 @@ const MAX_STOP_STRINGS: usize = 64;
 const MAX_STOP_BYTES: usize = 256;
 /// A bias that no logit outweighs. Infinity has no spelling in JSON.
 const BAN: f32 = -1e9;
-
-/// Options of other servers that would change the answer, each with the value at which it does nothing.
-const UNSUPPORTED: [(&str, f64, &str); 22] = [
-    ("n", 1.0, "send one request for each answer"),
-    ("best_of", 1.0, "send one request for each answer"),
-    ("use_beam_search", 0.0, "leave it out"),
-    ("min_tokens", 0.0, "`ignore_eos` keeps an answer from ending"),
-    ("prompt_logprobs", 0.0, "log-probabilities cover generated tokens only"),
-    ("typical_p", 1.0, "use `top_p`, `top_k` or `min_p`"),
-    ("mirostat", 0.0, "use `top_p`, `top_k` or `min_p`"),
-    ("xtc_probability", 0.0, "use `top_p`, `top_k` or `min_p`"),
-    ("dry_multiplier", 0.0, "use `repetition_penalty`"),
-    ("dynatemp_range", 0.0, "use `temperature`"),
-    ("top_a", 0.0, "use `top_p`, `top_k` or `min_p`"),
-    ("bad_words", 0.0, "use `logit_bias`"),
-    ("allowed_token_ids", 0.0, "use `logit_bias`"),
-    ("include_stop_str_in_output", 0.0, "leave it out"),
-    ("truncate_prompt_tokens", 0.0, "shorten the prompt"),
-    ("guided_grammar", 0.0, "ask for a JSON schema"),
-    ("grammar", 0.0, "ask for a JSON schema"),
-    ("json_schema", 0.0, "give the schema as the output format"),
-    ("guided_json", 0.0, "give the schema as the output format"),
-    ("guided_regex", 0.0, "ask for a JSON schema"),
-    ("guided_choice", 0.0, "ask for a JSON schema"),
-    ("structured_outputs", 0.0, "ask for a JSON schema"),
-];
 
 pub struct Ask {
     pub input: Input,
@@ -48,7 +25,9 @@ pub struct Ask {
     pub logprobs: Option<usize>,
     /// The answer's text starts with the prompt.
     pub echo: bool,
-    max_tokens: Option<usize>,
+    pub max_tokens: Option<usize>,
+    cache_salt: String,
+    cache_scope: String,
     ignore_eos: bool,
     stop_tokens: Vec<Token>,
     sampling: Overrides,
@@ -78,6 +57,7 @@ struct Overrides {
 pub struct Prepared {
     pub job: Job,
     pub decoder: Decoder,
+    pub promises: Promises,
     pub budget: Option<Budget>,
     /// What the answer's text starts with.
     pub echo: Option<String>,
@@ -86,10 +66,8 @@ pub struct Prepared {
 impl Ask {
     /// Reads the options that mean the same in every dialect.
     pub fn read(request: &Field, input: Input) -> Result<Self, ApiError> {
-        for (key, neutral, advice) in UNSUPPORTED {
-            request.get(key).refuse(neutral, advice)?;
-        }
-        let cap = request.any(&["max_completion_tokens", "max_output_tokens", "max_tokens", "n_predict"]);
+        let cap =
+            request.any(&["max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens", "n_predict"]);
         Ok(Self {
             input,
             stream: request.get("stream").is_on()?,
@@ -97,16 +75,27 @@ impl Ask {
             logprobs: None,
             echo: false,
             max_tokens: cap.limit()?.flatten(),
+            cache_salt: request.get("cache_salt").string()?,
+            cache_scope: String::new(),
             ignore_eos: request.get("ignore_eos").is_on()?,
             stop_tokens: token_ids(&request.get("stop_token_ids"))?,
             sampling: Overrides::read(request)?,
         })
     }
 
-    pub fn prepare(&self, model: &Model) -> Result<Prepared, ApiError> {
+    /// A cache hit shows in the usage and in the time, which would tell one caller what another has asked.
+    pub fn scope_cache(&mut self, caller: &Caller) {
+        let key = if let Caller::KeyHolder(key) = caller { key.as_str() } else { "" };
+        self.cache_scope = format!("{:x}", Sha256::digest(format!("{} {key}{}", key.len(), self.cache_salt)));
+        if let Input::Conversation(conversation) = &mut self.input {
+            conversation.cache_scope = self.cache_scope.clone();
+        }
+    }
+
+    pub fn prepare(&self, model: &Model, interest: &Interest) -> Result<Prepared, ApiError> {
         let (chat, context) = (&model.chat, model.max_context);
-        let Prompt { tokens, images, grammar, banned, mut decoder, budget } = match &self.input {
-            Input::Conversation(conversation) => chat.prompt(&with_defaults(conversation, model), context),
+        let Prompt { tokens, images, grammar, promises, banned, mut decoder, budget } = match &self.input {
+            Input::Conversation(conversation) => chat.prompt(&with_defaults(conversation, model), context, interest),
             Input::Text(text) => chat.raw_prompt(text, context),
             Input::Tokens(tokens) => Prompt::raw(tokens.clone(), context),
         }?;
@@ -127,6 +116,7 @@ impl Ask {
             turn_ends: model.chat.turn_ends(&tokens),
             prompt: tokens,
             max_tokens: self.max_tokens.map_or(room, |cap| cap.min(room)),
+            cache_scope: self.cache_scope.clone(),
             stop_tokens: own_stops.chain(&self.stop_tokens).copied().collect(),
             sampling,
             logprobs: self.logprobs,
@@ -138,7 +128,7 @@ impl Ask {
             Input::Text(text) => text.clone(),
             _ => super::tokens::text(&job.prompt, model),
         });
-        Ok(Prepared { job, decoder, budget, echo })
+        Ok(Prepared { job, decoder, promises, budget, echo })
     }
 }
 
@@ -176,7 +166,8 @@ impl Overrides {
     }
 }
 
-/// Starts a conversation with the template's options and the reasoning hints of every dialect. No hint is refused.
+/// Starts a conversation with the template's options, and the format and reasoning hints of every dialect.
+/// No hint is refused.
 pub fn conversation(request: &Field) -> Result<Conversation, ApiError> {
     let template_kwargs = request.get("chat_template_kwargs").object()?.cloned().unwrap_or_default();
     if let Some(key) = ["messages", "tools"].into_iter().find(|&key| template_kwargs.contains_key(key)) {
@@ -195,7 +186,9 @@ pub fn conversation(request: &Field) -> Result<Conversation, ApiError> {
         effort: efforts.into_iter().find_map(|effort| Effort::parse(effort.as_str()?)),
         budget_tokens: budgets.into_iter().find_map(|budget| budget.as_u64()?.try_into().ok()),
     };
-    Ok(Conversation { thinking, template_kwargs, ..Conversation::default() })
+    let format = tools::format(request)?;
+    let single_call = request.get("parallel_tool_calls").flag()? == Some(false);
+    Ok(Conversation { thinking, template_kwargs, format, single_call, ..Conversation::default() })
 }
 
 /// The conversation with the config's reasoning defaults.

@@ -1,12 +1,15 @@
 //! OpenAI's Completions: a raw prompt, with no template and no parsing.
 
+use serde::Serialize;
+use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
 use super::ask::{Ask, Input, MAX_TOP_LOGPROBS, token_ids};
 use super::field::Field;
-use super::openai::Envelope;
+use super::openai::{Choice, Envelope, raw};
 use super::reply::{Dialect, Frames, Kind, Moment, Reply};
 use super::run::Score;
+use super::{COMPLETIONS, foreign, tools};
 use crate::error::ApiError;
 
 pub struct Completions {
@@ -16,10 +19,20 @@ pub struct Completions {
     offset: usize,
 }
 
+#[derive(Serialize)]
+struct Logprobs {
+    tokens: Vec<String>,
+    token_logprobs: Vec<f64>,
+    top_logprobs: Vec<Box<RawValue>>,
+    text_offset: Vec<usize>,
+}
+
 impl Dialect for Completions {
     fn read(request: &Field) -> Result<(Ask, Self), ApiError> {
-        request.get("suffix").refuse("", "put the model's fill-in-the-middle tokens in the prompt")?;
-        request.get("response_format").refuse(json!({ "type": "text" }), "use /v1/chat/completions")?;
+        foreign::refuse(request, COMPLETIONS)?;
+        for format in tools::format_fields(request) {
+            format.refuse(json!({ "type": "text" }), "use /v1/chat/completions")?;
+        }
         let mut ask = Ask::read(request, prompt(&request.get("prompt"))?)?;
         let logprobs = request.get("logprobs");
         ask.logprobs =
@@ -33,7 +46,7 @@ impl Dialect for Completions {
         Ok((ask, Self { envelope, has_logprobs, offset: 0 }))
     }
 
-    fn whole(&self, reply: &Reply) -> Value {
+    fn whole(&self, reply: &Reply) -> String {
         self.envelope.whole(reply, self.choice(&reply.text(&Kind::Text), &reply.scores, reply).0)
     }
 
@@ -54,10 +67,10 @@ impl Dialect for Completions {
 
 impl Completions {
     /// A choice, and the offset after it.
-    fn choice(&self, text: &str, scores: &[Score], reply: &Reply) -> (Value, usize) {
+    fn choice(&self, text: &str, scores: &[Score], reply: &Reply) -> (Choice, usize) {
         let name = |token| self.envelope.token_name(token, reply);
         let top = |score: &Score| {
-            Map::from_iter(score.logprobs.top.iter().map(|&(token, value)| (name(token), value.into())))
+            raw(&Map::from_iter(score.logprobs.top.iter().map(|&(token, value)| (name(token), value.into()))))
         };
         let (mut offset, mut offsets) = (self.offset, Vec::new());
         for score in scores {
@@ -66,14 +79,14 @@ impl Completions {
             offset += reply.model.chat.tokenizer.bytes(score.token).iter().filter(starts_character).count();
         }
         let logprobs = self.has_logprobs.then(|| {
-            json!({
-                "tokens": Vec::from_iter(scores.iter().map(|score| name(score.token))),
-                "token_logprobs": Vec::from_iter(scores.iter().map(|score| score.logprobs.chosen)),
-                "top_logprobs": Vec::from_iter(scores.iter().map(top)),
-                "text_offset": offsets,
+            raw(&Logprobs {
+                tokens: scores.iter().map(|score| name(score.token)).collect(),
+                token_logprobs: scores.iter().map(|score| score.logprobs.chosen.into()).collect(),
+                top_logprobs: scores.iter().map(top).collect(),
+                text_offset: offsets,
             })
         });
-        (json!({ "text": text, "logprobs": logprobs }), offset)
+        (Choice { fields: json!({ "text": text }), logprobs }, offset)
     }
 }
 

@@ -7,6 +7,8 @@ use super::field::Field;
 use super::image;
 use crate::error::ApiError;
 
+/// Claude Code's first line of system text. It changes with every request, so no prefix would ever be reused.
+const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 const MEDIA: [&str; 9] =
     ["audio", "audio_url", "input_audio", "video", "video_url", "input_video", "file", "input_file", "document"];
 
@@ -78,13 +80,23 @@ pub fn append(all: &mut String, part: &str) {
 }
 
 /// A past call's arguments, as an object or as JSON in a string.
-pub fn arguments(field: &Field) -> Map<String, Value> {
-    match field.value {
+pub fn arguments(field: &Field) -> Result<Map<String, Value>, ApiError> {
+    Ok(match field.value {
         Value::Null => Map::new(),
         Value::Object(arguments) => arguments.clone(),
-        Value::String(text) => Call::parse_arguments(text),
+        Value::String(text) => {
+            field.count_values_in(text)?;
+            Call::parse_arguments(text)
+        }
         other => Call::parse_arguments(&other.to_string()),
-    }
+    })
+}
+
+/// The system prompt beside the messages, under either API's name for it.
+pub fn system(request: &Field) -> Result<Option<Message>, ApiError> {
+    let text = joined(text(&request.get("system"))?, &text(&request.get("instructions"))?);
+    let text: String = text.split_inclusive('\n').filter(|line| !line.starts_with(BILLING_HEADER)).collect();
+    Ok((!text.is_empty()).then_some(Message::System(text)))
 }
 
 /// The assistant's turn at the end of `messages`, which is started if there is none.

@@ -1,31 +1,51 @@
 //! Reads a request's JSON, with errors that name the field. A null is the same as no field.
 
+use std::cell::Cell;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
 use serde_json::{Map, Value};
 
 use crate::error::ApiError;
+use crate::http::{Lease, Received};
 
 const MAX_DEPTH: usize = 127;
-/// A parsed value takes about a hundred bytes, however short its text.
 const MAX_VALUES: usize = 1 << 20;
+/// What a parsed value takes, however short its text.
+const VALUE_BYTES: usize = 100;
 
 #[derive(Clone)]
 pub struct Field<'a> {
     pub value: &'a Value,
     path: String,
+    tally: &'a Tally<'a>,
+}
+
+/// Counts the values of a request, with those of any JSON in its strings.
+struct Tally<'a> {
+    values: Cell<usize>,
+    lease: &'a Lease,
+}
+
+impl Tally<'_> {
+    fn add(&self, json: &[u8]) -> Result<(), ApiError> {
+        let more = count_values(json);
+        self.values.update(|values| values + more);
+        if self.values.get() > MAX_VALUES {
+            return Err(ApiError::invalid(format!("the request's JSON holds more than {MAX_VALUES} values")));
+        }
+        self.lease.grow(more * VALUE_BYTES)
+    }
 }
 
 /// Parses a request's body and hands its object to `read`.
-pub fn read_body<T>(body: &[u8], read: impl FnOnce(&Field) -> Result<T, ApiError>) -> Result<T, ApiError> {
-    let body = body.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(body);
-    if count_values(body) > MAX_VALUES {
-        return Err(ApiError::invalid(format!("the request's JSON holds more than {MAX_VALUES} values")));
-    }
+pub fn read_body<T>(body: &Received, read: impl FnOnce(&Field) -> Result<T, ApiError>) -> Result<T, ApiError> {
+    let tally = Tally { values: Cell::new(0), lease: &body.lease };
+    let body = body.bytes.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(&body.bytes);
+    tally.add(body)?;
     let parsed = serde_json::from_slice(body).or_else(|_| serde_json::from_slice(&mend_surrogates(body)));
     match parsed {
-        Ok(value @ Value::Object(_)) => read(&Field { value: &value, path: String::new() }),
+        Ok(value @ Value::Object(_)) => read(&Field { value: &value, path: String::new(), tally: &tally }),
         Ok(_) => Err(ApiError::invalid("the request's body must be a JSON object")),
         Err(error) if error.to_string().starts_with("recursion limit") => {
             Err(ApiError::invalid(format!("the request's JSON is nested more than {MAX_DEPTH} levels deep")))
@@ -72,7 +92,7 @@ fn mend_surrogates(body: &[u8]) -> Vec<u8> {
 impl<'a> Field<'a> {
     pub fn get(&self, key: &str) -> Self {
         let path = if self.path.is_empty() { key.into() } else { format!("{}.{key}", self.path) };
-        Self { value: &self.value[key], path }
+        Self { value: &self.value[key], path, tally: self.tally }
     }
 
     /// The first of these synonyms that is given.
@@ -82,6 +102,11 @@ impl<'a> Field<'a> {
 
     pub fn path(&self) -> &str {
         &self.path
+    }
+
+    /// Call this before JSON in a string is parsed.
+    pub fn count_values_in(&self, json: &str) -> Result<(), ApiError> {
+        self.tally.add(json.as_bytes())
     }
 
     pub fn is_given(&self) -> bool {
@@ -164,12 +189,13 @@ impl<'a> Field<'a> {
 
     /// The items of a list that is empty when it is not given.
     pub fn items(&self) -> Result<impl Iterator<Item = Self> + use<'a>, ApiError> {
-        let (items, path) = (self.read("a list", Value::as_array)?, self.path.clone());
-        Ok(items
-            .into_iter()
-            .flatten()
-            .enumerate()
-            .map(move |(at, value)| Self { value, path: format!("{path}[{at}]") }))
+        let items = self.read("a list", Value::as_array)?;
+        let Self { path, tally, .. } = self.clone();
+        Ok(items.into_iter().flatten().enumerate().map(move |(at, value)| Self {
+            value,
+            path: format!("{path}[{at}]"),
+            tally,
+        }))
     }
 
     /// Refuses an option that would change the answer, unless it is absent, empty or has the `neutral` value.
@@ -179,6 +205,7 @@ impl<'a> Field<'a> {
             Value::Null | Value::Bool(false) => true,
             Value::String(text) if text.is_empty() => true,
             Value::Array(items) if items.is_empty() => true,
+            Value::Object(members) if members.is_empty() => true,
             Value::Number(number) => number.as_f64() == neutral.as_f64(),
             value => *value == neutral,
         };

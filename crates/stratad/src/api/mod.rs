@@ -6,9 +6,11 @@
 mod answer;
 mod ask;
 mod chat;
+mod client_tools;
 mod completions;
 mod content;
 mod field;
+mod foreign;
 mod image;
 mod messages;
 mod models;
@@ -23,28 +25,35 @@ use axum::Router;
 use axum::routing::{get, post};
 
 use self::answer::answer;
-use crate::error::ApiError;
 use crate::service::Service;
+
+const CHAT: &str = "/v1/chat/completions";
+const COMPLETIONS: &str = "/v1/completions";
+const RESPONSES: &str = "/v1/responses";
+const MESSAGES: &str = "/v1/messages";
+const COUNT_TOKENS: &str = "/v1/messages/count_tokens";
+const TOKENIZE: &str = "/tokenize";
+const DETOKENIZE: &str = "/detokenize";
+const MODELS: &str = "/v1/models";
 
 pub fn routes() -> Router<Service> {
     Router::new()
-        .route("/v1/chat/completions", post(answer::<chat::Chat>))
-        .route("/v1/completions", post(answer::<completions::Completions>))
-        .route("/v1/responses", post(answer::<responses::Responses>))
-        .route("/v1/messages", post(answer::<messages::Messages>))
-        .route("/v1/messages/count_tokens", post(messages::count_tokens))
-        .route("/tokenize", post(tokens::tokenize))
-        .route("/detokenize", post(tokens::detokenize))
-        .route("/v1/models", get(models::list))
+        .route(CHAT, post(answer::<chat::Chat>))
+        .route(COMPLETIONS, post(answer::<completions::Completions>))
+        .route(RESPONSES, post(answer::<responses::Responses>))
+        .route(MESSAGES, post(answer::<messages::Messages>))
+        .route(COUNT_TOKENS, post(messages::count_tokens))
+        .route(TOKENIZE, post(tokens::tokenize))
+        .route(DETOKENIZE, post(tokens::detokenize))
+        .route(MODELS, get(models::list))
         .route("/v1/models/{*name}", get(models::one))
         .route("/models", get(models::list))
         .route("/props", get(models::props))
         .route("/slots", get(models::slots))
 }
 
-/// Runs work that grows with the request, away from the threads that serve other clients.
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
-) -> Result<T, ApiError> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| ApiError::Internal(error.to_string()))?
+/// Whether a route is one of the generation APIs, or tells their clients about the model.
+pub fn is_for_clients(path: &str) -> bool {
+    let routes = [CHAT, COMPLETIONS, RESPONSES, MESSAGES, COUNT_TOKENS, TOKENIZE, DETOKENIZE, MODELS, "/models"];
+    routes.contains(&path) || path.strip_prefix(MODELS).is_some_and(|name| name.starts_with('/'))
 }

@@ -1,5 +1,7 @@
 //! What Chat Completions and Completions share: the envelope, usage, and how a stream ends.
 
+use serde::Serialize;
+use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 use strata_core::protocol::engine::Token;
 
@@ -16,6 +18,22 @@ pub struct Envelope {
     sent_scores: usize,
 }
 
+#[derive(Serialize)]
+pub struct Choice {
+    #[serde(flatten)]
+    pub fields: Value,
+    pub logprobs: Option<Box<RawValue>>,
+}
+
+#[derive(Serialize)]
+struct Body {
+    #[serde(flatten)]
+    head: Value,
+    choices: Vec<Choice>,
+    #[serde(flatten)]
+    more: Value,
+}
+
 impl Envelope {
     pub fn read(request: &Field, id_prefix: &'static str, object: &'static str) -> Result<Self, ApiError> {
         Ok(Self {
@@ -27,21 +45,20 @@ impl Envelope {
         })
     }
 
-    pub fn whole(&self, reply: &Reply, choice: Value) -> Value {
-        merged(self.wrap(reply, Some(choice)), json!({ "usage": usage(reply), "timings": reply.timings() }))
+    pub fn whole(&self, reply: &Reply, choice: Choice) -> String {
+        self.wrap(reply, Some(choice), json!({ "usage": usage(reply), "timings": reply.timings() }))
     }
 
-    pub fn chunk(&self, reply: &Reply, choice: Value, out: &mut Frames) {
-        let chunk = self.wrap(reply, Some(choice));
+    pub fn chunk(&self, reply: &Reply, choice: Choice, out: &mut Frames) {
         if reply.end.is_none() {
-            return out.data(chunk);
+            return out.data(self.wrap(reply, Some(choice), json!({})));
         }
-        let mut last = chunk;
         if self.include_usage {
-            out.data(last);
-            last = merged(self.wrap(reply, None), json!({ "usage": usage(reply) }));
+            out.data(self.wrap(reply, Some(choice), json!({})));
+            out.data(self.wrap(reply, None, json!({ "usage": usage(reply), "timings": reply.timings() })));
+        } else {
+            out.data(self.wrap(reply, Some(choice), json!({ "timings": reply.timings() })));
         }
-        out.data(merged(last, json!({ "timings": reply.timings() })));
         out.data("[DONE]");
     }
 
@@ -59,21 +76,29 @@ impl Envelope {
         }
     }
 
-    fn wrap(&self, reply: &Reply, choice: Option<Value>) -> Value {
+    fn wrap(&self, reply: &Reply, choice: Option<Choice>, more: Value) -> String {
         let finish_reason = reply.end.as_ref().map(|end| match end {
             End::Stop | End::StopString(_) => "stop",
             End::Length => "length",
             End::Calls => "tool_calls",
         });
-        let choice = choice.map(|choice| merged(json!({ "index": 0, "finish_reason": finish_reason }), choice));
-        json!({
+        let choice = choice.map(|choice| Choice {
+            fields: merged(json!({ "index": 0, "finish_reason": finish_reason }), choice.fields),
+            ..choice
+        });
+        let head = json!({
             "id": format!("{}-{}", self.id_prefix, reply.id),
             "object": self.object,
             "created": reply.created,
             "model": reply.model.name,
-            "choices": Vec::from_iter(choice),
-        })
+        });
+        serde_json::to_string(&Body { head, choices: Vec::from_iter(choice), more }).expect("its keys are strings")
     }
+}
+
+/// As a `Value`, a long answer's scores would take ten times the memory of their text.
+pub fn raw(value: &impl Serialize) -> Box<RawValue> {
+    to_raw_value(value).expect("its keys are strings")
 }
 
 fn usage(reply: &Reply) -> Value {

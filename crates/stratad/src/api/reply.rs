@@ -17,8 +17,8 @@ use crate::setup::Model;
 pub trait Dialect: Sized + Send + 'static {
     fn read(request: &Field) -> Result<(Ask, Self), ApiError>;
 
-    /// The body of an unstreamed answer.
-    fn whole(&self, reply: &Reply) -> Value;
+    /// The JSON of an unstreamed answer.
+    fn whole(&self, reply: &Reply) -> String;
 
     fn stream(&mut self, moment: Moment, reply: &Reply, out: &mut Frames);
 

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
-use strata_core::chat::{Budget, Decoder, Event, Halt};
+use strata_core::chat::{Budget, Decoder, Event, Halt, Interest, Promises};
 use strata_core::protocol::admin::Usage;
 use strata_core::protocol::engine::{Finish, Job, Logprobs, Token};
 
 use super::ask::{Ask, Prepared};
 use crate::error::ApiError;
+use crate::http::Lease;
 use crate::requests::Record;
 use crate::service::{Generation, Service, Step};
 use crate::setup::Model;
@@ -44,7 +45,9 @@ pub struct Run {
     service: Service,
     record: Record,
     generation: Generation,
+    lease: Lease,
     decoder: Decoder,
+    promises: Promises,
     /// The job with the answer so far added to its prompt.
     job: Job,
     budget: Option<Budget>,
@@ -56,14 +59,28 @@ pub struct Run {
 
 impl Run {
     /// Resolves once a ready engine has the job.
-    pub async fn start(service: Service, record: Record, ask: Ask) -> Result<Self, ApiError> {
-        let prepare = move |model: &Arc<Model>| {
-            let prepared = ask.prepare(model)?;
+    pub async fn start(service: Service, record: Record, lease: Lease, ask: Ask) -> Result<Self, ApiError> {
+        let prepare = move |model: &Arc<Model>, interest: &Interest| {
+            let prepared = ask.prepare(model, interest)?;
             Ok((prepared.job.clone(), (model.clone(), prepared)))
         };
-        let (generation, (model, Prepared { job, decoder, budget, echo })) = service.submit(&record, prepare).await?;
+        let (generation, (model, prepared)) = service.submit(&record, &lease, prepare).await?;
+        let Prepared { job, decoder, promises, budget, echo } = prepared;
         let echo = echo.map(Event::Text);
-        Ok(Self { model, service, record, generation, decoder, job, budget, earlier: None, reasoning_tokens: 0, echo })
+        Ok(Self {
+            model,
+            service,
+            record,
+            generation,
+            lease,
+            decoder,
+            promises,
+            job,
+            budget,
+            earlier: None,
+            reasoning_tokens: 0,
+            echo,
+        })
     }
 
     pub fn usage(&self) -> Usage {
@@ -118,6 +135,11 @@ impl Run {
             None => {}
         }
         self.record.count(self.usage());
+        let is_complete = update.end.as_ref().is_some_and(|end| *end != End::Length);
+        for claim in self.promises.follow(&update.events, is_complete) {
+            let checked = self.lease.run(move |interest| Ok(claim.check(interest)?)).await;
+            checked.inspect_err(|error| self.record.fail(error))?;
+        }
         Ok((Update { usage: self.usage(), reasoning_tokens: self.reasoning_tokens, ..update }, self))
     }
 
@@ -134,11 +156,15 @@ impl Run {
         self.job.grammar = budget.grammar;
         drop(self.generation);
         let (job, model) = (self.job.clone(), self.model.clone());
-        let prepare = move |now: &Arc<Model>| {
+        let prepare = move |now: &Arc<Model>, _: &Interest| {
             if Arc::ptr_eq(now, &model) { Ok((job.clone(), ())) } else { Err(ApiError::Unloaded) }
         };
-        self.generation =
-            self.service.submit(&self.record, prepare).await.inspect_err(|error| self.record.fail(error))?.0;
+        self.generation = self
+            .service
+            .submit(&self.record, &self.lease, prepare)
+            .await
+            .inspect_err(|error| self.record.fail(error))?
+            .0;
         self.earlier = Some(Usage { generated_tokens: usage.generated_tokens + budget.closing.len(), ..usage });
         Ok(self)
     }

@@ -1,5 +1,7 @@
 //! Tool definitions, the choice among them, and output formats.
 
+use std::collections::HashSet;
+
 use serde_json::{Value, json};
 use strata_core::chat::{Conversation, Tool, ToolChoice, ToolInput};
 
@@ -36,27 +38,25 @@ pub fn name(field: &Field) -> Result<String, ApiError> {
 
 /// Sets the tool choice. Hosted tools are left out of the conversation, so a call of one cannot be forced.
 pub fn choose(conversation: &mut Conversation, choice: ToolChoice, request: &Field) -> Result<(), ApiError> {
-    let (field, declared) = (request.get("tool_choice"), request.value["tools"].as_array());
-    let declares = |name: &str| declared.into_iter().flatten().any(|tool| tool["name"] == name);
-    conversation.tool_choice = match choice {
-        ToolChoice::Named(name) if !conversation.tools.iter().any(|tool| tool.name == name) => {
-            if !declares(&name) {
-                return Err(field.error(format_args!("names the tool `{name}`, which is not in `tools`")));
-            }
-            ToolChoice::Auto
+    let field = request.get("tool_choice");
+    let hosted = "this server runs no tool itself";
+    match &choice {
+        ToolChoice::Named(name) if !conversation.tools.iter().any(|tool| tool.name == *name) => {
+            Err(field
+                .error(format_args!("names `{name}`, which is not among the `tools` that the client runs; {hosted}")))
         }
         ToolChoice::Required if conversation.tools.is_empty() => {
-            if declared.is_none_or(Vec::is_empty) {
-                return Err(field.error("requires a tool call, but there are no `tools`"));
-            }
-            ToolChoice::Auto
+            Err(field
+                .error(format_args!("requires a tool call, but there are no `tools` that the client runs; {hosted}")))
         }
-        choice => choice,
-    };
-    Ok(())
+        _ => {
+            conversation.tool_choice = choice;
+            Ok(())
+        }
+    }
 }
 
-/// Reads OpenAI's `tool_choice` and `parallel_tool_calls`. `name_of` reads a reference to a tool.
+/// Reads OpenAI's `tool_choice`. `name_of` reads a reference to a function. Any other tool is named by its type.
 pub fn choose_as_openai(
     conversation: &mut Conversation,
     request: &Field,
@@ -68,26 +68,45 @@ pub fn choose_as_openai(
         Ok(Some("required" | "any")) => Ok(ToolChoice::Required),
         _ => Err(field.must_be("\"auto\", \"none\", \"required\" or a tool")),
     };
+    let named = |tool: &Field| match tool.kind() {
+        Some("function" | "custom") => name_of(tool),
+        _ => tool.get("type").string(),
+    };
     let field = request.get("tool_choice");
     let choice = match field.kind() {
         None => mode(&field)?,
-        Some("function" | "custom") => ToolChoice::Named(name_of(&field)?),
         Some("auto" | "none" | "required" | "any") => mode(&field.get("type"))?,
         Some("allowed_tools") => {
             let allowed = if field.get("allowed_tools").is_given() { field.get("allowed_tools") } else { field };
-            let ours = allowed.get("tools").items()?.filter(|tool| matches!(tool.kind(), Some("function" | "custom")));
-            let names = ours.map(|tool| name_of(&tool)).collect::<Result<std::collections::HashSet<_>, _>>()?;
+            let names = allowed.get("tools").items()?.map(|tool| named(&tool)).collect::<Result<HashSet<_>, _>>()?;
             conversation.tools.retain(|tool| names.contains(&tool.name));
             mode(&allowed.get("mode"))?
         }
-        Some(_hosted) => ToolChoice::Auto,
+        Some(_) => ToolChoice::Named(named(&field)?),
     };
-    conversation.single_call = request.get("parallel_tool_calls").flag()? == Some(false);
     choose(conversation, choice, request)
 }
 
-/// The schema that a `response_format`, `text.format` or `output_config.format` asks for.
-pub fn format(field: &Field) -> Result<Option<Value>, ApiError> {
+/// Where each API has the output format.
+pub fn format_fields<'a>(request: &Field<'a>) -> [Field<'a>; 4] {
+    let [text, config] = ["text", "output_config"].map(|key| request.get(key).get("format"));
+    [request.get("response_format"), text, config, request.get("output_format")]
+}
+
+/// The schema that the answer must follow, under any API's name for it.
+pub fn format(request: &Field) -> Result<Option<Value>, ApiError> {
+    let mut found = None;
+    for field in format_fields(request) {
+        let schema = schema_of(&field)?;
+        if found.is_some() && schema.is_some() && found != schema {
+            return Err(field.error("differs from another output format in this request; give only one"));
+        }
+        found = found.or(schema);
+    }
+    Ok(found)
+}
+
+fn schema_of(field: &Field) -> Result<Option<Value>, ApiError> {
     field.object()?;
     let schema =
         if field.get("json_schema").is_given() { field.get("json_schema") } else { field.clone() }.get("schema");

@@ -8,14 +8,14 @@ use serde::de::{DeserializeOwned, Deserializer, MapAccess, Visitor};
 use serde_json::{Map, Value};
 use strata_core::store::name::anchor;
 
+use super::keys::{self, is_meant_for_access};
 use super::replies::SamplingDefaults;
 use super::{ReplyDefaults, SKIPPED_FLAGS, command, first_line};
 
 /// The Python server's keys and engine arguments that are flags here under another name.
-const RENAMED: [(&str, &str); 11] = [
+const RENAMED: [(&str, &str); 10] = [
     ("batch", "parallel"),
     ("conversation-cache-mib", "cache-ram"),
-    ("cors-origins", "trusted-origins"),
     ("engine-silence-s", "hang-timeout"),
     ("idle-unload-s", "idle-unload"),
     ("lazy-load", "lazy"),
@@ -38,11 +38,12 @@ const UPSTREAM: &str = "answer-room anthropic-thinking arch args-written backend
     spec spec-min-p split-skip-if-fits suffix-draft tool-call-recovery tool-markup-retry undeclared-tool-calls \
     user-args vram-elastic vram-segment-mib";
 
-const PATH_FLAGS: [&str; 5] = ["api-key-file", "chat-template", "engine-program", "mmproj", "socket"];
+const PATH_FLAGS: [&str; 4] = ["chat-template", "engine-program", "mmproj", "socket"];
 
 #[derive(Default)]
 pub struct Contents {
     pub flags: Vec<Flag>,
+    pub keys: keys::Source,
     pub replies: ReplyDefaults,
     pub engine_env: Vec<(String, String)>,
     pub skipped: Vec<String>,
@@ -72,7 +73,10 @@ pub fn read(text: &str, path: &Path) -> Result<Contents, String> {
     let base = cwd.map_or_else(|| folder.into(), |cwd| folder.join(cwd));
     let mut reader = Reader { command: command(), base, contents: Contents::default() };
 
-    reader.arguments(take(&mut entries, "args")?.unwrap_or_default())?;
+    // These two may hold secrets, which serde's own errors would quote.
+    let args = take(&mut entries, "args").map_err(|_| "args must be a list of words")?;
+    let env: Option<Map<_, _>> = take(&mut entries, "env").map_err(|_| "env must be an object of variables")?;
+    reader.arguments(args.unwrap_or_default())?;
     let mut sampling_entries = take(&mut entries, "sampling")?.unwrap_or_default();
     let sampling = SamplingDefaults::take(&mut sampling_entries).map_err(|problem| format!("sampling: {problem}"))?;
     for key in sampling_entries.keys() {
@@ -83,7 +87,10 @@ pub fn read(text: &str, path: &Path) -> Result<Contents, String> {
         reasoning_budget_tokens: count(&mut entries, "reasoning_budget_tokens")?,
         sampling,
     };
-    for (name, value) in take::<Map<_, _>>(&mut entries, "env")?.unwrap_or_default() {
+    for (name, value) in env.unwrap_or_default() {
+        if name == keys::VARIABLE {
+            return Err(format!("env is for the engine's process, so {name} there guards nothing; set api_key"));
+        }
         let value = scalar(&value).ok_or_else(|| format!("env: {name} must be text"))?;
         reader.contents.engine_env.push((name, value));
     }
@@ -96,14 +103,17 @@ pub fn read(text: &str, path: &Path) -> Result<Contents, String> {
 impl Reader {
     /// The engine's arguments in the Python server's file. A flag's value is whatever follows it, up to the next flag.
     fn arguments(&mut self, words: Vec<Value>) -> Result<(), String> {
-        let words = words.iter().map(|word| scalar(word).ok_or_else(|| format!("args: {word} must be text")));
-        let mut words = words.collect::<Result<Vec<_>, _>>()?.into_iter().peekable();
-        while let Some(word) = words.next() {
+        let words: Option<Vec<_>> = words.iter().map(scalar).collect();
+        let mut words = (1..).zip(words.ok_or("args: every item must be text")?).peekable();
+        while let Some((number, word)) = words.next() {
             let (flag, attached) = word.split_once('=').map_or((&*word, None), |(flag, value)| (flag, Some(value)));
             if !flag.starts_with("--") || flag.contains(' ') {
-                return Err(format!("args: {word:?} is no flag; each flag and each value must be an item of its own"));
+                return Err(format!(
+                    "args: item {number} is no flag; each flag and each value must be an item of its own"
+                ));
             }
-            let value = attached.map(String::from).or_else(|| words.next_if(|next| !next.starts_with("--")));
+            let following = || words.next_if(|(_, next)| !next.starts_with("--")).map(|(_, next)| next);
+            let value = attached.map(String::from).or_else(following);
             self.setting(flag, value.map_or(Value::Bool(true), Value::String))?;
         }
         Ok(())
@@ -119,11 +129,17 @@ impl Reader {
             let names = longs.chain(OWN_KEYS).chain(RENAMED.map(|(theirs, _)| theirs)).chain(foreign);
             let in_kind =
                 |name: &str| if written.starts_with('-') { format!("--{name}") } else { name.replace('-', "_") };
-            let nearest = nearest(&name, names).filter(|&nearest| nearest != name).map(in_kind);
+            let nearest = nearest(&name, names);
+            if nearest != Some(&name) && is_meant_for_access(&name, &value) {
+                let real = "api_key, api_key_file, host, allowed_hosts, trusted_origins and cors_origins";
+                return Err(format!("{written} is no setting, but seems meant to guard the server; those are {real}"));
+            }
+            let nearest = nearest.filter(|&nearest| nearest != name).map(in_kind);
             self.unknown(written.into(), nearest);
             return Ok(());
         };
         let items = match value {
+            _ if long.contains("api-key") => return self.key_setting(long, value),
             Value::Object(settings) if long == "vision" => return self.vision(settings),
             Value::Array(items) if matches!(flag.get_action(), ArgAction::Append) => items,
             Value::Array(words) if long == "before-load" => vec![shell_command(&words).into()],
@@ -133,7 +149,7 @@ impl Reader {
             let word = match (flag.get_action().takes_values(), scalar(item)) {
                 (true, Some(text)) if name == "conversation-cache-mib" && text == "auto" => continue,
                 (true, Some(text)) => format!("--{long}={}", self.translate(&name, long, text)),
-                (true, None) => return Err(format!("{written} needs text or a number, not {item}")),
+                (true, None) => return Err(format!("{written} needs text or a number")),
                 (false, _) if item == true => format!("--{long}"),
                 (false, _) if item == false => continue,
                 (false, _) => return Err(format!("{written} is a switch, so it is true or false, not {item}")),
@@ -141,6 +157,19 @@ impl Reader {
             let check = self.command.clone().try_get_matches_from(["stratad", &word]);
             check.map_err(|error| format!("{written}: {}", first_line(&error)))?;
             self.contents.flags.push(Flag { id: flag.get_id().to_string(), word });
+        }
+        Ok(())
+    }
+
+    fn key_setting(&mut self, long: &str, value: Value) -> Result<(), String> {
+        let keys = &mut self.contents.keys;
+        match (long, value) {
+            (_, Value::Null) => {}
+            ("api-key", value) => keys.add(&value)?,
+            ("api-key-file", Value::String(path)) if !path.trim().is_empty() => keys.file = Some(self.base.join(path)),
+            ("api-key-file", _) => return Err("api_key_file must name a file".into()),
+            (_, Value::Bool(waived)) => keys.waived = waived,
+            _ => return Err("no_api_key is a switch, so it is true or false".into()),
         }
         Ok(())
     }
@@ -200,7 +229,7 @@ fn shell_command(words: &[Value]) -> String {
     quoted.collect::<Vec<_>>().join(" ")
 }
 
-fn scalar(value: &Value) -> Option<String> {
+pub fn scalar(value: &Value) -> Option<String> {
     match value {
         Value::String(text) => Some(text.clone()),
         // 4096.0 is as good a count as 4096.

@@ -114,14 +114,13 @@ pub struct Settings {
     /// Open the chat page in a browser
     #[arg(long, help_heading = "Network")]
     pub open: bool,
-    /// Keys that clients must send, separated by commas
-    #[arg(long, help_heading = "Network", value_name = "KEYS", value_delimiter = ',')]
-    #[arg(env = "STRATA_API_KEY", hide_env_values = true)]
+    /// Keys that clients must send, separated by commas [env: STRATA_API_KEY]
+    #[arg(long, help_heading = "Network", value_name = "KEYS")]
     pub api_key: Vec<String>,
     /// A file with one key on each line
     #[arg(long, help_heading = "Network", value_name = "FILE")]
     pub(super) api_key_file: Option<PathBuf>,
-    /// Ignore the keys in the environment and the config file
+    /// Run without a key, even beyond loopback; ignores the keys in the environment and the config file
     #[arg(long, help_heading = "Network")]
     pub(super) no_api_key: bool,
     /// Host names under which the status routes answer, besides localhost and IP addresses
@@ -130,6 +129,9 @@ pub struct Settings {
     /// Web pages that may call this server, such as https://chat.example.com
     #[arg(long, help_heading = "Network", value_name = "ORIGINS", value_delimiter = ',', value_parser = values::origin)]
     pub trusted_origins: Vec<String>,
+    /// Web pages that may call the generation APIs, and nothing else
+    #[arg(long, help_heading = "Network", value_name = "ORIGINS", value_delimiter = ',', value_parser = values::origin)]
+    pub cors_origins: Vec<String>,
 
     /// Load at the first request instead of at the start
     #[arg(long, help_heading = "Lifecycle")]

@@ -4,17 +4,20 @@
 
 mod file;
 mod flags;
+mod keys;
 mod replies;
 mod values;
 
 use std::ffi::OsString;
 use std::path::Path;
 
+use clap::error::{ContextKind, ErrorKind};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Command, CommandFactory, FromArgMatches};
 use strata_core::protocol::engine::{Device, KvFormat};
 
 pub use self::flags::Settings;
+pub use self::keys::VARIABLE as KEY_VARIABLE;
 pub use self::replies::ReplyDefaults;
 use strata_core::protocol::engine::Speculation;
 pub use values::Mtp;
@@ -40,7 +43,7 @@ const SKIPPED_FLAGS: [(&str, bool); 12] = [
 ];
 
 /// Flags that set the same thing, so that one on the command line overrides all of them in the file.
-const RIVALS: [&[&str]; 2] = [&["api_key", "api_key_file", "no_api_key"], &["device", "gpu"]];
+const RIVALS: [&str; 2] = ["device", "gpu"];
 
 pub fn command() -> Command {
     let skipped = SKIPPED_FLAGS.map(|(name, takes_value)| {
@@ -48,6 +51,18 @@ pub fn command() -> Command {
         if takes_value { flag } else { flag.action(clap::ArgAction::SetTrue) }
     });
     Settings::command().args(skipped)
+}
+
+/// Exits for `--help` and for wrong usage. A stray word is not quoted, because it may be a second key.
+pub fn parse_or_exit(command_line: &[OsString]) -> ArgMatches {
+    command().try_get_matches_from(command_line).unwrap_or_else(|error| {
+        let is_word = error.get(ContextKind::InvalidArg).is_some_and(|word| !word.to_string().starts_with('-'));
+        if error.kind() == ErrorKind::UnknownArgument && is_word {
+            let problem = "a word belongs to no flag; quote a value that has spaces, and separate a list by commas";
+            command().error(error.kind(), problem).exit();
+        }
+        error.exit()
+    })
 }
 
 /// For completions, whose generator would offer hidden flags too.
@@ -99,13 +114,23 @@ pub fn load(command_line: &[OsString]) -> Result<Settings, String> {
     settings.engine_env = file.engine_env;
     settings.template_text = settings.chat_template.as_deref().map(read_text).transpose()?;
     settings.resolve_gpu();
-    settings.resolve_keys(&given)?;
+    settings.resolve_keys(file.keys)?;
     Ok(settings)
 }
 
 impl Settings {
     pub fn served_name(&self) -> &str {
         self.model_name.as_deref().unwrap_or(&self.model)
+    }
+
+    /// Drops the settings that describe the configured model.
+    pub fn switch_to(&mut self, model: String) {
+        self.model = model;
+        self.model_name = None;
+        self.aliases.clear();
+        self.template_text = None;
+        self.vision |= self.mmproj.take().is_some();
+        self.mtp.take_if(|mtp| matches!(mtp, Mtp::File(_)));
     }
 
     /// `None` for the fastest.
@@ -128,25 +153,6 @@ impl Settings {
             _ => {}
         }
     }
-
-    fn resolve_keys(&mut self, given: &ArgMatches) -> Result<(), String> {
-        if let Some(path) = &self.api_key_file {
-            let text = read_text(path)?;
-            if text.trim().is_empty() {
-                return Err(format!("{} holds no API key; put one on each line", path.display()));
-            }
-            self.api_key.extend(text.lines().map(String::from));
-        }
-        self.api_key = self.api_key.iter().map(|key| key.trim().to_owned()).filter(|key| !key.is_empty()).collect();
-        // A script's unset variable must not leave the server open.
-        if self.api_key.is_empty() && given.value_source("api_key") == Some(ValueSource::CommandLine) {
-            return Err("--api-key is empty; give a key, or pass --no-api-key to run without one".into());
-        }
-        if self.no_api_key {
-            self.api_key.clear();
-        }
-        Ok(())
-    }
 }
 
 fn is_set(matches: &ArgMatches, id: &str) -> bool {
@@ -158,8 +164,7 @@ fn is_set(matches: &ArgMatches, id: &str) -> bool {
 }
 
 fn is_overridden(id: &str, given: &ArgMatches) -> bool {
-    let rivals = RIVALS.into_iter().find(|rivals| rivals.contains(&id));
-    rivals.unwrap_or(&[id]).iter().any(|id| is_set(given, id))
+    is_set(given, id) || (RIVALS.contains(&id) && RIVALS.iter().any(|rival| is_set(given, rival)))
 }
 
 fn first_line(error: &clap::Error) -> String {

@@ -18,23 +18,37 @@ use super::state::{HEALTH_ROUTES, LOAD_ROUTES, UNLOAD_ROUTES};
 use crate::config::Settings;
 use crate::error::ApiError;
 use crate::lifecycle::Handle;
-use crate::web;
+use crate::{api, web};
+
+/// Who sent a request.
+#[derive(Clone, PartialEq)]
+pub enum Caller {
+    /// Came by the admin socket, or to a server that has no key.
+    Trusted,
+    KeyHolder(String),
+    /// Has no key, on a route that needs none.
+    Stranger,
+}
 
 /// Middleware.
-pub async fn guard(State(lifecycle): State<Handle>, request: Request, next: Next) -> Response {
+pub async fn guard(State(lifecycle): State<Handle>, mut request: Request, next: Next) -> Response {
     let setup = lifecycle.setup();
     let origin = request.headers().get(header::ORIGIN).cloned();
     if let Some(origin) = origin.as_ref().map(|origin| origin.to_str().unwrap_or_default().to_lowercase())
         && !is_trusted(&origin, &request, &setup.settings)
     {
-        let problem = format!("pages from {origin} may not call this server; add the origin to --trusted-origins");
+        let flag = if api::is_for_clients(request.uri().path()) { "--cors-origins" } else { "--trusted-origins" };
+        let problem = format!("pages from {origin} may not call this route; add the origin to {flag}");
         return refuse(request, ApiError::Forbidden(problem)).await;
     }
     let verdict = check_host(&request, &setup.settings).and_then(|()| check_key(&request, &setup.settings));
     drop(setup);
     let mut response = match verdict {
         _ if request.method() == Method::OPTIONS => preflight(request.headers()),
-        Ok(()) => next.run(request).await,
+        Ok(caller) => {
+            request.extensions_mut().insert(caller);
+            next.run(request).await
+        }
         Err(error) => refuse(request, error).await,
     };
     let headers = response.headers_mut();
@@ -47,7 +61,9 @@ pub async fn guard(State(lifecycle): State<Handle>, request: Request, next: Next
 }
 
 fn is_trusted(origin: &str, request: &Request, settings: &Settings) -> bool {
-    if settings.trusted_origins.iter().any(|trusted| trusted == origin || trusted == "*") {
+    let is_in = |origins: &[String]| origins.iter().any(|listed| listed == origin || listed == "*");
+    if is_in(&settings.trusted_origins) || (is_in(&settings.cors_origins) && api::is_for_clients(request.uri().path()))
+    {
         return true;
     }
     let Some(uri) = origin.parse::<Uri>().ok().filter(|uri| uri.scheme().is_some()) else { return false };
@@ -80,14 +96,20 @@ fn check_host(request: &Request, settings: &Settings) -> Result<(), ApiError> {
     Err(ApiError::Forbidden(format!("{path} is not served under the name {host:?}; add it to --allowed-hosts")))
 }
 
-fn check_key(request: &Request, settings: &Settings) -> Result<(), ApiError> {
+fn check_key(request: &Request, settings: &Settings) -> Result<Caller, ApiError> {
+    if settings.api_key.is_empty() {
+        return Ok(Caller::Trusted);
+    }
     let text = |name| request.headers().get(name).map(HeaderValue::as_bytes);
     let bearer = text("authorization").and_then(|value| value.split_at_checked(7));
     let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer ")).map(|(_, key)| key);
-    let known = |sent: &[u8]| settings.api_key.iter().any(|key| key.as_bytes().ct_eq(sent.trim_ascii()).into());
+    for sent in bearer.into_iter().chain(text("x-api-key")) {
+        if let Some(key) = settings.api_key.iter().find(|key| key.as_bytes().ct_eq(sent.trim_ascii()).into()) {
+            return Ok(Caller::KeyHolder(key.clone()));
+        }
+    }
     let path = request.uri().path();
-    let open = settings.api_key.is_empty() || HEALTH_ROUTES.contains(&path) || web::is_file(path);
-    if open || bearer.into_iter().chain(text("x-api-key")).any(known) { Ok(()) } else { Err(ApiError::Unauthorized) }
+    if HEALTH_ROUTES.contains(&path) || web::is_file(path) { Ok(Caller::Stranger) } else { Err(ApiError::Unauthorized) }
 }
 
 fn preflight(asked: &HeaderMap) -> Response {

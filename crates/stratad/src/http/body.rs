@@ -1,30 +1,52 @@
 //! Request bodies, read whole and within limits before any handler runs.
 
+use std::convert::Infallible;
 use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::{Body, HttpBody};
-use axum::extract::Request;
+use axum::body::{Body, Bytes, HttpBody};
+use axum::extract::{FromRequest, Request, State};
 use axum::http::header;
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use futures_util::FutureExt;
 use http_body_util::BodyExt;
 use serde::de::DeserializeOwned;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 
+use super::intake::{Intake, Lease};
 use crate::error::ApiError;
 
 const LIMIT_BYTES: usize = 64 << 20;
-const STALL_LIMIT: Duration = Duration::from_secs(30);
+const ORDER_LIMIT_BYTES: usize = 64 << 10;
+/// A body must end, or grow by `PACE_BYTES`, in every such period.
+const PACE_PERIOD: Duration = Duration::from_secs(30);
+const PACE_BYTES: usize = 256 << 10;
 const DISCARD_LIMIT: Duration = Duration::from_secs(2);
 
+/// A whole body, and the lease that it weighs on.
+#[derive(Clone)]
+pub struct Received {
+    pub bytes: Bytes,
+    pub lease: Lease,
+}
+
+impl<S: Sync> FromRequest<S> for Received {
+    type Rejection = Infallible;
+
+    async fn from_request(mut request: Request, _: &S) -> Result<Self, Infallible> {
+        Ok(request.extensions_mut().remove().expect("`receive` comes before every handler"))
+    }
+}
+
 /// Middleware. It also turns a handler's panic into an answer.
-pub async fn receive(mut request: Request, next: Next) -> Response {
-    match read(request.body_mut()).await {
-        Ok(bytes) => {
-            let handled = AssertUnwindSafe(next.run(request.map(|_| bytes.into()))).catch_unwind().await;
-            handled.unwrap_or_else(|_| ApiError::Internal("a bug in Strata; its log has more".into()).into_response())
+pub async fn receive(State(intake): State<Arc<Intake>>, mut request: Request, next: Next) -> Response {
+    match read(request.body_mut(), intake.lease()).await {
+        Ok(received) => {
+            request.extensions_mut().insert(received);
+            let handled = AssertUnwindSafe(next.run(request)).catch_unwind().await;
+            handled.unwrap_or_else(|_| ApiError::Internal.into_response())
         }
         Err(error) => refuse(request, error).await,
     }
@@ -39,13 +61,20 @@ pub async fn refuse(mut request: Request, error: ApiError) -> Response {
     error.into_response()
 }
 
-async fn read(body: &mut Body) -> Result<Vec<u8>, ApiError> {
+async fn read(body: &mut Body, lease: Lease) -> Result<Received, ApiError> {
     let mut bytes = Vec::new();
+    let mut deadline = Instant::now() + PACE_PERIOD;
+    let mut due_bytes = PACE_BYTES;
     while (bytes.len() as u64).saturating_add(body.size_hint().lower()) <= LIMIT_BYTES as u64 {
-        match timeout(STALL_LIMIT, body.frame()).await.map_err(|_| ApiError::BodyTimeout)? {
-            Some(Ok(frame)) => bytes.extend_from_slice(&frame.into_data().unwrap_or_default()),
-            Some(Err(error)) => return Err(ApiError::BodyCut(error.to_string())),
-            None => return Ok(bytes),
+        let Some(frame) = timeout_at(deadline, body.frame()).await.map_err(|_| ApiError::BodyTimeout)? else {
+            return Ok(Received { bytes: bytes.into(), lease });
+        };
+        let data = frame.map_err(|error| ApiError::BodyCut(error.to_string()))?.into_data().unwrap_or_default();
+        lease.grow(data.len())?;
+        bytes.extend_from_slice(&data);
+        if bytes.len() >= due_bytes {
+            deadline = Instant::now() + PACE_PERIOD;
+            due_bytes = bytes.len() + PACE_BYTES;
         }
     }
     Err(ApiError::TooLarge { limit_bytes: LIMIT_BYTES })
@@ -55,6 +84,9 @@ async fn read(body: &mut Body) -> Result<Vec<u8>, ApiError> {
 pub fn parse_json<T: DeserializeOwned + Default>(body: &[u8]) -> Result<T, ApiError> {
     if body.is_empty() {
         return Ok(T::default());
+    }
+    if body.len() > ORDER_LIMIT_BYTES {
+        return Err(ApiError::TooLarge { limit_bytes: ORDER_LIMIT_BYTES });
     }
     serde_json::from_slice(body)
         .map_err(|error| ApiError::invalid(format!("the body is not the expected JSON: {error}")))

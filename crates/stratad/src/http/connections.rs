@@ -23,6 +23,8 @@ const MAX_CONNECTIONS: u64 = 4096;
 const SPARE_FILES: u64 = 128;
 /// For a request's head, and so also for an idle connection.
 const HEADER_LIMIT: Duration = Duration::from_secs(30);
+/// What a connection may buffer, and so also the longest head.
+const BUFFER_BYTES: usize = 64 << 10;
 /// For a peer that takes no data or has vanished.
 const PEER_LIMIT: Duration = Duration::from_secs(120);
 /// For the last answers, once the engine is gone.
@@ -98,7 +100,7 @@ async fn converse(
         router.call(request)
     });
     let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(HEADER_LIMIT);
+    builder.timer(TokioTimer::new()).header_read_timeout(HEADER_LIMIT).max_buf_size(BUFFER_BYTES);
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
     tokio::select! {
         biased;

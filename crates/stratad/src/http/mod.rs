@@ -3,20 +3,20 @@
 mod access;
 mod body;
 mod connections;
+mod intake;
 mod metrics;
 mod state;
 
-use std::net::SocketAddr;
-
-use axum::extract::DefaultBodyLimit;
 use axum::http::Uri;
-use axum::middleware::{from_fn, from_fn_with_state};
+use axum::middleware::from_fn_with_state;
 use axum::routing::get;
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 
-pub use self::body::parse_json;
+pub use self::access::Caller;
+pub use self::body::{Received, parse_json};
 pub use self::connections::serve;
-use crate::config::Settings;
+use self::intake::Intake;
+pub use self::intake::Lease;
 use crate::error::ApiError;
 use crate::lifecycle::Handle;
 use crate::requests::{self, RequestLog};
@@ -32,10 +32,10 @@ pub fn routers(lifecycle: &Handle) -> (Router, Router) {
         .merge(monitor_routes(lifecycle.clone(), log.clone()))
         .fallback(async |uri: Uri| ApiError::NotFound(format!("there is no route {}", uri.path())))
         .method_not_allowed_fallback(async || ApiError::MethodNotAllowed)
-        .layer(DefaultBodyLimit::disable())
-        .layer(from_fn(body::receive));
+        .layer(from_fn_with_state(Intake::new(), body::receive));
     let public = shared.clone().layer(from_fn_with_state(lifecycle.clone(), access::guard)).layer(track.clone());
-    (public, shared.layer(track).merge(admin::routes(lifecycle.clone(), log)))
+    let private = shared.layer(Extension(Caller::Trusted)).layer(track);
+    (public, private.merge(admin::routes(lifecycle.clone(), log)))
 }
 
 fn monitor_routes(lifecycle: Handle, log: RequestLog) -> Router {
@@ -43,10 +43,4 @@ fn monitor_routes(lifecycle: Handle, log: RequestLog) -> Router {
     Router::new()
         .route("/metrics", get(async move || metrics::render(&lifecycle.status(), &log.tally())))
         .route("/api/requests", get(async move || Json(recent.newest_first())))
-}
-
-pub fn warn_if_open(address: SocketAddr, settings: &Settings) {
-    if !address.ip().to_canonical().is_loopback() && settings.api_key.is_empty() {
-        tracing::warn!("NO API KEY: anyone who can reach {address} can use and unload the model; set --api-key");
-    }
 }

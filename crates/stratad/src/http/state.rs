@@ -2,16 +2,16 @@
 
 use std::time::Duration;
 
-use axum::body::Bytes;
 use axum::extract::{self, Query, rejection::QueryRejection};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::routing::{MethodRouter, get, post};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use strata_core::protocol::admin::{Order, State, Status};
+use strata_core::store::name::without_folders;
 
-use super::parse_json;
+use super::{Caller, Received, parse_json};
 use crate::error::ApiError;
 use crate::lifecycle::{Handle, Request};
 
@@ -36,12 +36,18 @@ pub fn routes() -> Router<Handle> {
         .fold(Router::new(), |router, ([path, alias], route)| router.route(path, route.clone()).route(alias, route))
 }
 
-async fn health(lifecycle: Lifecycle) -> (StatusCode, Json<Value>) {
+async fn health(lifecycle: Lifecycle, Extension(caller): Extension<Caller>) -> (StatusCode, Json<Value>) {
     // A lazy daemon is healthy before it has read the model's header, but its first caller wants `max_context` too.
     if let Status { state: State::Unloaded, max_context: None, .. } = lifecycle.status() {
         let _downloading = tokio::time::timeout(HEADER_PATIENCE, lifecycle.setup().settled()).await;
     }
-    let status = lifecycle.status();
+    let mut status = lifecycle.status();
+    if caller == Caller::Stranger {
+        status.last_error = Some("the engine has failed; send the API key to learn why".into());
+        if lifecycle.setup().settings.model_name.is_none() {
+            status.model = without_folders(&status.model).into();
+        }
+    }
     let (code, problem) = match status.state {
         State::Unloaded | State::Ready => (StatusCode::OK, None),
         State::Loading => (StatusCode::SERVICE_UNAVAILABLE, Some("the model is loading".into())),
@@ -89,8 +95,8 @@ fn check_order(headers: &HeaderMap, body: &[u8], status: &Status) -> Result<(), 
     }
 }
 
-async fn load(lifecycle: Lifecycle, headers: HeaderMap, body: Bytes) -> Result<Json<Value>, ApiError> {
-    check_order(&headers, &body, &lifecycle.status())?;
+async fn load(lifecycle: Lifecycle, headers: HeaderMap, body: Received) -> Result<Json<Value>, ApiError> {
+    check_order(&headers, &body.bytes, &lifecycle.status())?;
     lifecycle.ask(Request::Load).await?;
     Ok(report(&lifecycle))
 }
@@ -105,9 +111,9 @@ async fn unload(
     lifecycle: Lifecycle,
     patience: Result<Query<Patience>, QueryRejection>,
     headers: HeaderMap,
-    body: Bytes,
+    body: Received,
 ) -> Result<Json<Value>, ApiError> {
-    check_order(&headers, &body, &lifecycle.status())?;
+    check_order(&headers, &body.bytes, &lifecycle.status())?;
     let wait = patience.ok().and_then(|patience| Duration::try_from_secs_f64(patience.wait.unwrap_or(0.0)).ok());
     let wait = wait.ok_or_else(|| ApiError::invalid("wait must be a number of seconds"))?;
     let idle = lifecycle.until(|status| status.running.is_empty() && status.queued == 0);

@@ -10,7 +10,7 @@ use strata_core::protocol::runtime;
 use strata_core::terminal::size;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::notify::helper_command;
+use super::child::users_command;
 use super::reservation::{Neighbour, Reservation, neighbours};
 use crate::progress::Reporter;
 use crate::setup::{Model, Setup};
@@ -42,7 +42,7 @@ pub async fn admit(setup: Arc<Setup>) -> Result<Admission, String> {
     .await?;
     if let Some(command) = &setup.settings.before_load {
         reporter.stage("running the before-load command");
-        run_hook(command).await.map_err(|problem| format!("the before-load command {command:?} {problem}"))?;
+        run_hook(command).await.map_err(|problem| format!("the before-load command {problem}"))?;
     }
     let promises = wait(&mut reporter, "an earlier engine to free its memory", NEIGHBOUR_LIMIT, || {
         let promise = |neighbour| match neighbour {
@@ -97,7 +97,7 @@ async fn wait<T>(
 }
 
 async fn run_hook(command: &str) -> Result<(), String> {
-    let mut shell = helper_command("/bin/sh");
+    let mut shell = users_command("/bin/sh");
     shell.args(["-c", command]).stdin(Stdio::null()).kill_on_drop(true);
     match timeout(HOOK_LIMIT, shell.status()).await {
         Ok(Ok(status)) if status.success() => Ok(()),

@@ -2,6 +2,7 @@
 //! modules that do so are private to this one. Everyone else holds a [`Handle`], which can only ask.
 
 mod admission;
+mod child;
 mod handle;
 mod jobs;
 mod machine;
@@ -11,8 +12,8 @@ mod pulse;
 mod reservation;
 mod supervisor;
 
+pub use child::helper_command;
 pub use handle::{Grant, Handle, Request, Ticket};
 pub use jobs::{Inlet, Submission};
-pub use notify::helper_command;
 pub use process::{ENGINE_FLAG, run_as_engine};
 pub use supervisor::Supervisor;

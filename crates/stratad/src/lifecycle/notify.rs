@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 use strata_core::terminal::printable;
-use tokio::process::Command;
 
 use super::machine::Notice;
 use crate::outbox::Outbox;
@@ -72,13 +71,6 @@ impl Notifier {
             outbox.send(message);
         }
     }
-}
-
-/// A child must not speak to the service manager in this process's name.
-pub fn helper_command(program: impl AsRef<OsStr>) -> Command {
-    let mut command = Command::new(program);
-    command.env_remove("NOTIFY_SOCKET").env_remove("WATCHDOG_USEC").env_remove("WATCHDOG_PID");
-    command
 }
 
 fn connect(name: &[u8]) -> io::Result<Outbox<String>> {

@@ -6,12 +6,12 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{ExitCode, ExitStatus};
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, getpid, getppid, kill_process_group, set_parent_process_death_signal};
-use strata_core::protocol::engine::{FromEngine, ToEngine};
+use strata_core::protocol::engine::{FromEngine, JobError, JobEvent, ToEngine};
 use strata_core::protocol::frame;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt};
 use tokio::net::unix::pipe;
@@ -19,7 +19,7 @@ use tokio::process::{Child, Command};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::notify::helper_command;
+use super::child::helper_command;
 use super::reservation::{self, Reservation};
 use crate::config::Settings;
 use crate::log;
@@ -69,9 +69,9 @@ pub fn run_as_engine(reservation: &Path) -> ExitCode {
 
 impl Process {
     /// Call this on the main thread: the parent-death signal fires when the thread that forked ends.
-    pub fn spawn(settings: &Settings, reservation: Reservation) -> Result<Self, String> {
+    pub fn spawn(settings: &Settings, model: &Path, reservation: Reservation) -> Result<Self, String> {
         let program = settings.engine_program.as_deref().unwrap_or(Path::new(THIS_PROGRAM));
-        Self::start(program, settings, reservation).map_err(|error| {
+        Self::start(program, settings, model.into(), reservation).map_err(|error| {
             let hint = match error.kind() {
                 ErrorKind::NotFound if program.exists() => "; the file exists, so its interpreter is missing",
                 ErrorKind::PermissionDenied => "; check that it is executable and that no policy blocks it",
@@ -81,15 +81,16 @@ impl Process {
         })
     }
 
-    fn start(program: &Path, settings: &Settings, reservation: Reservation) -> io::Result<Self> {
+    fn start(program: &Path, settings: &Settings, model: PathBuf, reservation: Reservation) -> io::Result<Self> {
         let (socket, engine_socket) = UnixStream::pair()?;
         let (output, engine_output) = io::pipe()?;
         let output = pipe::Receiver::from_owned_fd(output.into())?;
         let (messages, outgoing) = std::sync::mpsc::channel();
         let (incoming, frames) = mpsc::channel(256);
-        let (mut writer, reader) = (socket.try_clone()?, socket.try_clone()?);
-        std::thread::Builder::new()
-            .spawn(move || outgoing.iter().try_for_each(|next| frame::write(&mut writer, &next)))?;
+        let writer = socket.try_clone()?;
+        let reader = socket.try_clone()?;
+        let failures = incoming.downgrade();
+        std::thread::Builder::new().spawn(move || write_frames(writer, &outgoing, &failures))?;
         std::thread::Builder::new().spawn(move || read_frames(reader, &incoming))?;
 
         let mut command = helper_command(program);
@@ -98,7 +99,6 @@ impl Process {
         if settings.engine_program.is_none() {
             command.arg0("stratad");
         }
-        command.env_remove("STRATA_API_KEY");
         die_with_this_process(&mut command);
         let child = command.spawn()?;
         let pid = child.id().expect("the child has not been waited for");
@@ -110,7 +110,7 @@ impl Process {
         let (signals, signalled) = mpsc::unbounded_channel();
         let (reporter, reports) = mpsc::channel(256);
         let group = Pid::from_raw(pid as i32).expect("a child's pid is positive");
-        tokio::spawn(Watch { child, group, socket, frames, signalled, reporter, reservation }.run(output));
+        tokio::spawn(Watch { child, group, socket, frames, signalled, reporter, reservation, model }.run(output));
         Ok(Self { pid, messages, signals, reports })
     }
 
@@ -140,6 +140,29 @@ fn die_with_this_process(command: &mut Command) {
     }
 }
 
+/// A message that cannot be framed costs its own job, and no other.
+fn write_frames(
+    mut socket: UnixStream,
+    outgoing: &std::sync::mpsc::Receiver<ToEngine>,
+    failures: &mpsc::WeakSender<Report>,
+) {
+    for message in outgoing {
+        let error = match frame::write(&mut socket, &message) {
+            Ok(()) => continue,
+            Err(error) if error.kind() == ErrorKind::InvalidData => error,
+            Err(_engine_gone) => return,
+        };
+        let report = match message {
+            ToEngine::Generate(id, _) => {
+                Report::Message(FromEngine::Job(id, JobEvent::Failed(JobError::TooLarge(error.to_string()))))
+            }
+            ToEngine::Load(_) | ToEngine::Cancel(_) => Report::Broke(format!("cannot write to the engine: {error}")),
+        };
+        let Some(failures) = failures.upgrade() else { return };
+        let _stopped = failures.blocking_send(report);
+    }
+}
+
 fn read_frames(socket: UnixStream, incoming: &mpsc::Sender<Report>) {
     let mut socket = BufReader::new(socket);
     loop {
@@ -166,6 +189,7 @@ struct Watch {
     signalled: mpsc::UnboundedReceiver<Signal>,
     reporter: mpsc::Sender<Report>,
     reservation: Reservation,
+    model: PathBuf,
 }
 
 impl Watch {
@@ -184,7 +208,10 @@ impl Watch {
         while self.reservation.is_held() && Instant::now() < deadline {
             sleep(Duration::from_millis(5)).await;
         }
-        let mut cause = status.as_ref().map_or_else(|error| format!("the engine was lost: {error}"), explain);
+        let mut cause = match &status {
+            Ok(status) => explain(status, &self.model),
+            Err(error) => format!("the engine was lost: {error}"),
+        };
         if let Some(lines) = last_lines.await.ok().filter(|lines| !lines.is_empty()) {
             cause += &format!("; its last output: {}", Vec::from(lines).join(" | "));
         }
@@ -250,10 +277,12 @@ fn fatal_signal(status: &ExitStatus) -> Option<Signal> {
     status.signal().or_else(|| status.code().map(|code| code - 128)).and_then(Signal::from_named_raw)
 }
 
-fn explain(status: &ExitStatus) -> String {
+fn explain(status: &ExitStatus, model: &Path) -> String {
     match fatal_signal(status) {
         Some(Signal::KILL) => "the engine was killed by SIGKILL, most likely because memory ran out".into(),
-        Some(Signal::BUS) => "the engine died of SIGBUS, most likely because a model file was cut short".into(),
+        Some(Signal::BUS) => {
+            format!("the engine died of SIGBUS, most likely because a file of {} was cut short", model.display())
+        }
         _ => format!("the engine ended with {status}"),
     }
 }

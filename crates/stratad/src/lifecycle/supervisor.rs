@@ -26,7 +26,7 @@ use super::pulse::Pulse;
 use crate::error::ApiError;
 use crate::progress::Reporter;
 use crate::setup::{Model, Setup};
-use crate::{http, log, welcome};
+use crate::{log, welcome};
 
 const TICK: Duration = Duration::from_millis(200);
 const HOLD: Duration = Duration::from_secs(1);
@@ -192,7 +192,6 @@ impl Supervisor {
         let good = result.is_ok();
         match result {
             Ok(setup) => {
-                http::warn_if_open(self.address, &setup.settings);
                 self.setup = setup;
                 self.gpu_failure = None;
             }
@@ -318,7 +317,7 @@ impl Supervisor {
                         Request::Switch { model, .. } => Some(model.clone()),
                         _ => None,
                     };
-                    self.check = Some(self.setup.clone().reread(switch).boxed());
+                    self.check = Some(self.setup.clone().reread(switch, self.address).boxed());
                 }
                 Action::Admit => {
                     (self.admitting, self.since) = (Some(admit(self.setup.clone()).boxed()), Instant::now())
@@ -354,7 +353,8 @@ impl Supervisor {
     fn spawn(&mut self) {
         let Admission { model, load_lock, reservation } = self.admission.take().expect("`Spawn` follows `Admitted`");
         self.since = Instant::now();
-        match Process::spawn(&self.setup.settings, reservation) {
+        let weights = model.engine.quantize.as_ref().map_or(&model.engine.model, |converted| &converted.file);
+        match Process::spawn(&self.setup.settings, weights, reservation) {
             Ok(process) => {
                 let mut reporter = self.setup.meter.reporter();
                 reporter.stage("starting the engine");

@@ -5,9 +5,10 @@ use serde_json::{Value, json};
 use super::Syntax::{Granite, Hermes, Llama3, Xml};
 use super::*;
 use crate::chat::output::{Calls, Rules as ParserRules};
-use crate::chat::{Call, ChatModel, Decoder, Event};
-use crate::engine::grammar::Grammars;
-use crate::protocol::engine::Token;
+use crate::chat::{Call, ChatModel, Decoder, Event, ToolInput};
+use crate::engine;
+use crate::engine::grammar::Constraint;
+use crate::protocol::engine::{JobError, Token};
 use crate::store::Metadata;
 use crate::store::vocab::{Vocab, byte_char};
 
@@ -26,20 +27,31 @@ fn keys() -> Metadata {
     keys
 }
 
-fn grammars() -> Grammars {
-    Grammars::new(&Vocab::read(&keys()).unwrap(), WIDTH).unwrap()
+fn start(grammar: &Grammar, stop_tokens: &[Token]) -> Result<Constraint, JobError> {
+    engine::grammar::Grammars::new(&Vocab::read(&keys()).unwrap(), WIDTH).start(grammar.clone(), stop_tokens)
 }
 
-fn accepts(lark: &str, answer: &str) -> bool {
-    let mut constraint = grammars().start(lark, &[STOP]);
+fn try_write(conversation: &Conversation, syntax: Syntax) -> Result<Arc<AnswerRules>, Error> {
+    Grammars::default().get(conversation, syntax, &Interest::default()).map(Option::unwrap)
+}
+
+fn write(conversation: &Conversation, syntax: Syntax, opening: Opening) -> Grammar {
+    try_write(conversation, syntax).unwrap().grammar(opening)
+}
+
+fn allowed(constraint: &mut Constraint) -> Vec<Token> {
+    let mut logits = [0.0; WIDTH];
+    constraint.mask(&mut logits).unwrap();
+    (0..WIDTH as Token).filter(|&token| logits[token as usize] == 0.0).collect()
+}
+
+fn accepts(grammar: &Grammar, answer: &str) -> bool {
+    let mut constraint = start(&Grammar { is_promised: true, ..grammar.clone() }, &[STOP]).unwrap();
     let tokens = ChatModel::from_keys(&keys(), None).unwrap().tokenizer.encode(answer);
-    tokens.into_iter().chain([STOP]).all(|token| {
-        let mut logits = [0.0; WIDTH];
-        constraint.mask(&mut logits);
-        assert!(logits.contains(&f32::NEG_INFINITY), "the grammar was lifted:\n{lark}");
-        constraint.accept(token);
-        logits[token as usize] == 0.0
-    })
+    tokens
+        .into_iter()
+        .chain([STOP])
+        .all(|token| allowed(&mut constraint).contains(&token) && constraint.accept(token).is_ok())
 }
 
 fn with_tool(input: ToolInput, tool_choice: ToolChoice) -> Conversation {
@@ -64,32 +76,46 @@ fn plan() -> ToolInput {
 
 fn written(syntax: Syntax, city: &str) -> String {
     let arguments = json!({ "city": city, "code": "ab", "days": 2, "stops": [true, false] });
+    call(syntax, arguments)
+}
+
+fn with_format(schema: Value) -> Conversation {
+    Conversation { format: Some(schema), ..Conversation::default() }
+}
+
+fn with_loose_tool(schema: Value) -> Conversation {
+    let mut conversation = with_tool(ToolInput::Json(schema), ToolChoice::Required);
+    conversation.tools[0].strict = false;
+    conversation
+}
+
+fn call(syntax: Syntax, arguments: Value) -> String {
     syntax.write(&[Call { id: String::new(), name: "plan".into(), arguments: arguments.as_object().unwrap().clone() }])
 }
 
-fn format_grammar(schema: Value) -> String {
-    write(&Conversation { format: Some(schema), ..Conversation::default() }, Hermes, Opening::Answer).unwrap()
+fn fault(conversation: &Conversation, syntax: Syntax) -> Option<Fault> {
+    match try_write(conversation, syntax) {
+        Err(Error::Schema { fault, .. }) => Some(fault),
+        _ => None,
+    }
 }
 
 #[test]
 fn random_walks_under_a_forced_call_parse_to_valid_arguments() {
-    let (grammars, model) = (grammars(), ChatModel::from_keys(&keys(), None).unwrap());
+    let model = ChatModel::from_keys(&keys(), None).unwrap();
     let conversation = with_tool(plan(), ToolChoice::Required);
     let mut random = fastrand::Rng::with_seed(4);
     for syntax in [Xml, Hermes, Granite, Llama3].repeat(25) {
-        let mut constraint = grammars.start(&write(&conversation, syntax, Opening::Answer).unwrap(), &[STOP]);
+        let mut constraint = start(&write(&conversation, syntax, Opening::Answer), &[STOP]).unwrap();
         let rules =
             ParserRules { syntax: Some(syntax), tools: conversation.tools.as_slice().into(), ..Default::default() };
         let (mut decoder, mut events) = (Decoder::new(rules, Calls::Many), Vec::new());
         loop {
-            let mut logits = [0.0; WIDTH];
-            constraint.mask(&mut logits);
-            let token =
-                random.choice(Vec::from_iter((0..WIDTH).filter(|&token| logits[token] == 0.0))).unwrap() as Token;
+            let token = random.choice(allowed(&mut constraint)).unwrap();
             if token == STOP {
                 break;
             }
-            constraint.accept(token);
+            constraint.accept(token).unwrap();
             events.extend(decoder.push(token, &model.tokenizer));
         }
         events.extend(decoder.finish(false));
@@ -114,7 +140,7 @@ fn random_walks_under_a_forced_call_parse_to_valid_arguments() {
 #[test]
 fn a_strict_tool_leaves_text_free_and_holds_its_calls() {
     for syntax in [Xml, Hermes, Granite, Llama3] {
-        let lark = write(&with_tool(plan(), ToolChoice::Auto), syntax, Opening::Answer).unwrap();
+        let lark = write(&with_tool(plan(), ToolChoice::Auto), syntax, Opening::Answer);
         assert!(accepts(&lark, "No call <here>.\n"), "{syntax:?}");
         assert!(accepts(&lark, &written(syntax, "Oslo")), "{syntax:?}");
         assert!(!accepts(&lark, &written(syntax, "Rome")), "{syntax:?}");
@@ -126,8 +152,7 @@ fn a_strict_tool_leaves_text_free_and_holds_its_calls() {
 #[test]
 fn reasoning_comes_before_the_constrained_part() {
     let (conversation, call) = (with_tool(plan(), ToolChoice::Named("plan".into())), written(Xml, "Lima"));
-    let (open, either) =
-        (write(&conversation, Xml, Opening::Reasoning).unwrap(), write(&conversation, Xml, Opening::Either).unwrap());
+    let (open, either) = (write(&conversation, Xml, Opening::Reasoning), write(&conversation, Xml, Opening::Either));
     assert!(accepts(&open, &format!("Maybe <tool_call>.\n</think>\n\n{call}")));
     assert!(!accepts(&open, "Hm.\n</think>\n\nNo."));
     assert!(!accepts(&open, &format!("</think>{call}\n{call}")));
@@ -137,10 +162,9 @@ fn reasoning_comes_before_the_constrained_part() {
 #[test]
 fn a_custom_tools_grammar_holds_its_text() {
     let attempt = |syntax: Syntax, grammar: &str, input: &str| {
-        let conversation = with_tool(ToolInput::Text { grammar: Some(grammar.into()) }, ToolChoice::Required);
-        let arguments = json!({ "input": input }).as_object().unwrap().clone();
-        let answer = syntax.write(&[Call { id: String::new(), name: "plan".into(), arguments }]);
-        accepts(&write(&conversation, syntax, Opening::Answer).unwrap(), &answer)
+        let mut conversation = with_tool(ToolInput::Text { grammar: Some(grammar.into()) }, ToolChoice::Required);
+        conversation.tools[0].strict = false;
+        accepts(&write(&conversation, syntax, Opening::Answer), &call(syntax, json!({ "input": input })))
     };
     for syntax in [Xml, Hermes] {
         assert!(attempt(syntax, r#"start: "ls" | "pwd""#, "pwd") && !attempt(syntax, r#"start: "ls" | "pwd""#, "rm"));
@@ -151,57 +175,132 @@ fn a_custom_tools_grammar_holds_its_text() {
     assert!(attempt(Xml, lines, "begin\n+a\nend"));
 }
 
+/// Each with a value that it should allow once it is loosened.
+fn unenforceable() -> Vec<(Value, Value)> {
+    let nulls = json!({ "a": { "type": "null" }, "b": { "type": "null" }, "c": { "type": "null" } });
+    vec![
+        (json!({ "type": "string", "maxLength": 524_288 }), json!("aaa")),
+        (json!({ "type": "string", "pattern": "\\S", "format": "no-such-format" }), json!("aaa")),
+        (json!({ "type": "string", "pattern": "^(?!x)(a)\\1" }), json!("aaa")),
+        (json!({ "type": "string", "pattern": "a?".repeat(20_000) }), json!("aaa")),
+        (json!({ "type": "string", "minLength": 3, "maxLength": 1 }), json!("aaa")),
+        (json!({ "oneOf": [{ "type": "string" }, { "maxLength": 9 }], "not": { "const": "b" } }), json!("aaa")),
+        (json!({ "type": "str", "required": true, "enum": [] }), json!("aaa")),
+        (json!({ "type": ["string", "number"], "maximum": f64::MAX }), json!("aaa")),
+        (json!({ "$ref": "#/$defs/missing" }), json!("aaa")),
+        (json!({ "$ref": "#/properties/hard", "type": "string" }), json!("aaa")),
+        (json!({ "type": "array", "uniqueItems": true }), json!([])),
+        (json!({ "properties": nulls, "minProperties": 2, "additionalProperties": false }), json!({})),
+        (
+            json!({ "type": "object", "patternProperties": { "a": true, "b": true }, "additionalProperties": false }),
+            json!({ "ab": 1 }),
+        ),
+    ]
+}
+
 #[test]
-fn schemas_lose_only_what_cannot_be_enforced() {
-    for hard in [
-        json!({ "type": "string", "maxLength": 524_288 }),
-        json!({ "type": "string", "pattern": "\\S", "format": "no-such-format" }),
-        json!({ "type": "string", "pattern": "^(?!x)(a)\\1" }),
-        json!({ "type": "string", "minLength": 3, "maxLength": 1 }),
-        json!({ "oneOf": [{ "type": "string" }, { "maxLength": 9 }], "not": { "const": "b" } }),
-        json!({ "type": "str", "required": true }),
-        json!({ "type": ["string", "number"], "maximum": f64::MAX }),
+fn a_tool_loses_only_the_keyword_that_cannot_be_enforced() {
+    for (hard, value) in unenforceable() {
+        let properties = json!({ "hard": hard, "n": { "type": "integer", "maximum": 5 } });
+        let conversation = with_loose_tool(json!({ "properties": properties, "required": ["hard", "n"] }));
+        for syntax in [Xml, Hermes] {
+            let grammar = write(&conversation, syntax, Opening::Answer);
+            assert!(accepts(&grammar, &call(syntax, json!({ "hard": value, "n": 1 }))), "{syntax:?} {hard}");
+            assert!(!accepts(&grammar, &call(syntax, json!({ "hard": value, "n": 6 }))), "{syntax:?} {hard}");
+        }
+    }
+}
+
+fn chain(length: usize, link: impl Fn(Value) -> Value) -> Value {
+    let reference = |number: usize| json!({ "$ref": format!("#/$defs/{number}") });
+    let mut definitions: Value = (0..length).map(|number| (number.to_string(), link(reference(number + 1)))).collect();
+    definitions[length.to_string()] = json!({ "type": "integer" });
+    json!({ "properties": { "n": { "type": "null" }, "rest": reference(0) }, "$defs": definitions })
+}
+
+#[test]
+fn past_the_budget_a_promise_is_refused_and_another_tool_is_loosened() {
+    let pair =
+        |number| json!({ "anyOf": [{ "required": [format!("a{number}")] }, { "required": [format!("b{number}")] }] });
+    let with_null = |rest: Value| json!({ "properties": { "n": { "type": "null" }, "rest": rest } });
+    for (schema, expected) in [
+        (chain(5_000, |next| json!({ "items": next })), Fault::TooDeep),
+        (chain(200, |next| json!({ "not": next })), Fault::TooDeep),
+        (with_null(json!({ "allOf": Vec::from_iter((0..40).map(pair)) })), Fault::TooLarge),
+        (with_null(json!({ "enum": Vec::from_iter(0..60_000) })), Fault::TooLarge),
+        (with_null(json!({ "pattern": "a?".repeat(20_000) })), Fault::LongPattern),
+        (with_null(json!({ "$ref": "#/nowhere" })), Fault::Dangling("#/nowhere".into())),
     ] {
-        let properties = json!({ "pattern": hard, "n": { "type": "integer", "maximum": 5 } });
-        let lark = format_grammar(json!({ "type": "object", "properties": properties, "required": ["pattern", "n"] }));
-        assert!(accepts(&lark, "{\n  \"pattern\": \"aaa\",\n  \"n\": 1\n}"), "{hard}");
-        assert!(!accepts(&lark, r#"{"pattern": "aaa", "n": 6}"#), "{hard}");
+        assert_eq!(fault(&with_format(schema.clone()), Hermes), Some(expected.clone()));
+        for syntax in [Xml, Hermes, Granite, Llama3] {
+            let strict = with_tool(ToolInput::Json(schema.clone()), ToolChoice::Auto);
+            assert_eq!(fault(&strict, syntax), Some(expected.clone()));
+            let grammar = write(&with_loose_tool(schema.clone()), syntax, Opening::Answer);
+            assert!(accepts(&grammar, &call(syntax, json!({ "n": null }))), "{syntax:?} {expected}");
+            let is_held = !accepts(&grammar, &call(syntax, json!({ "n": 1 })));
+            assert!(is_held || expected == Fault::TooLarge, "{syntax:?} {expected}");
+        }
     }
 }
 
 #[test]
-fn a_dangling_reference_leaves_the_shape() {
-    let lark = format_grammar(json!({ "type": "array", "items": { "$ref": "#/$defs/missing" } }));
-    assert!(accepts(&lark, "[1]") && !accepts(&lark, "1"));
+fn shared_definitions_cost_once() {
+    let doubling =
+        chain(60, |next| json!({ "properties": { "a": next, "b": { "anyOf": [next, { "type": "null" }] } } }));
+    let properties: Value = (0..3_000).map(|number| (format!("p{number}"), json!({ "$ref": "#/$defs/n" }))).collect();
+    let wide = json!({ "properties": properties, "$defs": { "n": { "type": "integer" } } });
+    for schema in [doubling, wide] {
+        for syntax in [Xml, Hermes] {
+            let grammar =
+                write(&with_tool(ToolInput::Json(schema.clone()), ToolChoice::Required), syntax, Opening::Answer);
+            assert!(grammar.lark.len() < 5 * schema.to_string().len(), "{syntax:?}: {}", grammar.lark.len());
+        }
+    }
 }
 
 #[test]
-fn a_grammar_that_cannot_be_followed_is_lifted() {
+fn a_custom_grammar_is_weighed_through_its_terminals() {
+    let doubling: String = (0..15).map(|level| format!("T{level}: T{0} T{0}\n", level + 1)).collect();
+    for grammar in [
+        format!("start: T0\n{doubling}T15: \"a\"?"),
+        format!("start: word\nword[lazy]: {}\"b\"", "\"a\"? ".repeat(5_000)),
+        regex_grammar(&"a?".repeat(20_000)),
+    ] {
+        let conversation = with_tool(ToolInput::Text { grammar: Some(grammar) }, ToolChoice::Required);
+        assert_eq!(fault(&conversation, Xml), Some(Fault::LongPattern));
+    }
+}
+
+#[test]
+fn unchanged_tools_are_not_built_again_and_nothing_is_built_for_a_client_that_left() {
+    let grammars = Grammars::default();
+    let conversation = with_tool(plan(), ToolChoice::Required);
+    let (waiter, interest) = Interest::new();
+    let first = grammars.get(&conversation, Xml, &interest).unwrap().unwrap();
+    drop(waiter);
+    assert!(Arc::ptr_eq(&first, &grammars.get(&conversation, Xml, &interest).unwrap().unwrap()));
+    assert!(grammars.get(&conversation, Hermes, &interest).is_err());
+}
+
+#[test]
+fn a_grammar_that_cannot_be_followed_fails_a_promise_and_is_otherwise_lifted() {
     for lark in ["not a grammar", "start: \"a\" endless\nendless: endless"] {
-        let (mut constraint, mut logits) = (grammars().start(lark, &[STOP]), [0.0; WIDTH]);
-        constraint.accept(Token::from(b'a'));
-        constraint.mask(&mut logits);
-        assert_eq!(logits, [0.0; WIDTH]);
-    }
-}
-
-#[test]
-fn long_chains_of_references_do_not_overflow_the_stack() {
-    for length in [199, 5_000] {
-        let link = |at: usize| json!({ "type": "object", "properties": { "next": { "$ref": format!("#/$defs/{}", (at + 1) % length) } } });
-        let definitions: Value = (0..length).map(|at| (at.to_string(), link(at))).collect();
-        let lark = format_grammar(json!({ "type": "object", "$ref": "#/$defs/0", "$defs": definitions }));
-        assert!(accepts(&lark, r#"{"next": {}}"#) && !accepts(&lark, "[]"));
+        let follow = |is_promised| {
+            let mut constraint = start(&Grammar { lark: lark.into(), is_promised }, &[STOP])?;
+            let mut logits = [0.0; WIDTH];
+            constraint.accept(Token::from(b'a'))?;
+            constraint.mask(&mut logits).map(|()| logits)
+        };
+        assert_eq!(follow(false), Ok([0.0; WIDTH]));
+        assert!(matches!(follow(true), Err(JobError::Grammar(_))));
     }
 }
 
 #[test]
 fn without_stop_tokens_a_finished_grammar_repeats_the_models_own() {
-    let mut constraint = grammars().start("start: \"a\"", &[]);
+    let mut constraint = start(&Grammar { lark: "start: \"a\"".into(), is_promised: true }, &[]).unwrap();
     for expected in [Token::from(b'a'), STOP, STOP] {
-        let mut logits = [0.0; WIDTH];
-        constraint.mask(&mut logits);
-        assert_eq!(Vec::from_iter((0..WIDTH as Token).filter(|&token| logits[token as usize] == 0.0)), [expected]);
-        constraint.accept(expected);
+        assert_eq!(allowed(&mut constraint), [expected]);
+        constraint.accept(expected).unwrap();
     }
 }

@@ -1,16 +1,17 @@
 //! A tool's schema as a rule for XML parameters, in which strings are bare and every other value is JSON.
 
-use serde_json::{Map, Value, json};
+use std::collections::HashMap;
 
-use super::json::{self, Spacing};
-use super::{Rules, TERMINALS, any_of, compiles, literal};
-use crate::chat::schema::types_of;
+use serde_json::Value;
+
+use super::shapes::{NEVER, Plain, ShapeId, Shapes};
+use super::{Rules, Spacing, TERMINALS, any_of, compile, json, limits, literal};
+use crate::chat::schema::keywords::{TYPES, count, list};
+use crate::chat::schema::{Allowance, Fault};
 use crate::chat::syntax::{END_PARAMETER, PARAMETER};
 
-/// Bounds the walk through references, which may form cycles, and through choices, which multiply.
-const MAX_STEPS: usize = 128;
 /// Beside a pattern, a larger bound on a bare string's length exhausts llguidance's lexer.
-const MAX_PATTERN_BOUND: u64 = 32;
+const MAX_PATTERN_BOUND: usize = 32;
 
 const DATE: &str = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)";
 const TIME: &str = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])";
@@ -18,44 +19,58 @@ const UUID: &str = "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}";
 
 impl Rules {
     /// The parameters, in the schema's order.
-    pub(super) fn parameters(&mut self, root: &Value) -> String {
-        any_of(Vec::from_iter(alternatives(root, root).iter().map(|object| self.members(root, object))))
+    pub(super) fn parameters(&mut self, shapes: &Shapes, allowance: &mut Allowance) -> Result<String, Fault> {
+        let mut values = HashMap::new();
+        let mut choices = Vec::new();
+        for object in shapes.options(shapes.root, allowance)? {
+            object.spend(allowance)?;
+            if object.properties.is_empty()
+                && (object.other_properties != NEVER || !object.pattern_properties.is_empty())
+            {
+                choices.push(self.any_parameters());
+                continue;
+            }
+            let mut sequence = String::from("\"\"");
+            for property in object.properties.iter().filter(|property| property.shape != NEVER) {
+                let value = match values.get(&property.shape) {
+                    Some(value) => String::clone(value),
+                    None => self.value(shapes, property.shape, allowance)?,
+                };
+                let optional = if property.is_required { "" } else { "?" };
+                sequence += &format!(" ({} {value}){optional}", parameter_start(&property.name));
+                values.insert(property.shape, value);
+            }
+            choices.push(sequence);
+        }
+        Ok(any_of(choices))
     }
 
-    fn members(&mut self, root: &Value, object: &Value) -> String {
-        let Some(mut properties) = object["properties"].as_object().cloned() else {
-            return format!("({} /[^<>\\n]+>\\n/ {})*", literal(PARAMETER), self.bare("ANY"));
-        };
-        let required = Vec::from_iter(object["required"].as_array().into_iter().flatten().filter_map(Value::as_str));
-        required.iter().for_each(|&key| _ = properties.entry(key).or_insert(true.into()));
-        let mut sequence = String::from("\"\"");
-        for (key, property) in properties.iter().filter(|&(_, property)| *property != false) {
-            let optional = if required.contains(&key.as_str()) { "" } else { "?" };
-            sequence += &format!(" ({} {}){optional}", parameter_start(key), self.value(root, property));
-        }
-        sequence
+    pub(super) fn any_parameters(&mut self) -> String {
+        format!("({} /[^<>\\n]+>\\n/ {})*", literal(PARAMETER), self.bare("ANY"))
     }
 
     /// A parameter's value and closing tag.
-    fn value(&mut self, root: &Value, property: &Value) -> String {
-        let (alternatives, mut choices, mut others) = (alternatives(root, property), Vec::new(), Vec::new());
-        for alternative in &alternatives {
-            let types = types_of(alternative);
-            if types.is_empty() || types.contains(&"string") {
-                choices.push(self.bare(&bare_string(alternative)));
+    fn value(&mut self, shapes: &Shapes, id: ShapeId, allowance: &mut Allowance) -> Result<String, Fault> {
+        let mut choices = Vec::new();
+        let mut others = Vec::new();
+        for option in shapes.options(id, allowance)? {
+            let mut other = option.clone();
+            if option.types.len() == TYPES.len() {
+                // Without a type, a value is an object if it has properties, and otherwise any text.
+                other.types = vec![if option.properties.is_empty() { "string" } else { "object" }];
             }
-            others.extend(types.into_iter().filter(|&name| name != "string"));
+            if other.types.contains(&"string") {
+                option.spend(allowance)?;
+                choices.push(self.bare(&bare_string(option)));
+            }
+            drop_strings(&mut other);
+            others.extend((!other.types.is_empty()).then_some(other));
         }
-        others.sort_unstable();
-        others.dedup();
         if !others.is_empty() {
-            let mut part = json!({ "type": others, "allOf": [rerooted(property)] });
-            if part["allOf"][0] != *property {
-                part["$defs"] = json!({ "root": rerooted(root) });
-            }
-            choices.push(format!("{} {}", self.add(&json::rule(&part, Spacing::Python)), parameter_end()));
+            let rule = json::rule(shapes, &Vec::from_iter(&others), Spacing::Python, allowance)?;
+            choices.push(format!("{} {}", self.add(&rule), parameter_end()));
         }
-        any_of(choices)
+        Ok(self.add(&any_of(choices)))
     }
 
     fn bare(&mut self, terminal: &str) -> String {
@@ -63,93 +78,48 @@ impl Rules {
     }
 }
 
-/// One plain schema for each way to choose among the `anyOf`s and `oneOf`s, with `$ref` and `allOf` merged in.
-fn alternatives(root: &Value, schema: &Value) -> Vec<Value> {
-    let (mut done, mut open) = (Vec::new(), vec![(Map::new(), vec![schema], Vec::<&Vec<Value>>::new())]);
-    let mut steps = 0;
-    while let Some((mut merged, mut parts, mut choices)) = open.pop() {
-        while let Some(part) = parts.pop() {
-            steps += 1;
-            if steps > MAX_STEPS {
-                return vec![json!({})];
-            }
-            parts.extend(part["allOf"].as_array().into_iter().flatten().rev());
-            parts.extend(part["$ref"].as_str().and_then(|target| root.pointer(target.strip_prefix('#')?)));
-            choices
-                .extend(["anyOf", "oneOf"].iter().filter_map(|key| part[key].as_array()).filter(|it| !it.is_empty()));
-            merge(&mut merged, part);
-        }
-        match choices.pop() {
-            None => done.push(merged.into()),
-            Some(listed) => {
-                open.extend(
-                    listed.iter().take(MAX_STEPS).map(|chosen| (merged.clone(), vec![chosen], choices.clone())),
-                );
-            }
-        }
-    }
-    done
-}
-
-fn merge(merged: &mut Map<String, Value>, part: &Value) {
-    let is_own = |key: &str| !["allOf", "anyOf", "oneOf", "$defs", "definitions"].contains(&key);
-    for (key, value) in part.as_object().into_iter().flatten().filter(|(key, _)| is_own(key)) {
-        match (key.as_str(), merged.get_mut(key), value) {
-            ("required", Some(Value::Array(names)), Value::Array(more)) => names.extend_from_slice(more),
-            ("properties", Some(Value::Object(properties)), Value::Object(more)) => {
-                for (name, schema) in more {
-                    let both = properties.get(name).map(|earlier| json!({ "allOf": [earlier, schema] }));
-                    properties.insert(name.clone(), both.unwrap_or_else(|| schema.clone()));
-                }
-            }
-            _ => _ = merged.insert(key.clone(), value.clone()),
+fn drop_strings(plain: &mut Plain) {
+    plain.types.retain(|&name| name != "string");
+    for (_, limit) in &mut plain.limits {
+        if let Value::Array(values) = limit {
+            values.retain(|value| !value.is_string());
         }
     }
 }
 
-/// The schema with its references pointing into a copy of their root at `$defs/root`.
-fn rerooted(schema: &Value) -> Value {
-    let member = |(key, value): (&String, &Value)| match value.as_str().and_then(|target| target.strip_prefix('#')) {
-        Some(pointer) if key == "$ref" => (key.clone(), format!("#/$defs/root{pointer}").into()),
-        _ => (key.clone(), rerooted(value)),
-    };
-    match schema {
-        Value::Object(members) => members.iter().map(member).collect(),
-        Value::Array(items) => items.iter().map(rerooted).collect(),
-        plain => plain.clone(),
-    }
-}
-
-/// A terminal for the strings that a schema allows, written without quotes.
-fn bare_string(schema: &Value) -> String {
-    let listed = schema["enum"].as_array().into_iter().flatten().chain(schema.get("const"));
-    let listed: Vec<_> = listed.filter_map(Value::as_str).map(literal).collect();
+/// A terminal for the strings that a shape allows, written without quotes.
+fn bare_string(plain: &Plain) -> String {
+    let listed: Vec<_> = plain.limit("enum").flat_map(list).filter_map(Value::as_str).map(literal).collect();
     if !listed.is_empty() {
         return any_of(listed);
     }
-    let mut limits = Vec::new();
-    if let Some(pattern) = schema["pattern"].as_str() {
+    let mut patterns = Vec::new();
+    for pattern in plain.limit("pattern").filter_map(Value::as_str) {
         let (before, pattern) = pattern.strip_prefix('^').map_or(("ANY", pattern), |rest| ("", rest));
         let anchored = pattern.strip_suffix('$').filter(|rest| !rest.ends_with('\\'));
         let (after, pattern) = anchored.map_or(("ANY", pattern), |rest| ("", rest));
-        limits.push(format!("({before} /{}/ {after})", llguidance::regex_to_lark(pattern, "dw")));
+        patterns.push(format!("({before} /{}/ {after})", llguidance::regex_to_lark(pattern, "dw")));
     }
-    limits.extend(match schema["format"].as_str() {
-        Some("date") => Some(format!("/{DATE}/")),
-        Some("time") => Some(format!("/{TIME}/")),
-        Some("date-time") => Some(format!("/{DATE}T{TIME}/")),
-        Some("uuid") => Some(format!("/{UUID}/")),
-        _ => None,
-    });
-    let largest = if limits.is_empty() { json::MAX_BOUND } else { MAX_PATTERN_BOUND };
-    let bound = |key| schema[key].as_u64().filter(|&bound| bound <= largest);
-    let least = bound("minLength").unwrap_or(0);
-    let more = bound("maxLength").map(|most| most.saturating_sub(least).to_string()).unwrap_or_default();
-    // No line ends, and so no closing tag starts, before the value is long enough.
-    let length = format!("/[^\\n]{{{least}}}(?s:.){{0,{more}}}/");
-    let terminal = format!("({} & {length} & ~(ANY {} ANY))", limits.join(" & "), literal(END_PARAMETER));
-    let works = !limits.is_empty() && compiles(&format!("start: VALUE\nVALUE: {terminal}\n{TERMINALS}"));
-    if works { terminal } else { length }
+    for format in plain.limit("format") {
+        patterns.extend(match format.as_str() {
+            Some("date") => Some(format!("/{DATE}/")),
+            Some("time") => Some(format!("/{TIME}/")),
+            Some("date-time") => Some(format!("/{DATE}T{TIME}/")),
+            Some("uuid") => Some(format!("/{UUID}/")),
+            _ => None,
+        });
+    }
+    let length = |largest: usize| {
+        let bounds = |keyword| plain.limit(keyword).filter_map(count).filter(|&bound| bound <= largest);
+        let least = bounds("minLength").max().unwrap_or(0);
+        let more = bounds("maxLength").min().map(|most| most.saturating_sub(least).to_string()).unwrap_or_default();
+        // No line ends, and so no closing tag starts, before the value is long enough.
+        format!("/[^\\n]{{{least}}}(?s:.){{0,{more}}}/")
+    };
+    let terminal =
+        format!("({} & {} & ~(ANY {} ANY))", patterns.join(" & "), length(MAX_PATTERN_BOUND), literal(END_PARAMETER));
+    let works = !patterns.is_empty() && compile(&format!("start: VALUE\nVALUE: {terminal}\n{TERMINALS}")).is_ok();
+    if works { terminal } else { length(limits::MAX_COUNT) }
 }
 
 pub(super) fn parameter_start(key: &str) -> String {

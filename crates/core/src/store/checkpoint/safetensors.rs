@@ -8,7 +8,7 @@ use serde::Deserialize;
 use strata_kernels::Format;
 
 use super::read_json;
-use crate::store::tensor::Source;
+use crate::store::source::Source;
 use crate::store::{Error, Tensor};
 
 /// The format's own limit.

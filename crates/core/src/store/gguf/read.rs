@@ -5,7 +5,7 @@ use std::path::Path;
 use strata_kernels::Format;
 
 use super::{ALIGNMENT, MAGIC, kind};
-use crate::store::tensor::Source;
+use crate::store::source::Source;
 use crate::store::{Error, Header, Tensor, Value};
 
 /// Real headers, vocabulary included, stay under 20 MiB and a million values.

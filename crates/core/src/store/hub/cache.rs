@@ -1,7 +1,10 @@
 //! One repository in the cache that the hub's own tools use: each file is `blobs/ETAG`, linked from
 //! `snapshots/COMMIT/NAME`, and `refs/main` holds the commit. A blob gets its name only once it is whole.
+//!
+//! Other tools fetch only what they need, so a snapshot does not show what it lacks. `strata-files-v1/COMMIT` lists the
+//! revision's files, one on a line.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -9,7 +12,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::choose::{Choice, INDEX, choose};
+use super::choose::{Choice, INDEX, choose, is_stand_in};
 use crate::store::name::Error;
 
 const PREFIX: &str = "models--";
@@ -27,6 +30,8 @@ pub struct Whole {
     /// The first GGUF file, or the folder.
     pub path: PathBuf,
     pub files: Vec<PathBuf>,
+    /// Only the hub can tell whether it has settings that the folder lacks, or a better match for the quant.
+    pub is_doubtful: bool,
 }
 
 impl Repository {
@@ -59,8 +64,53 @@ impl Repository {
     /// GGUF files are fetched one at a time, so one may lie in a snapshot that `main` has since left.
     pub fn find(&self, quant: Option<&str>) -> Option<Whole> {
         let main = fs::read_to_string(self.root.join("refs/main")).ok()?;
-        let earlier = self.snapshots().filter_map(|snapshot| whole(&snapshot, quant));
-        whole(&self.snapshot(main.trim()), quant).into_iter().chain(earlier.filter(|found| found.path.is_file())).next()
+        let earlier = self.snapshots().filter_map(|snapshot| self.whole(&snapshot, quant));
+        let found = self.whole(&self.snapshot(main.trim()), quant).into_iter();
+        found
+            .chain(earlier.filter(|found| found.path.is_file()))
+            .min_by_key(|found| found.is_doubtful && found.path.is_file())
+    }
+
+    fn whole(&self, snapshot: &Path, quant: Option<&str>) -> Option<Whole> {
+        let commit = snapshot.file_name()?.to_str()?;
+        let present = files_under(snapshot);
+        let listed = fs::read_to_string(self.listing(commit)).map(|text| {
+            let names = text.lines().map(String::from).chain(present.iter().cloned());
+            Vec::from_iter(BTreeSet::from_iter(names))
+        });
+        // A name without a quant may be ambiguous at the hub, and plain in the cache.
+        let certain = listed.ok().and_then(|listed| choose(&listed, quant).ok());
+        let mut is_doubtful = certain.is_none();
+        let (path, files) = match certain.or_else(|| choose(&present, quant).ok())? {
+            Choice::Gguf(shards) => {
+                is_doubtful &= quant.is_some_and(|quant| is_stand_in(&shards[0], quant));
+                (snapshot.join(&shards[0]), shards)
+            }
+            Choice::Folder(mut files) => {
+                is_doubtful &= !self.has_settings(snapshot, commit);
+                files.extend(essentials(snapshot)?);
+                (snapshot.into(), files)
+            }
+        };
+        let complete = files.iter().all(|file| present.contains(file));
+        complete.then(|| Whole { path, files: files.iter().map(|file| snapshot.join(file)).collect(), is_doubtful })
+    }
+
+    /// Whether the optional files that change answers are there, or were found by the hub's tools not to exist.
+    fn has_settings(&self, snapshot: &Path, commit: &str) -> bool {
+        let is_settled =
+            |name| snapshot.join(name).exists() || self.root.join(".no_exist").join(commit).join(name).exists();
+        let tokenizer = fs::read_to_string(snapshot.join("tokenizer_config.json")).unwrap_or_default();
+        let has_template = tokenizer.contains("\"chat_template\"") || is_settled("chat_template.jinja");
+        has_template && is_settled("generation_config.json") && is_settled("tokenizer_config.json")
+    }
+
+    fn listing(&self, commit: &str) -> PathBuf {
+        self.root.join("strata-files-v1").join(commit)
+    }
+
+    pub fn set_listing(&self, commit: &str, files: &[String]) -> Result<(), Error> {
+        replace(&self.listing(commit), &files.join("\n"))
     }
 
     pub fn snapshots(&self) -> impl Iterator<Item = PathBuf> + use<> {
@@ -68,13 +118,7 @@ impl Repository {
     }
 
     pub fn set_main(&self, commit: &str) -> Result<(), Error> {
-        let path = self.root.join("refs/main");
-        let replace = || {
-            create_parent(&path)?;
-            let draft = path.with_file_name(format!(".main-{}", std::process::id()));
-            fs::write(&draft, commit).and_then(|()| fs::rename(&draft, &path))
-        };
-        replace().map_err(Error::at(&path))
+        replace(&self.root.join("refs/main"), commit)
     }
 
     pub fn link(&self, commit: &str, name: &str, etag: &str) -> Result<(), Error> {
@@ -107,25 +151,24 @@ impl Repository {
     }
 }
 
-fn whole(snapshot: &Path, quant: Option<&str>) -> Option<Whole> {
+/// The files without which a folder cannot run.
+fn essentials(snapshot: &Path) -> Option<Vec<String>> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: HashMap<String, String>,
     }
-    let present = files_under(snapshot);
-    let (path, files) = match choose(&present, quant).ok()? {
-        Choice::Gguf(shards) => (snapshot.join(&shards[0]), shards),
-        Choice::Folder(mut files) => {
-            match fs::read(snapshot.join(INDEX)) {
-                Ok(index) => files.extend(serde_json::from_slice::<Index>(&index).ok()?.weight_map.into_values()),
-                Err(_) => files.push("model.safetensors".into()),
-            }
-            files.extend(["config.json", "tokenizer.json"].map(String::from));
-            (snapshot.into(), files)
-        }
-    };
-    let complete = files.iter().all(|file| present.contains(file));
-    complete.then(|| Whole { path, files: files.iter().map(|file| snapshot.join(file)).collect() })
+    let mut files = vec!["config.json".into(), "tokenizer.json".into()];
+    match fs::read(snapshot.join(INDEX)) {
+        Ok(index) => files.extend(serde_json::from_slice::<Index>(&index).ok()?.weight_map.into_values()),
+        Err(_) => files.push("model.safetensors".into()),
+    }
+    Some(files)
+}
+
+fn replace(path: &Path, text: &str) -> Result<(), Error> {
+    let draft = path.with_file_name(format!(".draft-{}", std::process::id()));
+    let replaced = create_parent(path).and_then(|()| fs::write(&draft, text)).and_then(|()| fs::rename(&draft, path));
+    replaced.map_err(Error::at(path))
 }
 
 /// Relative paths. A link whose blob was deleted does not count.

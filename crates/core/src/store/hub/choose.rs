@@ -62,6 +62,13 @@ pub fn choose(files: &[String], quant: Option<&str>) -> Result<Choice, String> {
     }
 }
 
+/// Whether a file was picked as the `UD-` variant of a quant, which is right only if there is no plain one. That is
+/// certain for the `_XL` quants, which the publisher of those variants has in no other form.
+pub fn is_stand_in(file: &str, quant: &str) -> bool {
+    let variant = gguf_set(file).and_then(|(stem, _)| label(stem).strip_prefix("UD-"));
+    variant.is_some_and(|variant| variant.eq_ignore_ascii_case(quant) && !variant.ends_with("_XL"))
+}
+
 /// For each GGUF model, the shortest `:QUANT` that picks it.
 pub fn quants(files: &[String]) -> Vec<String> {
     let picks = |quant: &&str| choose(files, Some(quant)).is_ok();

@@ -5,23 +5,27 @@ use std::io::{self, Read, Write};
 use std::path::{Component, Path};
 use std::time::Duration;
 
-use reqwest::blocking::{RequestBuilder, Response};
-use reqwest::header::{CONTENT_LENGTH, RANGE};
+use percent_encoding::percent_decode_str;
+use reqwest::blocking::Response;
+use reqwest::header::{CONTENT_LENGTH, LOCATION, RANGE};
 use reqwest::redirect::Policy;
 use reqwest::{Method, StatusCode, Url};
 use serde::Deserialize;
-use sha2::{Digest, Sha256};
+use sha1::Sha1;
+use sha2::Sha256;
+use sha2::digest::DynDigest;
 
 use crate::store::name::Error;
 
 /// Tries in a row that may bring no new byte.
 const TRIES: u32 = 3;
+const MAX_REDIRECTS: usize = 10;
 
 pub struct Client<'a> {
-    /// Stops at the redirect to the file's storage, whose headers describe the file.
-    local: reqwest::blocking::Client,
-    following: reqwest::blocking::Client,
+    http: reqwest::blocking::Client,
+    /// Without a login, so that messages may name it.
     endpoint: Url,
+    login: Option<(String, String)>,
     token: Option<&'a str>,
     repository: &'a str,
 }
@@ -33,7 +37,7 @@ pub struct Listing {
 
 pub struct Remote {
     pub name: String,
-    /// The blob's name in the cache. For a large file it is the SHA-256.
+    /// The blob's name in the cache. For a large file it is the SHA-256, and for a small one git's SHA-1.
     pub etag: String,
     pub size_bytes: u64,
     url: Url,
@@ -46,7 +50,19 @@ impl Remote {
     /// Whether the file exists and is this one.
     pub fn matches(&self, path: &Path, report: Report) -> Result<bool, Error> {
         let Ok(file) = File::open(path) else { return Ok(false) };
-        Ok(Sink::over(file, path, report)?.holds(self))
+        Ok(Sink::over(file, path, self, report)?.holds(self))
+    }
+
+    fn digest(&self) -> Option<Box<dyn DynDigest>> {
+        match self.etag.len() {
+            64 => Some(Box::new(Sha256::default())),
+            40 => {
+                let mut digest = Sha1::default();
+                digest.update(format!("blob {}\0", self.size_bytes).as_bytes());
+                Some(Box::new(digest))
+            }
+            _ => None,
+        }
     }
 }
 
@@ -54,26 +70,24 @@ impl<'a> Client<'a> {
     pub fn new(endpoint: &str, token: Option<&'a str>, repository: &'a str) -> Result<Self, Error> {
         #[allow(deprecated, reason = "the other provider takes minutes to build, for post-quantum key exchange")]
         let _already_installed = rustls::crypto::ring::default_provider().install_default();
-        let build = |redirects| {
-            reqwest::blocking::Client::builder()
-                .user_agent(concat!("strata/", env!("CARGO_PKG_VERSION")))
-                .connect_timeout(Duration::from_secs(15))
-                .timeout(Duration::from_secs(60))
-                .redirect(redirects)
-                .build()
-                .map_err(|error| Error::Hub(format!("cannot set up HTTPS: {}", innermost(&error))))
-        };
-        let same_origin = Policy::custom(|attempt| match attempt.previous() {
-            [first, rest @ ..] if first.origin() == attempt.url().origin() && rest.len() < 10 => attempt.follow(),
-            _ => attempt.stop(),
-        });
-        let endpoint = (Url::parse(endpoint).ok().filter(Url::has_host)).ok_or_else(|| {
-            Error::Hub(format!("HF_ENDPOINT is {endpoint:?}, but must be a URL such as https://HOST"))
-        })?;
-        Ok(Self { local: build(same_origin)?, following: build(Policy::default())?, endpoint, token, repository })
+        // reqwest compares each redirect only with the one before it, and so may hand the token to a third host.
+        let http = reqwest::blocking::Client::builder()
+            .user_agent(concat!("strata/", env!("CARGO_PKG_VERSION")))
+            .connect_timeout(Duration::from_secs(15))
+            .timeout(Duration::from_secs(60))
+            .redirect(Policy::none())
+            .build()
+            .map_err(|error| Error::Hub(format!("cannot set up HTTPS: {}", innermost(&error))))?;
+        let mut endpoint = (Url::parse(endpoint).ok().filter(Url::has_host))
+            .ok_or_else(|| Error::Hub("HF_ENDPOINT must be a URL, such as https://HOST".into()))?;
+        let plain = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+        let login = (plain(endpoint.username()), plain(endpoint.password().unwrap_or_default()));
+        let login = Some(login).filter(|(name, password)| !name.is_empty() || !password.is_empty());
+        let _has_a_host = (endpoint.set_username(""), endpoint.set_password(None));
+        Ok(Self { http, endpoint, login, token, repository })
     }
 
-    pub fn list(&self) -> Result<Listing, Error> {
+    pub fn list(&self, revision: &str) -> Result<Listing, Error> {
         #[derive(Deserialize)]
         struct Revision {
             sha: String,
@@ -83,8 +97,8 @@ impl<'a> Client<'a> {
         struct Sibling {
             rfilename: String,
         }
-        let url = self.url(&format!("api/models/{}/revision/main", self.repository));
-        let reply = self.send(self.following.get(url), "the list of files")?;
+        let url = self.url(&format!("api/models/{}/revision/{revision}", self.repository));
+        let reply = self.send(Method::GET, url, 0, "the list of files")?;
         let revision = serde_json::from_reader(io::BufReader::new(reply)).ok();
         let Revision { sha, siblings } = (revision.filter(|revision: &Revision| is_hex(&revision.sha)))
             .ok_or_else(|| self.failure("the list of files", "the answer is not the hub's; check HF_ENDPOINT"))?;
@@ -94,10 +108,7 @@ impl<'a> Client<'a> {
 
     pub fn describe(&self, commit: &str, name: &str) -> Result<Remote, Error> {
         let url = self.url(&format!("{}/resolve/{commit}/{name}", self.repository));
-        let mut reply = self.send(self.local.request(Method::HEAD, url.clone()), name)?;
-        if reply.status().is_redirection() && !reply.headers().contains_key("x-linked-size") {
-            reply = self.send(self.following.head(url.clone()), name)?;
-        }
+        let reply = self.send(Method::HEAD, url.clone(), 0, name)?;
         let header = |names: [&str; 2]| names.iter().find_map(|name| reply.headers().get(*name)?.to_str().ok());
         let etag = header(["x-linked-etag", "etag"]).map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
         let size_bytes = header(["x-linked-size", CONTENT_LENGTH.as_str()]).and_then(|size| size.parse().ok());
@@ -109,7 +120,7 @@ impl<'a> Client<'a> {
     /// Completes `partial` and checks it. What a broken connection leaves there is kept for the next try.
     pub fn download(&self, remote: &Remote, partial: &Path, report: Report) -> Result<(), Error> {
         let file = OpenOptions::new().create(true).read(true).append(true).open(partial).map_err(Error::at(partial))?;
-        let mut sink = Sink::over(file, partial, report)?;
+        let mut sink = Sink::over(file, partial, remote, report)?;
         let mut fruitless = 0;
         while sink.bytes < remote.size_bytes {
             let before = sink.bytes;
@@ -135,11 +146,7 @@ impl<'a> Client<'a> {
     }
 
     fn resume(&self, remote: &Remote, sink: &mut Sink, report: Report) -> Result<(), Error> {
-        let mut request = self.following.get(remote.url.clone());
-        if sink.bytes > 0 {
-            request = request.header(RANGE, format!("bytes={}-", sink.bytes));
-        }
-        let mut reply = self.send(request, &remote.name)?;
+        let mut reply = self.send(Method::GET, remote.url.clone(), sink.bytes, &remote.name)?;
         let broken = |error: io::Error| self.failure(&remote.name, &innermost(&error));
         if reply.status() != StatusCode::PARTIAL_CONTENT {
             io::copy(&mut (&mut reply).take(sink.bytes), &mut io::sink()).map_err(broken)?;
@@ -161,12 +168,35 @@ impl<'a> Client<'a> {
         url
     }
 
-    fn send(&self, mut request: RequestBuilder, what: &str) -> Result<Response, Error> {
-        if let Some(token) = self.token {
-            request = request.bearer_auth(token);
+    /// Follows redirects, but for a HEAD not the one to the file's storage, whose own headers describe the file.
+    fn send(&self, method: Method, mut url: Url, from_byte: u64, what: &str) -> Result<Response, Error> {
+        for _ in 0..MAX_REDIRECTS {
+            let mut request = self.http.request(method.clone(), url.clone());
+            if from_byte > 0 {
+                request = request.header(RANGE, format!("bytes={from_byte}-"));
+            }
+            let origin = url.origin();
+            request = match (&self.login, self.token) {
+                _ if origin != self.endpoint.origin() => request,
+                (Some((name, password)), _) => request.basic_auth(name, Some(password)),
+                (None, Some(token)) => request.bearer_auth(token),
+                (None, None) => request,
+            };
+            let unreachable = |error: reqwest::Error| {
+                format!("{} cannot be reached: {}", origin.ascii_serialization(), innermost(&error.without_url()))
+            };
+            let reply = request.send().map_err(|error| self.failure(what, &unreachable(error)))?;
+            let is_described = method == Method::HEAD && reply.headers().contains_key("x-linked-size");
+            if !reply.status().is_redirection() || is_described {
+                return self.accept(reply, what);
+            }
+            let next = reply.headers().get(LOCATION).and_then(|next| url.join(next.to_str().ok()?).ok());
+            url = next.ok_or_else(|| self.failure(what, "a redirect leads nowhere"))?;
         }
-        let unreachable = |error| format!("{} cannot be reached: {}", self.endpoint, innermost(&error));
-        let reply = request.send().map_err(|error| self.failure(what, &unreachable(error)))?;
+        Err(self.failure(what, "there are too many redirects"))
+    }
+
+    fn accept(&self, reply: Response, what: &str) -> Result<Response, Error> {
         let advice = match reply.status().as_u16() {
             ..=399 => return Ok(reply),
             401 | 403 | 404 => "check the name, and set HF_TOKEN if the repository is private or gated",
@@ -184,30 +214,33 @@ impl<'a> Client<'a> {
 struct Sink<'a> {
     file: File,
     path: &'a Path,
-    digest: Sha256,
+    /// `None` if a mirror's ETag is no checksum.
+    digest: Option<Box<dyn DynDigest>>,
     bytes: u64,
 }
 
 impl<'a> Sink<'a> {
-    fn over(file: File, path: &'a Path, report: Report) -> Result<Self, Error> {
-        let (mut digest, mut bytes) = (Sha256::new(), 0);
-        loop {
-            match io::copy(&mut (&file).take(16 << 20), &mut digest).map_err(Error::at(path))? {
-                0 => return Ok(Self { file, path, digest, bytes }),
-                count => bytes += count,
-            }
+    fn over(mut file: File, path: &'a Path, remote: &Remote, report: Report) -> Result<Self, Error> {
+        let mut digest = remote.digest();
+        let mut bytes = 0;
+        let mut buffer = vec![0; 1 << 20];
+        while let count @ 1.. = file.read(&mut buffer).map_err(Error::at(path))? {
+            digest.iter_mut().for_each(|digest| digest.update(&buffer[..count]));
+            bytes += count as u64;
             report(bytes)?;
         }
+        Ok(Self { file, path, digest, bytes })
     }
 
     fn holds(&self, remote: &Remote) -> bool {
-        let sha256 = format!("{:x}", self.digest.clone().finalize());
-        self.bytes == remote.size_bytes && (remote.etag.len() != sha256.len() || remote.etag == sha256)
+        let checksum = self.digest.as_ref().map(|digest| digest.box_clone().finalize());
+        let hex = checksum.map(|bytes| String::from_iter(bytes.iter().map(|byte| format!("{byte:02x}"))));
+        self.bytes == remote.size_bytes && hex.is_none_or(|hex| hex.eq_ignore_ascii_case(&remote.etag))
     }
 
     fn append(&mut self, bytes: &[u8]) -> Result<(), Error> {
         self.file.write_all(bytes).map_err(Error::at(self.path))?;
-        self.digest.update(bytes);
+        self.digest.iter_mut().for_each(|digest| digest.update(bytes));
         self.bytes += bytes.len() as u64;
         Ok(())
     }

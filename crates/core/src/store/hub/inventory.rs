@@ -8,7 +8,8 @@ use std::time::SystemTime;
 use super::cache::{Repository, children, files_under};
 use super::choose::quants;
 use super::{Hub, free_bytes};
-use crate::store::name::{Error, conversion_name, conversions};
+use crate::store::conversions::{self, Name};
+use crate::store::name::Error;
 
 pub struct Entry {
     /// As `--model` takes it.
@@ -73,10 +74,11 @@ pub fn remove(name: &str) -> Result<u64, Error> {
 
 fn converted() -> Result<Vec<Entry>, Error> {
     let entry = |file: PathBuf| {
-        let (name, whole) = conversion_name(file.file_name()?.to_str()?)?;
-        Some(Entry::new(name, whole.then(|| file.clone()), [file]))
+        let Name { label, format, is_whole } = Name::of(&file)?;
+        let name = format!("{}:{format}", label.replacen("--", "/", 1));
+        Some(Entry::new(name, is_whole.then(|| file.clone()), [file]))
     };
-    Ok(children(&conversions()?).filter_map(entry).collect())
+    Ok(children(&conversions::folder()?).filter_map(entry).collect())
 }
 
 fn downloaded(repository: &Repository) -> Vec<Entry> {

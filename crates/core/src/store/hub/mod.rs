@@ -45,14 +45,43 @@ impl Hub {
     pub fn fetch(&self, name: &str, quant: Option<&str>, network: Network, watcher: Watcher) -> Result<PathBuf, Error> {
         let repository = Repository::new(&self.cache, name);
         let network = if self.offline { Network::Never } else { network };
-        match (repository.find(quant), network) {
-            (Some(found), Network::Never | Network::IfMissing) => Ok(found.path),
-            (None, Network::Never) => {
-                let (cache, switches) = (self.cache.display(), "--offline or HF_HUB_OFFLINE");
-                Err(Error::Hub(format!("{name} is not whole in {cache}, and {switches} forbids a download")))
+        let found = repository.find(quant);
+        let is_stand_in = found.as_ref().is_some_and(|found| found.is_doubtful && found.path.is_file());
+        match (found.filter(|_| !is_stand_in), network) {
+            (_, Network::Always) | (None, Network::IfMissing) => self.download(&repository, quant, watcher),
+            (Some(found), _) if !found.is_doubtful => Ok(found.path),
+            (Some(found), _) => {
+                // It may be all there is, so a model that ran without the network goes on doing so.
+                match (network == Network::IfMissing).then(|| self.complete(&repository, &found.path, watcher)) {
+                    Some(Ok(())) => {}
+                    Some(Err(Error::Hub(_) | Error::Io { .. })) | None => tracing::warn!(
+                        "the cache has no generation config or chat template for {name}, and the hub cannot be asked for one"
+                    ),
+                    Some(Err(error)) => return Err(error),
+                }
+                Ok(found.path)
             }
-            (None, Network::IfMissing) | (_, Network::Always) => self.download(&repository, quant, watcher),
+            (None, Network::Never) => {
+                let problem = format!("{name} is not whole in {}", self.cache.display());
+                let advice = if is_stand_in { "; to run the UD- variant that is there, name it in full" } else { "" };
+                Err(Error::Hub(format!("{problem}, and --offline or HF_HUB_OFFLINE forbids a download{advice}")))
+            }
         }
+    }
+
+    /// Fetches what a folder lacks of its own revision, which `main` may have left.
+    fn complete(&self, repository: &Repository, snapshot: &Path, watcher: Watcher) -> Result<(), Error> {
+        let client = Client::new(&self.endpoint, self.token.as_deref(), &repository.name)?;
+        let commit = snapshot.file_name().unwrap_or_default().to_string_lossy();
+        let mut listing = client.list("main")?;
+        if listing.commit != commit {
+            listing = client.list(&commit)?;
+        }
+        if let Ok(Choice::Folder(mut files)) = choose(&listing.files, None) {
+            files.retain(|file| !snapshot.join(file).exists());
+            self.transfer(repository, &client, &commit, &files, watcher)?;
+        }
+        repository.set_listing(&commit, &listing.files)
     }
 
     /// The repository's mmproj file for this model, if it has one.
@@ -70,7 +99,7 @@ impl Hub {
             return Ok(cached);
         }
         let client = Client::new(&self.endpoint, self.token.as_deref(), name)?;
-        let listing = client.list()?;
+        let listing = client.list("main")?;
         let Some(file) = best(listing.files) else { return Ok(None) };
         let snapshot = self.transfer(&repository, &client, &listing.commit, std::slice::from_ref(&file), watcher)?;
         Ok(Some(snapshot.join(file)))
@@ -79,13 +108,14 @@ impl Hub {
     fn download(&self, repository: &Repository, quant: Option<&str>, watcher: Watcher) -> Result<PathBuf, Error> {
         let name = &repository.name;
         let client = Client::new(&self.endpoint, self.token.as_deref(), name)?;
-        let listing = client.list()?;
+        let listing = client.list("main")?;
         let choice = choose(&listing.files, quant).map_err(|problem| Error::Name(format!("{name} {problem}")))?;
         if let (Choice::Folder(_), Some(quant)) = (&choice, quant) {
             target_format(&quant.to_uppercase())?;
         }
         let (Choice::Gguf(files) | Choice::Folder(files)) = &choice;
         let snapshot = self.transfer(repository, &client, &listing.commit, files, watcher)?;
+        repository.set_listing(&listing.commit, &listing.files)?;
         repository.set_main(&listing.commit)?;
         Ok(match choice {
             Choice::Gguf(shards) => snapshot.join(&shards[0]),

@@ -2,11 +2,13 @@
 
 mod request;
 
+use serde::Serialize;
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::ask::{Ask, Input, MAX_TOP_LOGPROBS};
 use super::field::Field;
-use super::openai::Envelope;
+use super::openai::{Choice, Envelope, raw};
 use super::reply::{Dialect, Frames, Kind, Moment, Part, Reply, merged};
 use super::run::Score;
 use crate::error::ApiError;
@@ -15,6 +17,12 @@ pub struct Chat {
     envelope: Envelope,
     has_logprobs: bool,
     started_calls: usize,
+}
+
+#[derive(Serialize)]
+struct Logprobs {
+    content: Vec<Box<RawValue>>,
+    refusal: (),
 }
 
 impl Dialect for Chat {
@@ -27,7 +35,7 @@ impl Dialect for Chat {
         Ok((ask, Self { envelope: Envelope::read(request, "chatcmpl", object)?, has_logprobs, started_calls: 0 }))
     }
 
-    fn whole(&self, reply: &Reply) -> Value {
+    fn whole(&self, reply: &Reply) -> String {
         let (reasoning, text) = (reply.text(&Kind::Reasoning), reply.text(&Kind::Text));
         let calls: Vec<_> = reply.parts.iter().filter_map(call).collect();
         let content = Some(text).filter(|text| !text.is_empty() || calls.is_empty());
@@ -38,7 +46,8 @@ impl Dialect for Chat {
         if !calls.is_empty() {
             message["tool_calls"] = calls.into();
         }
-        self.envelope.whole(reply, json!({ "message": message, "logprobs": self.logprobs(&reply.scores, reply) }))
+        let logprobs = self.logprobs(&reply.scores, reply);
+        self.envelope.whole(reply, Choice { fields: json!({ "message": message }), logprobs })
     }
 
     fn stream(&mut self, moment: Moment, reply: &Reply, out: &mut Frames) {
@@ -61,7 +70,7 @@ impl Dialect for Chat {
         };
         let scores = self.envelope.new_scores(reply);
         let logprobs = self.logprobs(scores, reply).filter(|_| !scores.is_empty());
-        self.envelope.chunk(reply, json!({ "delta": delta, "logprobs": logprobs }), out);
+        self.envelope.chunk(reply, Choice { fields: json!({ "delta": delta }), logprobs }, out);
     }
 }
 
@@ -70,17 +79,17 @@ impl Chat {
         json!({ "tool_calls": [merged(json!({ "index": self.started_calls - 1 }), call)] })
     }
 
-    fn logprobs(&self, scores: &[Score], reply: &Reply) -> Option<Value> {
+    fn logprobs(&self, scores: &[Score], reply: &Reply) -> Option<Box<RawValue>> {
         let entry = |&(token, logprob): &(_, f32)| {
             let bytes = reply.model.chat.tokenizer.bytes(token);
             json!({ "token": self.envelope.token_name(token, reply), "logprob": logprob, "bytes": bytes })
         };
         let with_top = |Score { token, logprobs, .. }: &Score| {
             let top: Vec<_> = logprobs.top.iter().map(entry).collect();
-            merged(entry(&(*token, logprobs.chosen)), json!({ "top_logprobs": top }))
+            raw(&merged(entry(&(*token, logprobs.chosen)), json!({ "top_logprobs": top })))
         };
         let content = scores.iter().filter(|score| !score.is_stop).map(with_top);
-        self.has_logprobs.then(|| json!({ "content": Vec::from_iter(content), "refusal": null }))
+        self.has_logprobs.then(|| raw(&Logprobs { content: content.collect(), refusal: () }))
     }
 }
 

@@ -1,34 +1,29 @@
 //! A Chat Completions request as a conversation.
 
-use serde_json::json;
 use strata_core::chat::{Call, Conversation, Message, Tool, Turn};
 
 use crate::api::field::Field;
-use crate::api::{ask, content, tools};
+use crate::api::{CHAT, ask, client_tools, content, foreign, tools};
 use crate::error::ApiError;
 
 pub fn conversation(request: &Field) -> Result<Conversation, ApiError> {
-    request.get("functions").refuse((), "use `tools`")?;
-    request.get("audio").refuse((), "this server answers in text")?;
-    request.get("modalities").refuse(json!(["text"]), "this server answers in text")?;
-    request.get("echo").refuse((), "use /v1/completions")?;
-
+    foreign::refuse(request, CHAT)?;
     let mut conversation = ask::conversation(request)?;
     let messages = request.get("messages");
     conversation.messages = messages.items()?.map(|each| message(&each)).collect::<Result<_, _>>()?;
-    if request.get("continue_final_message").is_on()? {
+    // DeepSeek's and Mistral's APIs mark the message itself.
+    let is_prefix = messages.items()?.last().is_some_and(|last| last.value["prefix"] == true);
+    if request.get("continue_final_message").is_on()? || is_prefix {
         conversation.prefill = content::take_prefill(&mut conversation.messages);
-    } else if request.get("add_generation_prompt").flag()? == Some(false) {
-        return Err(request.get("add_generation_prompt").error("can be false only with `continue_final_message`"));
     }
     if conversation.messages.is_empty() {
         return Err(messages.error("must hold at least one message"));
     }
+    conversation.messages.splice(0..0, content::system(request)?);
     for each in request.get("tools").items()? {
         conversation.tools.extend(tool(&each)?);
     }
     tools::choose_as_openai(&mut conversation, request, |tool| tools::name(&tool.get("function").get("name")))?;
-    conversation.format = tools::format(&request.get("response_format"))?;
     Ok(conversation)
 }
 
@@ -53,7 +48,7 @@ fn message(field: &Field) -> Result<Message, ApiError> {
 
 fn call(field: &Field) -> Result<Call, ApiError> {
     let function = field.any(&["function", "custom", "function_call"]);
-    let arguments = content::arguments(&function.any(&["arguments", "input"]));
+    let arguments = content::arguments(&function.any(&["arguments", "input"]))?;
     Ok(Call { id: field.get("id").string()?, name: function.get("name").string()?, arguments })
 }
 
@@ -62,6 +57,9 @@ fn tool(field: &Field) -> Result<Option<Tool>, ApiError> {
     match field.kind() {
         None | Some("function") => tools::function(&field.get("function"), "parameters").map(Some),
         Some("custom") => Err(field.error("is a custom tool, which only /v1/responses takes")),
+        Some(_) if client_tools::is_one(field) => {
+            Err(field.error("is a tool for the client to run, which this API takes only as a function"))
+        }
         Some(_) => Ok(None),
     }
 }

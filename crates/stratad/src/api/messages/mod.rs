@@ -3,37 +3,42 @@
 mod request;
 
 use axum::Json;
-use axum::body::Bytes;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
 use super::ask::{Ask, Input, with_defaults};
-use super::blocking;
 use super::field::{Field, read_body};
 use super::reply::{Dialect, Frames, Kind, Moment, Part, Reply, Status, merged};
 use super::run::End;
 use crate::error::ApiError;
+use crate::http::Received;
 use crate::service::Service;
 
 pub struct Messages;
 
-pub async fn count_tokens(State(service): State<Service>, body: Bytes) -> Result<Json<Value>, Response> {
+pub async fn count_tokens(State(service): State<Service>, body: Received) -> Result<Json<Value>, Response> {
     let model = service.model().await.map_err(Messages::refuse)?;
-    let count = blocking(move || {
+    let lease = body.lease.clone();
+    let count = lease.run(move |interest| {
         let conversation = with_defaults(&read_body(&body, request::conversation)?, &model);
-        Ok(model.chat.count(&conversation, model.max_context)?)
+        Ok(model.chat.count(&conversation, model.max_context, interest)?)
     });
     Ok(Json(json!({ "input_tokens": count.await.map_err(Messages::refuse)? })))
 }
 
 impl Dialect for Messages {
     fn read(request: &Field) -> Result<(Ask, Self), ApiError> {
-        Ok((Ask::read(request, Input::Conversation(request::conversation(request)?.into()))?, Self))
+        let mut ask = Ask::read(request, Input::Conversation(request::conversation(request)?.into()))?;
+        // In this API, 0 asks only for the prompt to be cached.
+        if request.get("max_tokens").integer()? == Some(0) {
+            ask.max_tokens = Some(0);
+        }
+        Ok((ask, Self))
     }
 
-    fn whole(&self, reply: &Reply) -> Value {
-        merged(message(reply), json!({ "timings": reply.timings() }))
+    fn whole(&self, reply: &Reply) -> String {
+        merged(message(reply), json!({ "timings": reply.timings() })).to_string()
     }
 
     fn stream(&mut self, moment: Moment, reply: &Reply, out: &mut Frames) {

@@ -4,16 +4,11 @@ use serde_json::Value;
 use strata_core::chat::{Call, Content, Conversation, Message, ToolChoice};
 
 use crate::api::field::Field;
-use crate::api::{ask, content, tools};
+use crate::api::{MESSAGES, ask, client_tools, content, foreign, tools};
 use crate::error::ApiError;
 
-/// Claude Code's first line of system text. It changes with every request, so no prefix would ever be reused.
-const BILLING_HEADER: &str = "x-anthropic-billing-header:";
-
 pub fn conversation(request: &Field) -> Result<Conversation, ApiError> {
-    request.get("thread").refuse((), "this server stores nothing, so send the whole history")?;
-    request.get("compaction").refuse((), "ask for a summary in a message")?;
-
+    foreign::refuse(request, MESSAGES)?;
     let mut conversation = ask::conversation(request)?;
     // In this API a model reasons only when asked to, and scripts take the first block for the text.
     let thinking = &mut conversation.thinking;
@@ -27,14 +22,16 @@ pub fn conversation(request: &Field) -> Result<Conversation, ApiError> {
     if conversation.messages.is_empty() {
         return Err(messages.error("must hold at least one message from the user"));
     }
-    let system = content::text(&request.get("system"))?;
-    let system: String = system.split_inclusive('\n').filter(|line| !line.starts_with(BILLING_HEADER)).collect();
-    if !system.is_empty() {
-        conversation.messages.insert(0, Message::System(system));
-    }
+    conversation.messages.splice(0..0, content::system(request)?);
 
-    for each in request.get("tools").items()?.filter(|each| matches!(each.kind(), None | Some("custom"))) {
-        conversation.tools.push(tools::function(&each, "input_schema")?);
+    for each in request.get("tools").items()? {
+        match each.kind() {
+            None | Some("custom") => conversation.tools.push(tools::function(&each, "input_schema")?),
+            Some("function") => {
+                return Err(each.error("is in OpenAI's form; give its `name` and `input_schema`, and no `type`"));
+            }
+            Some(_) => conversation.tools.extend(client_tools::anthropic(&each)?),
+        }
     }
     let field = request.get("tool_choice");
     let choice = match field.kind() {
@@ -46,9 +43,7 @@ pub fn conversation(request: &Field) -> Result<Conversation, ApiError> {
         _ => return Err(field.get("type").must_be("\"auto\", \"any\", \"none\" or \"tool\"")),
     };
     tools::choose(&mut conversation, choice, request)?;
-    conversation.single_call = field.get("disable_parallel_tool_use").is_on()?;
-    let format = request.get("output_config").get("format");
-    conversation.format = tools::format(&if format.is_given() { format } else { request.get("output_format") })?;
+    conversation.single_call |= field.get("disable_parallel_tool_use").is_on()?;
     Ok(conversation)
 }
 
@@ -88,7 +83,7 @@ fn add_assistant_blocks(blocks: &Field, messages: &mut Vec<Message>) -> Result<(
             Some("thinking") => content::append(&mut turn.reasoning, &block.get("thinking").string()?),
             Some("redacted_thinking") => {}
             Some("tool_use") => {
-                let arguments = content::arguments(&block.get("input"));
+                let arguments = content::arguments(&block.get("input"))?;
                 turn.calls.push(Call { id: block.get("id").string()?, name: block.get("name").string()?, arguments });
             }
             _ => content::append(&mut turn.text, &content::part(&block)?),

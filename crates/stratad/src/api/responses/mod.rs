@@ -6,7 +6,7 @@ mod toolbox;
 
 use serde_json::{Value, json};
 
-use self::toolbox::Toolbox;
+use self::toolbox::{Form, Toolbox};
 use super::ask::{Ask, Input};
 use super::field::Field;
 use super::reply::{Dialect, Frames, Kind, Moment, Part, Reply, Status, merged};
@@ -85,8 +85,8 @@ impl Dialect for Responses {
         Ok((ask, dialect))
     }
 
-    fn whole(&self, reply: &Reply) -> Value {
-        merged(self.response(reply), json!({ "timings": reply.timings() }))
+    fn whole(&self, reply: &Reply) -> String {
+        merged(self.response(reply), json!({ "timings": reply.timings() })).to_string()
     }
 
     fn stream(&mut self, moment: Moment, reply: &Reply, out: &mut Frames) {
@@ -108,6 +108,9 @@ impl Responses {
             Moment::Open => vec![about_all("created"), about_all("in_progress")],
             // Codex's idle timer counts events, not comments.
             Moment::KeepAlive => vec![about_all("in_progress")],
+            // Such a call has no events but its item's.
+            Moment::Delta(_, part, _) if self.is_client_run(part) => Vec::new(),
+            Moment::PartEnd(index, part) if self.is_client_run(part) => vec![about_item("done", index, part)],
             Moment::PartStart(index, part) => {
                 [about_item("added", index, part)].into_iter().chain(self.about_part("added", index, part)).collect()
             }
@@ -190,18 +193,30 @@ impl Responses {
             Kind::Text => json!({ "type": "message", "role": "assistant", "content": parts }),
             Kind::Reasoning if self.reasoning_as_summary => json!({ "type": "reasoning", "summary": parts }),
             Kind::Reasoning => json!({ "type": "reasoning", "summary": [], "content": parts }),
-            Kind::Call(name) => {
-                let origin = self.toolbox.origin(name);
-                let kind = if origin.is_custom { "custom_tool_call" } else { "function_call" };
-                let mut call = json!({ "type": kind, "call_id": format!("call_{}", part.id), "name": origin.name });
-                call[self.channel(part).whole] = part.text.as_str().into();
-                merged(call, origin.namespace.map(|namespace| json!({ "namespace": namespace })).into())
-            }
+            Kind::Call(name) => self.call(name, part),
         };
         if part.kind == Kind::Reasoning && self.seals_reasoning && is_done {
             item["encrypted_content"] = sealed::seal(&part.text).into();
         }
         merged(json!({ "id": self.item_id(part), "status": status }), item)
+    }
+
+    fn call(&self, name: &str, part: &Part) -> Value {
+        let origin = self.toolbox.origin(name);
+        let mut call = match origin.form {
+            Form::Function => json!({ "type": "function_call", "name": origin.name, "arguments": part.text }),
+            Form::Custom => json!({ "type": "custom_tool_call", "name": origin.name, "input": part.text }),
+            Form::ClientRun(tool) => merged(
+                json!({ "type": tool.item, &tool.field: tool.field_value(&part.text) }),
+                tool.extras.clone().into(),
+            ),
+        };
+        call["call_id"] = format!("call_{}", part.id).into();
+        merged(call, origin.namespace.map(|namespace| json!({ "namespace": namespace })).into())
+    }
+
+    fn is_client_run(&self, part: &Part) -> bool {
+        matches!(&part.kind, Kind::Call(name) if matches!(self.toolbox.origin(name).form, Form::ClientRun(_)))
     }
 
     fn text_part(&self, part: &Part) -> Option<Value> {
@@ -219,7 +234,7 @@ impl Responses {
             Kind::Text => &TEXT,
             Kind::Reasoning if self.reasoning_as_summary => &SUMMARY,
             Kind::Reasoning => &REASONING,
-            Kind::Call(name) if self.toolbox.origin(name).is_custom => &CUSTOM,
+            Kind::Call(name) if matches!(self.toolbox.origin(name).form, Form::Custom) => &CUSTOM,
             Kind::Call(_) => &FUNCTION,
         }
     }

@@ -1,29 +1,23 @@
 //! A Responses request as a conversation.
 
 use serde_json::{Map, Value};
-use strata_core::chat::{Call, Conversation, Effort, Message, Tool};
+use strata_core::chat::{Call, Content, Conversation, Effort, Message, Tool};
 
 use super::sealed;
 use super::toolbox::{Toolbox, name_of};
 use crate::api::field::Field;
-use crate::api::{ask, content, tools};
+use crate::api::{RESPONSES, ask, client_tools, content, foreign, image, tools};
 use crate::error::ApiError;
 
-const STATELESS: &str = "this server stores nothing, so send the whole history in `input`";
-
 pub fn conversation(request: &Field, toolbox: &mut Toolbox) -> Result<Conversation, ApiError> {
-    for key in ["previous_response_id", "conversation", "prompt", "background"] {
-        request.get(key).refuse((), STATELESS)?;
-    }
-    request.get("top_logprobs").refuse(0, "use /v1/chat/completions")?;
+    foreign::refuse(request, RESPONSES)?;
     if let Some(item) = request.get("include").items()?.find(|item| item.value == "message.output_text.logprobs") {
         item.refuse((), "use /v1/chat/completions for log-probabilities")?;
     }
 
     let mut conversation = ask::conversation(request)?;
     toolbox.add(&request.get("tools"), &mut conversation.tools)?;
-    let instructions = content::text(&request.get("instructions"))?;
-    conversation.messages.extend(Some(instructions).filter(|text| !text.is_empty()).map(Message::System));
+    conversation.messages.extend(content::system(request)?);
     let input = request.get("input");
     match input.value {
         Value::String(text) => conversation.messages.push(Message::User(text.clone().into())),
@@ -36,7 +30,6 @@ pub fn conversation(request: &Field, toolbox: &mut Toolbox) -> Result<Conversati
         return Err(input.error("must hold at least one message"));
     }
     tools::choose_as_openai(&mut conversation, request, name_of)?;
-    conversation.format = tools::format(&request.get("text").get("format"))?;
     Ok(conversation)
 }
 
@@ -52,7 +45,7 @@ fn add_item(item: &Field, conversation: &mut Conversation, toolbox: &mut Toolbox
         }
         Some(kind @ ("function_call" | "custom_tool_call")) => {
             let arguments = match kind {
-                "function_call" => content::arguments(&item.get("arguments")),
+                "function_call" => content::arguments(&item.get("arguments"))?,
                 _ => Map::from_iter([(Tool::TEXT_PARAMETER.into(), item.get("input").string()?.into())]),
             };
             let call = Call { id: item.get("call_id").string()?, name: name_of(item)?, arguments };
@@ -62,16 +55,51 @@ fn add_item(item: &Field, conversation: &mut Conversation, toolbox: &mut Toolbox
             let content = content::result(&item.get("output"))?;
             messages.push(Message::ToolResult { call_id: item.get("call_id").string()?, content });
         }
-        Some("additional_tools" | "tool_search_output") => toolbox.add(&item.get("tools"), &mut conversation.tools)?,
+        Some("shell_call_output" | "local_shell_call_output" | "apply_patch_call_output" | "computer_call_output") => {
+            messages
+                .push(Message::ToolResult { call_id: item.any(&["call_id", "id"]).string()?, content: outcome(item)? });
+        }
+        Some("additional_tools" | "tool_search_output") => {
+            let known = conversation.tools.len();
+            toolbox.add(&item.get("tools"), &mut conversation.tools)?;
+            if item.value["execution"] == "client" {
+                let found = Vec::from_iter(conversation.tools[known..].iter().map(|tool| tool.name.as_str()));
+                let content = format!("New tools: {}", Value::from(found)).into();
+                messages.push(Message::ToolResult { call_id: item.get("call_id").string()?, content });
+            }
+        }
         Some("configuration_update") => {
             let effort = item.value["reasoning"]["effort"].as_str().and_then(Effort::parse);
             conversation.thinking.effort = effort.or(conversation.thinking.effort);
         }
-        Some("item_reference") => item.refuse((), STATELESS)?,
-        // The record of a hosted tool, from a part of the history that another server answered.
-        Some(_) => {}
+        Some("item_reference") => item.refuse((), foreign::STATELESS)?,
+        Some(_) => {
+            // Any other is the record of a hosted tool, from a part of the history that another server answered.
+            if let Some(tool) = client_tools::called_by(item) {
+                let call = Call {
+                    id: item.get("call_id").string()?,
+                    name: tool.kind.clone(),
+                    arguments: tool.arguments(item)?,
+                };
+                content::open_turn(messages).calls.push(call);
+            }
+        }
     }
     Ok(())
+}
+
+/// The result of a tool that has a type of its own.
+fn outcome(item: &Field) -> Result<Content, ApiError> {
+    let output = item.get("output");
+    if output.kind() == Some("computer_screenshot") {
+        return image::read(&output).map(Content::from);
+    }
+    let label = match item.value["status"].as_str() {
+        Some("failed") => "Error: ",
+        _ if !output.is_given() => "Done.",
+        _ => "",
+    };
+    Ok(content::result(&output)?.labelled(label))
 }
 
 fn add_message(item: &Field, messages: &mut Vec<Message>) -> Result<(), ApiError> {

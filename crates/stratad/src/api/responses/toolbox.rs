@@ -1,9 +1,10 @@
-//! The Responses API's function, custom and namespace tools, as the flat functions that a model knows.
+//! The Responses API's function, custom, namespace and client-run tools, as the flat functions that a model knows.
 
 use std::collections::HashMap;
 
 use strata_core::chat::{Tool, ToolInput, regex_grammar};
 
+use crate::api::client_tools::{self, ClientTool};
 use crate::api::field::Field;
 use crate::api::{content, tools};
 use crate::error::ApiError;
@@ -16,7 +17,14 @@ pub struct Toolbox(HashMap<String, Origin>);
 pub struct Origin {
     pub name: String,
     pub namespace: Option<String>,
-    pub is_custom: bool,
+    pub form: Form,
+}
+
+#[derive(Clone, Copy)]
+pub enum Form {
+    Function,
+    Custom,
+    ClientRun(&'static ClientTool),
 }
 
 impl Toolbox {
@@ -42,17 +50,21 @@ impl Toolbox {
     }
 
     pub fn origin(&self, name: &str) -> Origin {
-        self.0.get(name).cloned().unwrap_or_else(|| Origin { name: name.into(), namespace: None, is_custom: false })
+        self.0.get(name).cloned().unwrap_or_else(|| Origin { name: name.into(), namespace: None, form: Form::Function })
     }
 
     fn add_one(&mut self, field: &Field, namespace: Option<&str>) -> Result<Option<Tool>, ApiError> {
-        let mut tool = match field.kind() {
-            None | Some("function") => tools::function(field, "parameters")?,
-            Some("custom") => tools::named(field, ToolInput::Text { grammar: grammar(&field.get("format"))? })?,
-            Some(_) => return Ok(None),
+        let (mut tool, form) = match field.kind() {
+            None | Some("function") => (tools::function(field, "parameters")?, Form::Function),
+            Some("custom") => {
+                (tools::named(field, ToolInput::Text { grammar: grammar(&field.get("format"))? })?, Form::Custom)
+            }
+            Some(_) => {
+                let Some(known) = client_tools::openai(field) else { return Ok(None) };
+                (known.tool(known.kind.clone(), field)?, Form::ClientRun(known))
+            }
         };
-        let is_custom = matches!(tool.input, ToolInput::Text { .. });
-        let origin = Origin { name: tool.name, namespace: namespace.map(String::from), is_custom };
+        let origin = Origin { name: tool.name, namespace: namespace.map(String::from), form };
         tool.name = flat_name(namespace, &origin.name);
         Ok(self.0.insert(tool.name.clone(), origin).is_none().then_some(tool))
     }

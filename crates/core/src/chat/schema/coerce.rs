@@ -2,12 +2,15 @@
 
 use serde_json::Value;
 
+use super::keywords::list;
+use super::references::follow;
+
 /// Bounds the walk through references, which may form cycles.
 const MAX_BRANCHES: usize = 256;
 
 /// A place in a schema. A place that the schema does not describe allows everything.
 #[derive(Clone)]
-pub(super) struct Schema<'a> {
+pub struct Schema<'a> {
     root: &'a Value,
     /// The subschemas that apply here, with references and `anyOf`, `oneOf` and `allOf` followed.
     branches: Vec<&'a Value>,
@@ -20,10 +23,10 @@ impl<'a> Schema<'a> {
 
     fn at(root: &'a Value, mut branches: Vec<&'a Value>) -> Self {
         let mut next = 0;
-        while next < branches.len().min(MAX_BRANCHES) {
+        while next < branches.len() && branches.len() < MAX_BRANCHES {
             let branch = branches[next];
-            branches.extend(branch["$ref"].as_str().and_then(|target| root.pointer(target.strip_prefix('#')?)));
-            let listed = ["anyOf", "oneOf", "allOf"].into_iter().filter_map(|key| branch[key].as_array()).flatten();
+            branches.extend(branch["$ref"].as_str().and_then(|target| follow(root, target.strip_prefix('#')?)));
+            let listed = ["anyOf", "oneOf", "allOf"].into_iter().flat_map(|key| list(&branch[key]));
             branches.extend(listed.take(MAX_BRANCHES));
             next += 1;
         }
@@ -45,7 +48,10 @@ impl<'a> Schema<'a> {
 
     /// The JSON types named here; none if any will do.
     pub fn types(&self) -> Vec<&'a str> {
-        self.branches.iter().flat_map(|branch| types_of(branch)).collect()
+        let mut types: Vec<_> = self.branches.iter().flat_map(|branch| types_of(branch)).collect();
+        types.sort_unstable();
+        types.dedup();
+        types
     }
 
     /// The value that `text` stands for, in a syntax that writes strings without quotes.
@@ -87,11 +93,11 @@ impl<'a> Schema<'a> {
     }
 }
 
-pub(super) fn types_of(branch: &Value) -> Vec<&str> {
+fn types_of(branch: &Value) -> Vec<&str> {
     match (&branch["type"], &branch["enum"], branch.get("const")) {
         (Value::String(name), ..) => vec![name],
-        (Value::Array(names), ..) => names.iter().filter_map(Value::as_str).collect(),
-        (_, Value::Array(values), _) => values.iter().map(type_name).collect(),
+        (Value::Array(names), ..) => names.iter().take(MAX_BRANCHES).filter_map(Value::as_str).collect(),
+        (_, Value::Array(values), _) => values.iter().take(MAX_BRANCHES).map(type_name).collect(),
         (.., Some(value)) => vec![type_name(value)],
         _ if branch.get("properties").is_some() => vec!["object"],
         _ => Vec::new(),

@@ -1,0 +1,97 @@
+//! The schemas that a client was promised: an output format's, and those of `strict` tools.
+//!
+//! A grammar cannot enforce every keyword, so what the model has finished is checked before it counts as finished.
+
+use std::sync::{Arc, LazyLock};
+
+use regex::{Captures, Regex};
+use serde_json::Value;
+
+use super::schema::{self, Allowance, with_deep_stack};
+use super::{Event, Interest, Tool, ToolInput};
+
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+#[error("the model's {subject} {problem}; ask again, or leave out what a grammar cannot enforce")]
+pub struct Violation {
+    subject: String,
+    problem: String,
+}
+
+/// Follows one answer. The default promises nothing.
+#[derive(Default)]
+pub struct Promises {
+    tools: Arc<[Tool]>,
+    /// The answer's text so far, if it has a format.
+    text: Option<Claim>,
+    /// The open call, if its tool is strict.
+    call: Option<Claim>,
+    has_called: bool,
+}
+
+/// Something that the model wrote, and the schema that it should follow.
+pub struct Claim {
+    subject: String,
+    schema: Value,
+    json: String,
+}
+
+impl Promises {
+    pub(super) fn new(format: Option<Value>, tools: Arc<[Tool]>) -> Self {
+        let text = format.map(|schema| Claim { subject: "answer".into(), schema, json: String::new() });
+        Self { tools, text, ..Self::default() }
+    }
+
+    /// What these events finish. `is_complete` says that the answer ends with them, and not at its token limit.
+    pub fn follow(&mut self, events: &[Event], is_complete: bool) -> Vec<Claim> {
+        let mut finished = Vec::new();
+        for event in events {
+            match event {
+                Event::Reasoning(_) => {}
+                Event::Text(text) => self.text.iter_mut().for_each(|claim| claim.json += text),
+                Event::Arguments(text) => self.call.iter_mut().for_each(|claim| claim.json += text),
+                Event::CallEnd => finished.extend(self.call.take()),
+                Event::Call(name) => {
+                    finished.extend(self.call.take());
+                    self.call = self.claim_for(name);
+                    self.has_called = true;
+                }
+            }
+        }
+        if is_complete {
+            finished.extend(self.call.take());
+            // Calls may take the place of the text.
+            finished.extend(self.text.take().filter(|text| !self.has_called || !text.json.trim().is_empty()));
+        }
+        finished
+    }
+
+    fn claim_for(&self, name: &str) -> Option<Claim> {
+        let tool = self.tools.iter().find(|tool| tool.name == name).filter(|tool| tool.strict)?;
+        let ToolInput::Json(schema) = &tool.input else { return None };
+        Some(Claim { subject: format!("call of `{name}`"), schema: schema.clone(), json: String::new() })
+    }
+}
+
+impl Claim {
+    pub fn check(self, interest: &Interest) -> Result<(), Violation> {
+        let problem = match parse(&self.json) {
+            Ok(value) => match with_deep_stack(|| schema::check(&self.schema, &value, Allowance::new(interest))) {
+                Ok(()) => return Ok(()),
+                Err(failure) => failure.to_string(),
+            },
+            Err(error) => format!("is not whole JSON, as its schema demands ({error})"),
+        };
+        Err(Violation { subject: self.subject, problem })
+    }
+}
+
+/// JSON has numbers beyond any float, which serde_json refuses. They are read as the largest.
+fn parse(json: &str) -> serde_json::Result<Value> {
+    static LITERAL: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|[0-9][0-9.eE+-]*"#).expect("a pattern of ours"));
+    let clamped = LITERAL.replace_all(json, |found: &Captures| match found[0].parse() {
+        Ok(f64::INFINITY) => format!("{:e}", f64::MAX),
+        _ => found[0].into(),
+    });
+    serde_json::from_str(&clamped)
+}

@@ -1,0 +1,58 @@
+//! The one budget for schemas and grammars. docs/api.md states it.
+
+use std::time::{Duration, Instant};
+
+use super::Fault;
+use crate::chat::Interest;
+
+pub const MAX_DEPTH: usize = 256;
+pub const MAX_PARTS: usize = 50_000;
+/// One step of a lexer can take time and memory that grow with the square of this.
+pub const MAX_PATTERN_BYTES: usize = 2048;
+/// A backstop. What the other limits allow takes a fraction of it.
+pub const MAX_TIME: Duration = Duration::from_secs(5);
+const TEXT_BYTES_PER_PART: usize = 32;
+const PATTERN_BYTES_PER_PART: usize = 4;
+/// llguidance follows references by recursion, in an order of its own. This holds a chain through all parts.
+const STACK_BYTES: usize = 256 << 20;
+
+/// What is left of the budget.
+#[derive(Clone)]
+pub struct Allowance {
+    parts: usize,
+    deadline: Instant,
+    interest: Interest,
+}
+
+impl Allowance {
+    pub fn new(interest: &Interest) -> Self {
+        Self { parts: MAX_PARTS, deadline: Instant::now() + MAX_TIME, interest: interest.clone() }
+    }
+
+    pub fn spend(&mut self, parts: usize) -> Result<(), Fault> {
+        self.parts = self.parts.checked_sub(parts).ok_or(Fault::TooLarge)?;
+        self.proceed()
+    }
+
+    /// For a name or a value.
+    pub fn spend_text(&mut self, bytes: usize) -> Result<(), Fault> {
+        self.spend(1 + bytes / TEXT_BYTES_PER_PART)
+    }
+
+    pub fn spend_pattern(&mut self, bytes: usize) -> Result<(), Fault> {
+        self.spend(1 + bytes / PATTERN_BYTES_PER_PART)
+    }
+
+    /// Fails once the time is up, or nobody waits for the result.
+    pub fn proceed(&self) -> Result<(), Fault> {
+        if Instant::now() > self.deadline || self.interest.has_ended() { Err(Fault::TooSlow) } else { Ok(()) }
+    }
+}
+
+/// The stack takes memory only as it is used, and gives it back at the end.
+pub fn with_deep_stack<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work);
+        thread.expect("the system allows a thread").join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
