@@ -16,7 +16,9 @@ COUNTS = [f"{end}{what}" for end in ("min", "max") for what in ("Length", "Items
 def value(random: Random, depth: int = 2) -> Any:
     kind = random.random()
     if depth == 0 or kind < 0.4:
-        return random.choice([None, True, False, 0, 1, 1.0, 2, 2.5, -3, "", "a", "ab", "é1", "2024-02-29", "2023-02-29"])
+        return random.choice(
+            [None, True, False, 0, 1, 1.0, 2, 2.5, -3, "", "a", "ab", "é1", "2024-02-29", "2023-02-29"]
+        )
     if kind < 0.7:
         return [value(random, depth - 1) for _ in range(random.randrange(4))]
     return {name: value(random, depth - 1) for name in random.sample(NAMES, random.randrange(4))}
@@ -96,6 +98,9 @@ LEAVES: list[Callable[[int], Json]] = [
     lambda size: {"enum": [[n] for n in range(size)]},
     lambda size: {"const": "a" * 20 * size},
     lambda size: {"type": "integer", "allOf": [{"multipleOf": n + size} for n in range(min(size, 50))]},
+    lambda size: {"type": "integer", "minimum": size, "maximum": 9 * size**2, "multipleOf": size**2 - 1},
+    lambda size: {"type": "string", "allOf": [{"pattern": f"[{n % 10}-9a-f].{{{n}}}"} for n in range(min(size, 50))]},
+    lambda size: {"format": "ipv6", "pattern": f"(.*[a-f].{{{size % 23}}}){{3}}", "minLength": 9, "maxLength": size},
     lambda size: {"type": "array", "minItems": size, "maxItems": 2 * size, "items": {"maxItems": size}},
     lambda size: {"type": "array", "prefixItems": [{"type": "null"}] * size},
     lambda size: {"type": "object", "properties": {f"p{n}": reference(0) for n in range(size)}, "minProperties": 1},

@@ -66,6 +66,7 @@ def test_what_follows_its_schema_in_an_unusual_way_passes(replay):
         ({"type": "number", "multipleOf": 0.1}, "0.3"),
         ({"type": "number"}, "-1e999"),
         ({"pattern": r"^[\w-.]+\/\d{1,3}$", "format": "no-such", "maximum": None}, '"a-b.c/12"'),
+        ({"pattern": r"^\p{L}{1,255}$"}, '"é"'),
         ({"format": "uri"}, '"https://example.com/a?b#c"'),
     ]:
         assert formatted(replay, schema, text).status == 200, schema

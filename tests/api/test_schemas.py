@@ -40,6 +40,7 @@ SCHEMAS = {
     "recursion": closed(a=FLAG, b={"type": "array", "items": {"$ref": "#"}, "maxItems": 1}),
     "choice": {"oneOf": [closed(kind={"const": "a"}, x=FLAG), closed(kind={"const": "b"}, y={"type": "null"})]},
     "both": {"allOf": [closed(a=FLAG, b=FLAG), {"properties": {"b": {"const": True}}}]},
+    "listed values under limits": closed(a={"enum": ["x", "yy", "z"], "maxLength": 1, "not": {"const": "z"}}),
     "nothing": closed(),
     "a bound that cannot be enforced": closed(a={"enum": [1], "maximum": 1.7e308}, b=string(maxLength=3)),
 }
@@ -106,14 +107,18 @@ def test_the_grammar_alone_keeps_answers_within_generated_schemas(serve, model, 
     assert finished > len(seeds) / 3
 
 
-@pytest.mark.parametrize("syntax", ["xml", "hermes"])
-@pytest.mark.parametrize("rounds", [1, pytest.param(8, marks=pytest.mark.full)])
-def test_no_generated_schema_takes_the_servers_stack_memory_or_engine(serve, model, syntax, rounds):
-    # The schemas stay out of this prompt, so the context does not bound them.
+def without_schemas(model, syntax):
+    """The prompt has only the tools' names, so the context does not bound their schemas."""
     tags = "<function=<parameter=" if syntax == "xml" else '<tool_call>"arguments"'
     names = "{{ (tools or []) | map(attribute='function.name') | join }}"
     (model / "chat_template.jinja").write_text(tags + names + "{{ messages[-1].content }}")
-    daemon = serve(model, "--hang-timeout", "20")
+    return model
+
+
+@pytest.mark.parametrize("syntax", ["xml", "hermes"])
+@pytest.mark.parametrize("rounds", [1, pytest.param(8, marks=pytest.mark.full)])
+def test_no_generated_schema_takes_the_servers_stack_memory_or_engine(serve, model, syntax, rounds):
+    daemon = serve(without_schemas(model, syntax), "--hang-timeout", "20")
     for seed, leaf in enumerate(schemas.LEAVES * rounds, 1000 * rounds):
         schema = schemas.costly(Random(f"{syntax} {seed}"), leaf)
         for strict in False, True:
@@ -122,3 +127,24 @@ def test_no_generated_schema_takes_the_servers_stack_memory_or_engine(serve, mod
             assert reply.status == 200 or (strict and reply.status == 400), (seed, reply.text)
         assert daemon.peak_mib() < 512, seed
     assert len(daemon.starts()) == 1
+
+
+def test_more_grammars_than_slots_are_all_served_though_some_clients_leave(serve, model, pool):
+    daemon = serve(model, "--parallel", "1")
+
+    def answer(number):
+        wanted = {"type": "json_schema", "schema": {"const": number}}
+        reply = daemon.post(CHAT, ask(CHAT, response_format=wanted, stream=number % 3 == 0))
+        return reply.close() if number % 3 == 0 else reply.json()["choices"][0]["message"]["content"]
+
+    assert list(pool.map(answer, range(30))) == [str(number) if number % 3 else None for number in range(30)]
+
+
+@pytest.mark.parametrize("syntax", ["xml", "hermes"])
+def test_the_budget_holds_the_tools_that_the_manual_promises(serve, model, syntax):
+    daemon = serve(without_schemas(model, syntax))
+    properties = {f"parameter_{number}": string() for number in range(19)}
+    schema = closed(**properties, count={"type": "integer", "minimum": 1})
+    function = {"parameters": schema, "strict": True}
+    tools = [{"type": "function", "function": {"name": f"t{number}", **function}} for number in range(300)]
+    assert daemon.post(CHAT, ask(CHAT, max_tokens=30, tools=tools, tool_choice="required")).status == 200

@@ -149,7 +149,9 @@ LOOKS_BACK = """\
 def test_a_long_history_renders_in_a_template_that_goes_over_it_for_each_message(with_template, model):
     edit_json(model / "config.json", lambda config: config.update(max_position_embeddings=150_000))
     messages = TOOL_ROUND[1:] * 500
-    assert with_template(LOOKS_BACK).prompt(CHAT, {"messages": messages}) == as_transformers(LOOKS_BACK, messages=messages)
+    assert with_template(LOOKS_BACK).prompt(CHAT, {"messages": messages}) == as_transformers(
+        LOOKS_BACK, messages=messages
+    )
 
 
 def test_a_model_without_a_template_serves_raw_prompts(serve, model):

@@ -242,7 +242,7 @@ class Daemon:
         """The most memory that stratad and its present engine have held, added up."""
         pids = [self.process.pid, *self.starts()[-1:]]
         peaks = [re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text()) for pid in pids]
-        return sum(int(peak[0]) for peak in peaks) >> 10
+        return sum(int(peak[0]) for peak in peaks if peak) >> 10
 
     def signal_group(self, number: int = signal.SIGTERM) -> None:
         os.killpg(self.process.pid, number)

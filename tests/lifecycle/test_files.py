@@ -48,7 +48,11 @@ def test_a_mapped_file_may_be_moved_replaced_or_given_another_mode(serve, weight
     daemon = serve(weights, "--mmap-experts", "--cache-ram", "0")
     expected = answer(daemon)
     (other := tmp_path / "other").write_text("another model")
-    for change in lambda: weights.chmod(0o400), lambda: os.link(weights, tmp_path / "b"), lambda: other.replace(weights):
+    for change in (
+        lambda: weights.chmod(0o400),
+        lambda: os.link(weights, tmp_path / "b"),
+        lambda: other.replace(weights),
+    ):
         change()
         assert answer(daemon) == expected
     assert len(daemon.starts()) == 1

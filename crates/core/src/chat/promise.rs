@@ -2,12 +2,11 @@
 //!
 //! A grammar cannot enforce every keyword, so what the model has finished is checked before it counts as finished.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
-use regex::{Captures, Regex};
 use serde_json::Value;
 
-use super::schema::{self, Allowance, with_deep_stack};
+use super::schema::{self, Allowance, Checker, with_deep_stack};
 use super::{Event, Interest, Tool, ToolInput};
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
@@ -74,8 +73,8 @@ impl Promises {
 
 impl Claim {
     pub fn check(self, interest: &Interest) -> Result<(), Violation> {
-        let problem = match parse(&self.json) {
-            Ok(value) => match with_deep_stack(|| schema::check(&self.schema, &value, Allowance::new(interest))) {
+        let problem = match schema::parse_json(&self.json) {
+            Ok(value) => match with_deep_stack(|| Checker::new(&self.schema, Allowance::new(interest)).check(&value)) {
                 Ok(()) => return Ok(()),
                 Err(failure) => failure.to_string(),
             },
@@ -83,15 +82,4 @@ impl Claim {
         };
         Err(Violation { subject: self.subject, problem })
     }
-}
-
-/// JSON has numbers beyond any float, which serde_json refuses. They are read as the largest.
-fn parse(json: &str) -> serde_json::Result<Value> {
-    static LITERAL: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|[0-9][0-9.eE+-]*"#).expect("a pattern of ours"));
-    let clamped = LITERAL.replace_all(json, |found: &Captures| match found[0].parse() {
-        Ok(f64::INFINITY) => format!("{:e}", f64::MAX),
-        _ => found[0].into(),
-    });
-    serde_json::from_str(&clamped)
 }

@@ -13,8 +13,8 @@ use crate::store::vocab::Vocab;
 
 /// An agent's grammar changes only with its tools.
 const KEPT_GRAMMARS: usize = 4;
-/// llguidance limits each step, but its lexer and parser keep what they make, at about 8 bytes for each unit of work.
-const FIRST_WORK: u64 = 20_000_000;
+/// llguidance limits each step, but its lexer and parser keep what they make, at up to 30 bytes for each unit of work.
+const FIRST_WORK: u64 = 6_000_000;
 const WORK_PER_TOKEN: u64 = 10_000;
 
 /// What all grammars of one model share.

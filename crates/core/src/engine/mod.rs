@@ -22,6 +22,7 @@ pub use bench::{Bench, Measurement};
 use grammar::Grammars;
 use link::{Incoming, Link};
 use scheduler::{Client, Scheduler};
+use sequence::Sequence;
 use workshop::Workshop;
 
 use crate::backend::{self, LoadError, Progress};
@@ -65,13 +66,15 @@ fn serve(link: &mut Link) -> Result<std::convert::Infallible, Box<dyn Error>> {
             last_map = Instant::now();
         }
         link.publish(scheduler.stats(), scheduler.is_idle());
-        while let Some(message) = link.receive(scheduler.is_idle()) {
+        loop {
+            // A built grammar can take many megabytes, so few wait for a slot.
+            if scheduler.constrained_jobs() <= config.parallel {
+                workshop.work();
+            }
+            let Some(message) = link.receive(scheduler.is_idle()) else { break };
             match message {
-                Incoming::Message(ToEngine::Generate(id, job)) => {
-                    if let Some(sequence) = workshop.take(id, *job) {
-                        scheduler.submit(sequence);
-                    }
-                }
+                Incoming::Message(ToEngine::Generate(id, job)) if job.grammar.is_some() => workshop.add(id, *job),
+                Incoming::Message(ToEngine::Generate(id, job)) => scheduler.submit(Sequence::new(id, *job, None)),
                 Incoming::Built(id, built) => match workshop.finish(id, built) {
                     Some(Ok(sequence)) => scheduler.submit(sequence),
                     Some(Err(error)) => link.send(id, JobEvent::Failed(error)),

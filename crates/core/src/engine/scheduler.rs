@@ -58,6 +58,10 @@ impl Scheduler {
         self.running.is_empty() && self.queue.is_empty()
     }
 
+    pub fn constrained_jobs(&self) -> usize {
+        self.running.iter().chain(&self.queue).filter(|sequence| sequence.constraint.is_some()).count()
+    }
+
     pub fn stats(&self) -> EngineStats {
         EngineStats {
             running: self.running.len(),

@@ -25,7 +25,7 @@ pub struct Sequence {
     max_tokens: usize,
     stop_tokens: Vec<Token>,
     logprobs: Option<usize>,
-    constraint: Option<Constraint>,
+    pub constraint: Option<Constraint>,
 }
 
 impl Sequence {

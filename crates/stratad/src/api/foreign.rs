@@ -68,7 +68,7 @@ pub fn refuse(request: &Field, route: &str) -> Result<(), ApiError> {
         request.get(key).refuse((), STATELESS)?;
     }
     request.get("functions").refuse((), "use `tools`")?;
-    request.get("function_call").refuse("auto", "use `tool_choice`")?;
+    request.get("function_call").get("name").refuse((), "use `tool_choice`")?;
     request.get("audio").refuse((), "this server answers in text")?;
     request.get("modalities").refuse(json!(["text"]), "this server answers in text")?;
     request.get("suffix").refuse("", "put the model's fill-in-the-middle tokens in the prompt")?;

@@ -1,7 +1,7 @@
 //! API keys. Whatever is unclear about them stops the start, and no message quotes one.
 
 use std::net::SocketAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
@@ -21,7 +21,7 @@ const SYNONYMS: &str = "accesskey accesstoken apitoken auth authkey authtoken be
 pub struct Source {
     /// `Some` if the setting is there at all, however blank.
     pub keys: Option<Vec<String>>,
-    pub file: Option<std::path::PathBuf>,
+    pub file: Option<PathBuf>,
     pub waived: bool,
 }
 
@@ -103,15 +103,19 @@ impl Settings {
     }
 }
 
-/// Whether an unknown setting was probably meant to guard the server, itself or through one that it holds.
+/// Whether an unknown setting was probably meant to guard the server, itself or by a key inside it.
 pub fn is_meant_for_access(name: &str, value: &Value) -> bool {
-    let letters: String = name.to_lowercase().chars().filter(char::is_ascii_alphanumeric).collect();
-    let is_near = |setting: &&str| strsim::osa_distance(&letters, setting) <= setting.len().div_ceil(5);
-    let holds_one = |(name, value): (&String, &Value)| is_meant_for_access(name, value);
+    let name = letters(name);
+    let is_near = |setting: &&str| strsim::osa_distance(&name, setting) <= setting.len().div_ceil(5);
+    let mut inner = value.as_object().into_iter().flatten().map(|(name, _)| letters(name));
     ACCESS_SETTINGS.iter().any(is_near)
-        || letters.starts_with("apikey")
-        || SYNONYMS.split(' ').any(|synonym| synonym == letters)
-        || value.as_object().into_iter().flatten().any(holds_one)
+        || SYNONYMS.split(' ').any(|synonym| synonym == name)
+        || name.starts_with("apikey")
+        || inner.any(|name| name.starts_with("apikey"))
+}
+
+fn letters(name: &str) -> String {
+    name.to_lowercase().chars().filter(char::is_ascii_alphanumeric).collect()
 }
 
 fn split(text: &str) -> Vec<String> {

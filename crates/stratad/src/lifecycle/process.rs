@@ -286,3 +286,25 @@ fn explain(status: &ExitStatus, model: &Path) -> String {
         _ => format!("the engine ended with {status}"),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use strata_core::protocol::engine::Job;
+
+    use super::*;
+
+    #[test]
+    fn a_job_that_no_frame_holds_fails_alone() {
+        let (ours, mut theirs) = UnixStream::pair().unwrap();
+        let (messages, outgoing) = std::sync::mpsc::channel();
+        let (failures, mut reports) = mpsc::channel(1);
+        let job = Job { cache_scope: " ".repeat(128 << 20), ..Job::default() };
+        messages.send(ToEngine::Generate(1, job.into())).unwrap();
+        messages.send(ToEngine::Cancel(2)).unwrap();
+        drop(messages);
+        write_frames(ours, &outgoing, &failures.downgrade());
+        let Ok(Report::Message(FromEngine::Job(1, event))) = reports.try_recv() else { panic!("no word of the job") };
+        assert!(matches!(event, JobEvent::Failed(JobError::TooLarge(_))));
+        assert_eq!(frame::read(&mut theirs).unwrap(), Some(ToEngine::Cancel(2)));
+    }
+}

@@ -45,6 +45,10 @@ pub(super) fn rule(grammar: &str, syntax: Syntax, allowance: &mut Allowance) -> 
         }
     }
     for (name, body) in &definitions {
+        // Its cost is exponential in its operands.
+        if body.contains(&"&") {
+            return Err(Fault::Uncompilable("`&` is not supported".into()));
+        }
         // A rule's parts stay apart, unless it has options, which make it one lexeme.
         let is_lexeme = is_terminal(name) || grammar.contains(&format!("{name}["));
         for parts in body.chunks(if is_lexeme { body.len() } else { 1 }) {

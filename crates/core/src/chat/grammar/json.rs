@@ -79,10 +79,9 @@ pub(super) fn plain_schema(plain: &Plain, inner: &mut impl FnMut(ShapeId) -> Val
         schema["prefixItems"] = plain.first_items.iter().map(|&id| inner(id)).collect();
         schema["items"] = inner(plain.other_items);
     }
-    // llguidance takes keywords in order, and is quickest if a list of values comes last.
     let mut later = Vec::new();
-    for (keyword, limit) in plain.limits.iter().rev() {
-        if *keyword == "enum" || schema.get(keyword).is_some() {
+    for (keyword, limit) in &plain.limits {
+        if schema.get(keyword).is_some() {
             later.push(json!({ *keyword: limit }));
         } else {
             schema[keyword] = limit.clone();

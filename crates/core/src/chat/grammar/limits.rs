@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 
+use llguidance::api::TopLevelGrammar;
 use serde_json::{Value, json};
 
-use super::json::{plain_schema, rule_for};
+use super::compile_grammar;
+use super::json::plain_schema;
 use super::shapes::{NEVER, Plain};
-use super::{Spacing, compile};
 use crate::chat::schema::keywords::{BOUNDS, COUNTS, bound, count, list};
 use crate::chat::schema::{Allowance, Fault, MAX_PATTERN_BYTES};
 
@@ -14,9 +15,12 @@ use crate::chat::schema::{Allowance, Fault, MAX_PATTERN_BYTES};
 pub(super) const MAX_COUNT: usize = 10_000;
 /// To count properties, llguidance writes the object once for each that is optional.
 const MAX_COUNTED_PROPERTIES: usize = 32;
-const MAX_LIMITS: usize = 16;
+/// A lexer has a state for each remainder. The decimal point makes no difference.
+const MAX_DIVISOR: u32 = 4096;
+const MAX_REPEATS: usize = 4;
+const TRIAL_PARTS: usize = 16;
 const OTHERS: [&str; 3] = ["multipleOf", "format", "pattern"];
-/// A format is a pattern of up to this length.
+/// A format costs as much as a pattern of this length.
 const FORMAT_BYTES: usize = 128;
 
 pub(super) type Limit = (&'static str, Value);
@@ -29,43 +33,35 @@ pub(super) fn keywords() -> impl Iterator<Item = &'static str> {
     BOUNDS.into_iter().chain(COUNTS).chain(OTHERS)
 }
 
-/// Each listed value is tested against each of the other limits.
-pub(super) fn spend(limits: &[Limit], allowance: &mut Allowance) -> Result<(), Fault> {
-    let values = limits.iter().find(|limit| limit.0 == "enum").map_or(&[][..], |limit| list(&limit.1));
-    for value in values {
-        // A number becomes a pattern, and a list or an object becomes rules.
-        match value.as_str() {
-            Some(text) => allowance.spend_text(text.len())?,
-            None => allowance.spend_pattern(value.to_string().len())?,
-        }
+pub(super) fn of(parts: &[&Value], properties: usize) -> Vec<Limit> {
+    let mut limits = Vec::new();
+    for keyword in keywords() {
+        // Bounds only narrow one range, but the cost of intersecting patterns is exponential in their number.
+        let most = if OTHERS.contains(&keyword) { 1 } else { MAX_REPEATS };
+        let values = parts.iter().filter_map(|part| read(part, keyword, properties));
+        limits.extend(values.take(most).map(|value| (keyword, value)));
     }
-    for (keyword, limit) in limits.iter().filter(|limit| limit.0 != "enum") {
-        let bytes = if *keyword == "format" { FORMAT_BYTES } else { limit.as_str().map_or(0, str::len) };
-        for _ in 0..values.len().max(1) {
-            allowance.spend_pattern(bytes)?;
+    limits
+}
+
+pub(super) fn spend(limits: &[Limit], allowance: &mut Allowance) -> Result<(), Fault> {
+    for (keyword, limit) in limits {
+        match *keyword {
+            "enum" => list(limit).iter().try_for_each(|value| match value {
+                Value::String(text) => allowance.spend_text(text.len()),
+                // A number becomes a pattern, and a list or an object becomes rules.
+                _ => allowance.spend_pattern(value.to_string().len()),
+            })?,
+            "format" => allowance.spend_pattern(FORMAT_BYTES)?,
+            _ => allowance.spend_pattern(limit.as_str().map_or(0, str::len))?,
         }
     }
     Ok(())
 }
 
 impl Trials {
-    /// Gives `plain` the limits of these schemas, but for those that llguidance refuses beside the earlier ones.
-    pub fn add_enforceable(
-        &mut self,
-        parts: &[&Value],
-        plain: &mut Plain,
-        allowance: &mut Allowance,
-    ) -> Result<(), Fault> {
-        for keyword in keywords() {
-            for part in parts {
-                let limit = read(part, keyword, plain).map(|value| (keyword, value));
-                if let Some(limit) =
-                    limit.filter(|limit| plain.limits.len() < MAX_LIMITS && !plain.limits.contains(limit))
-                {
-                    plain.limits.push(limit);
-                }
-            }
-        }
+    /// Drops each limit that llguidance refuses beside the earlier ones.
+    pub fn keep_enforceable(&mut self, plain: &mut Plain, allowance: &mut Allowance) -> Result<(), Fault> {
         let is_words = |(keyword, value): &Limit| *keyword == "enum" && list(value).iter().all(Value::is_string);
         if plain.limits.iter().all(is_words) {
             return Ok(());
@@ -87,31 +83,37 @@ impl Trials {
     pub fn are_disjoint<'a>(
         &mut self,
         patterns: impl Iterator<Item = &'a String>,
-        allowance: &Allowance,
+        allowance: &mut Allowance,
     ) -> Result<bool, Fault> {
         let patterns: Value = patterns.map(|pattern| (pattern, true)).collect();
         self.compiles(json!({ "type": "object", "patternProperties": patterns }), allowance)
     }
 
-    fn passes(&mut self, plain: &Plain, allowance: &Allowance) -> Result<bool, Fault> {
+    fn passes(&mut self, plain: &Plain, allowance: &mut Allowance) -> Result<bool, Fault> {
         self.compiles(plain_schema(plain, &mut |inner| (inner != NEVER).into()), allowance)
     }
 
-    fn compiles(&mut self, schema: Value, allowance: &Allowance) -> Result<bool, Fault> {
-        allowance.proceed()?;
-        let lark = format!("start: {}", rule_for(schema, Spacing::Python));
-        Ok(*self.0.entry(lark).or_insert_with_key(|lark| compile(lark).is_ok()))
+    fn compiles(&mut self, schema: Value, allowance: &mut Allowance) -> Result<bool, Fault> {
+        let text = schema.to_string();
+        if let Some(&known) = self.0.get(&text) {
+            return Ok(known);
+        }
+        allowance.spend(TRIAL_PARTS)?;
+        Ok(*self.0.entry(text).or_insert(compile_grammar(TopLevelGrammar::from_json_schema(schema)).is_ok()))
     }
 }
 
 /// `None` for a limit that is absent, malformed, or too costly to try.
-fn read(schema: &Value, keyword: &str, plain: &Plain) -> Option<Value> {
+fn read(schema: &Value, keyword: &str, properties: usize) -> Option<Value> {
     let value = schema.get(keyword)?;
     match keyword {
         "pattern" | "format" => value.as_str().filter(|text| text.len() <= MAX_PATTERN_BYTES).map(Value::from),
-        "multipleOf" => value.as_f64().is_some_and(|divisor| divisor > 0.0).then(|| value.clone()),
+        "multipleOf" => {
+            let digits = value.as_f64()?.to_string().replace('.', "").parse().ok()?;
+            (1..=MAX_DIVISOR).contains(&digits).then(|| value.clone())
+        }
         _ if BOUNDS.contains(&keyword) => bound(schema, keyword).cloned(),
-        _ if keyword.ends_with("Properties") && plain.properties.len() > MAX_COUNTED_PROPERTIES => None,
+        _ if keyword.ends_with("Properties") && properties > MAX_COUNTED_PROPERTIES => None,
         _ => count(value).filter(|&count| count <= MAX_COUNT).map(Value::from),
     }
 }

@@ -168,7 +168,11 @@ fn any_of(choices: impl IntoIterator<Item = String>) -> String {
 }
 
 fn compile(lark: &str) -> Result<(), Fault> {
-    let grammar = GrammarInit::Serialized(TopLevelGrammar::from_lark(lark.into()));
+    compile_grammar(TopLevelGrammar::from_lark(lark.into()))
+}
+
+fn compile_grammar(grammar: TopLevelGrammar) -> Result<(), Fault> {
+    let grammar = GrammarInit::Serialized(grammar);
     // llguidance's own catcher also keeps the panic, which may quote the schema, out of the log.
     let attempt = std::panic::AssertUnwindSafe(|| grammar.to_internal(None, Grammar::limits()).map(drop));
     llguidance::panic_utils::catch_unwind(attempt).map_err(|error| Fault::Uncompilable(Grammar::summary(error)))

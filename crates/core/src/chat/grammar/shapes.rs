@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::limits::{self, Limit, Trials};
 use crate::chat::schema::keywords::{self, TYPES, allows_type, identity, is_schema, list, members, type_of};
-use crate::chat::schema::{Allowance, Fault, MAX_PATTERN_BYTES, References};
+use crate::chat::schema::{Allowance, Checker, Fault, MAX_PATTERN_BYTES};
 
 /// An index into the shapes.
 pub(super) type ShapeId = usize;
@@ -20,7 +20,8 @@ pub(super) const NEVER: ShapeId = 1;
 const MAX_NAME_PATTERNS: usize = 8;
 /// Its work on an object grows with the square of the properties. So many pairs count as one part.
 const PAIRS_PER_PART: usize = 2048;
-const STRUCTURE: &str = "type enum const required properties patternProperties additionalProperties prefixItems items";
+const STRUCTURE: &str =
+    "type enum const not required properties patternProperties additionalProperties prefixItems items";
 
 pub(super) enum Shape {
     Choice(Vec<ShapeId>),
@@ -31,6 +32,7 @@ pub(super) enum Shape {
 #[derive(Clone)]
 pub(super) struct Plain {
     pub types: Vec<&'static str>,
+    /// An `enum` alone, or the keywords that hold no schema.
     pub limits: Vec<Limit>,
     pub properties: Vec<Property>,
     pub pattern_properties: Vec<(String, ShapeId)>,
@@ -61,7 +63,7 @@ struct Demands<'a> {
 }
 
 struct Builder<'a, 'b> {
-    references: References<'a>,
+    checker: Checker<'a>,
     allowance: &'b mut Allowance,
     trials: Trials,
     shapes: Vec<Shape>,
@@ -73,7 +75,7 @@ impl Shapes {
     /// Below so many `levels`, any value is allowed.
     pub fn of(schema: &Value, levels: usize, allowance: &mut Allowance) -> Result<Self, Fault> {
         let mut builder = Builder {
-            references: References::new(schema),
+            checker: Checker::new(schema, allowance.clone()),
             allowance,
             trials: Trials::default(),
             shapes: vec![Shape::Plain(Plain::any().into()), Shape::Choice(Vec::new())],
@@ -180,7 +182,7 @@ impl<'a> Builder<'a, '_> {
                 }
             }
             open.extend(list(&schema["allOf"]).iter().rev());
-            open.extend(self.references.targets(schema).into_iter().flatten());
+            open.extend(self.checker.references.targets(schema).into_iter().flatten());
         }
         Ok(())
     }
@@ -204,6 +206,10 @@ impl<'a> Builder<'a, '_> {
         }
         if let Some(mut values) = self.values(parts)? {
             values.retain(|value| plain.types.contains(&type_of(value)));
+            for part in parts {
+                values.retain(|value| self.allowance.proceed().is_ok() && !self.checker.rules_out(part, value));
+            }
+            self.allowance.proceed()?;
             plain.types.retain(|&name| values.iter().any(|value| type_of(value) == name));
             plain.limits.push(("enum", values.into_iter().cloned().collect()));
         } else {
@@ -213,11 +219,12 @@ impl<'a> Builder<'a, '_> {
             if plain.types.contains(&"array") {
                 self.array(parts, &mut plain)?;
             }
+            plain.limits = limits::of(parts, plain.properties.len());
         }
         if plain.types.is_empty() {
             return Ok(None);
         }
-        self.trials.add_enforceable(parts, &mut plain, self.allowance)?;
+        self.trials.keep_enforceable(&mut plain, self.allowance)?;
         Ok(Some(Shape::Plain(plain.into())))
     }
 

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{Event, Events};
-use crate::chat::schema::Schema;
+use crate::chat::schema::{Schema, parse_json};
 use crate::chat::{Tool, ToolInput};
 
 /// No word for null is longer, so a longer value that may be a string or null is a string.
@@ -89,8 +89,7 @@ impl Arguments {
         match &self.schema {
             Some(schema) => {
                 let schema = Schema::new(schema).member(key);
-                let value =
-                    serde_json::from_str(text).map_or_else(|_| schema.read_bare(text), |value| schema.coerce(value));
+                let value = parse_json(text).map_or_else(|_| schema.read_bare(text), |value| schema.coerce(value));
                 out.arguments(&spelling(&value, text));
             }
             None if self.members == 1 => out.arguments(text),

@@ -68,6 +68,7 @@ fn bare_values_get_their_schemas_types() {
         ("path", "", r#""""#),
         ("count", "12", "12"),
         ("count", "12.0", "12"),
+        ("count", "1e999", "1.7976931348623157e+308"),
         ("count", "many", r#""many""#),
         ("force", "True", "true"),
         ("note", "null", "null"),

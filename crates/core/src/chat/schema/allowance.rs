@@ -9,7 +9,7 @@ pub const MAX_DEPTH: usize = 256;
 pub const MAX_PARTS: usize = 50_000;
 /// One step of a lexer can take time and memory that grow with the square of this.
 pub const MAX_PATTERN_BYTES: usize = 2048;
-/// A backstop. What the other limits allow takes a fraction of it.
+/// A backstop, for what costs llguidance more than its size shows.
 pub const MAX_TIME: Duration = Duration::from_secs(5);
 const TEXT_BYTES_PER_PART: usize = 32;
 const PATTERN_BYTES_PER_PART: usize = 4;

@@ -26,17 +26,12 @@ pub enum Failure {
 type Evaluated = HashSet<usize>;
 type Verdict = Result<Evaluated, Failure>;
 
-struct Checker<'a> {
-    references: References<'a>,
+pub struct Checker<'a> {
+    root: &'a Value,
+    pub references: References<'a>,
     strings: Strings,
     allowance: Allowance,
     level: usize,
-}
-
-/// The schema must have passed its survey.
-pub fn check(schema: &Value, value: &Value, allowance: Allowance) -> Result<(), Failure> {
-    let mut checker = Checker { references: References::new(schema), strings: Strings::default(), allowance, level: 0 };
-    checker.apply("false", schema, value).map(drop)
 }
 
 fn place(pointer: &str) -> String {
@@ -53,6 +48,26 @@ fn require_count(schema: &Value, [least, most]: [&'static str; 2], found: usize)
 }
 
 impl<'a> Checker<'a> {
+    pub fn new(root: &'a Value, allowance: Allowance) -> Self {
+        Self { root, references: References::new(root), strings: Strings::default(), allowance, level: 0 }
+    }
+
+    /// The schema must have passed its survey.
+    pub fn check(&mut self, value: &Value) -> Result<(), Failure> {
+        self.apply("false", self.root, value).map(drop)
+    }
+
+    /// Whether a subschema's limits on numbers and strings, or its `not`, are sure to refuse a value.
+    pub fn rules_out(&mut self, schema: &'a Value, value: &Value) -> bool {
+        let limits = match value {
+            Value::Number(_) => number(schema, value),
+            Value::String(text) => self.string(schema, text),
+            _ => Ok(()),
+        };
+        matches!(limits, Err(Failure::Broken { .. }))
+            || (is_schema(&schema["not"]) && self.apply("not", &schema["not"], value).is_ok())
+    }
+
     /// `keyword` holds the schema, and is blamed if that is `false`. What is no schema allows everything.
     fn apply(&mut self, keyword: &'static str, schema: &'a Value, value: &Value) -> Verdict {
         self.allowance.proceed()?;

@@ -1,5 +1,8 @@
 //! What a JSON schema says about the types of its values.
 
+use std::sync::LazyLock;
+
+use regex::{Captures, Regex};
 use serde_json::Value;
 
 use super::keywords::list;
@@ -110,7 +113,7 @@ fn parse(text: &str) -> Option<Value> {
         "True" => Some(true.into()),
         "False" => Some(false.into()),
         "None" => Some(Value::Null),
-        json => serde_json::from_str(json).ok(),
+        json => parse_json(json).ok(),
     }
 }
 
@@ -122,10 +125,22 @@ fn type_name(value: &Value) -> &'static str {
     match value {
         Value::Null => "null",
         Value::Bool(_) => "boolean",
+        Value::Number(number) if number.as_f64().is_some_and(|number| number.abs() >= u64::MAX as f64) => "integer",
         Value::Number(number) if number.is_f64() => "number",
         Value::Number(_) => "integer",
         Value::String(_) => "string",
         Value::Array(_) => "array",
         Value::Object(_) => "object",
     }
+}
+
+/// JSON has numbers beyond any float, which serde_json refuses. They are read as the largest.
+pub fn parse_json(json: &str) -> serde_json::Result<Value> {
+    static LITERAL: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|[0-9][0-9.eE+-]*"#).expect("a pattern of ours"));
+    let clamped = LITERAL.replace_all(json, |found: &Captures| match found[0].parse() {
+        Ok(f64::INFINITY) => format!("{:e}", f64::MAX),
+        _ => found[0].into(),
+    });
+    serde_json::from_str(&clamped)
 }

@@ -10,12 +10,12 @@ mod survey;
 
 pub(crate) use allowance::with_deep_stack;
 pub(super) use allowance::{Allowance, MAX_DEPTH, MAX_PATTERN_BYTES};
-pub(super) use check::check;
-pub(super) use coerce::Schema;
-pub(super) use references::References;
+pub(super) use check::Checker;
+pub(super) use coerce::{Schema, parse_json};
 pub(super) use survey::survey;
 
 use self::allowance::{MAX_PARTS, MAX_TIME};
+use self::references::References;
 
 /// Why no answer can be held to a schema.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]

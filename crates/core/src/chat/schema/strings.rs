@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use fancy_regex::Regex;
+use fancy_regex::{Regex, RegexBuilder};
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::ApproximateTokEnv;
 use llguidance::{Matcher, ParserFactory, regex_to_lark};
@@ -11,8 +11,9 @@ use serde_json::{Value, json};
 
 use super::{Fault, MAX_PATTERN_BYTES};
 
-/// A compiled pattern may take megabytes.
-const KEPT_PATTERNS: usize = 16;
+/// A few hundred Unicode letters in a row take this much.
+const COMPILED_BYTES: usize = 32 << 20;
+const KEPT_PATTERNS: usize = 4;
 /// Those that llguidance knows. Any other format is an annotation, as the drafts have it.
 const FORMATS: [&str; 10] =
     ["date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid"];
@@ -41,7 +42,8 @@ impl Strings {
             if self.patterns.len() == KEPT_PATTERNS {
                 self.patterns.clear();
             }
-            self.patterns.insert(pattern.into(), Regex::new(&regex_to_lark(pattern, "dw")).map_err(unusable)?);
+            let compiled = RegexBuilder::new(&regex_to_lark(pattern, "dw")).delegate_size_limit(COMPILED_BYTES).build();
+            self.patterns.insert(pattern.into(), compiled.map_err(unusable)?);
         }
         self.patterns[pattern].is_match(text).map_err(unusable)
     }

@@ -10,6 +10,7 @@ use crate::api::{RESPONSES, ask, client_tools, content, foreign, image, tools};
 use crate::error::ApiError;
 
 pub fn conversation(request: &Field, toolbox: &mut Toolbox) -> Result<Conversation, ApiError> {
+    request.get("prompt").refuse((), foreign::STATELESS)?;
     foreign::refuse(request, RESPONSES)?;
     if let Some(item) = request.get("include").items()?.find(|item| item.value == "message.output_text.logprobs") {
         item.refuse((), "use /v1/chat/completions for log-probabilities")?;
