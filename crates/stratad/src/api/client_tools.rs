@@ -78,11 +78,14 @@ impl ClientTool {
         if self.blank.contains_key(&self.field) {
             return Ok(Map::from_iter([(self.field.clone(), field.value.clone())]));
         }
-        let mut arguments = content::arguments(&field)?;
-        // The prompt then starts with what the model wrote.
-        arguments.retain(|name, value| {
-            !value.is_null() && (self.parameters["properties"].get(name).is_some() || !self.blank.contains_key(name))
-        });
+        // SDKs sort the fields and add some. Undoing that lets the prompt start with what the model wrote.
+        let mut sent = content::arguments(&field)?;
+        let mut arguments = Map::new();
+        for name in self.parameters["properties"].as_object().into_iter().flat_map(Map::keys) {
+            arguments.extend(sent.shift_remove_entry(name));
+        }
+        arguments.extend(sent.into_iter().filter(|(name, _)| !self.blank.contains_key(name)));
+        arguments.retain(|_, value| !value.is_null());
         Ok(arguments)
     }
 }
