@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from harness import BIN, MODELS
 from harness.asking import ask, failure
-from harness.engine import complete, tops
+from harness.engine import complete, run, tops
 
 
 @pytest.fixture
@@ -89,6 +89,16 @@ def test_a_conversion_replaces_only_those_of_its_own_source_and_type(tmp_path, e
         os.utime(mine / "config.json", (hour * 3600, hour * 3600))
         assert pull(f"{mine}:Q8_0", env).wait() == 0
         assert len(conversions(env)) == 3 and others < set(conversions(env))
+
+
+def test_a_conversion_of_version_1_which_names_no_source_is_used_as_it_is(serve, tmp_path, env):
+    model = folder(tmp_path / "model")
+    assert pull(f"{model}:Q8_0", env).wait() == 0
+    [file] = conversions(env)
+    run("strata", "convert", model, tmp_path / "plain.gguf", "--type", "Q8_0")
+    before = (tmp_path / "plain.gguf").replace(file).read_bytes()
+    assert ask(serve(f"{model}:Q8_0", env=env)).status == 200
+    assert b"strata.source" not in before and file.read_bytes() == before
 
 
 def test_many_may_convert_at_once(tmp_path, env):
