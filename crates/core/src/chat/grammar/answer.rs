@@ -5,6 +5,7 @@ use serde_json::{Map, Value, json};
 use super::shapes::{NEVER, Shapes};
 use super::xml::{parameter_end, parameter_start};
 use super::{Request, Rules, Spacing, any_of, custom, literal};
+use crate::chat::schema::keywords::list;
 use crate::chat::schema::{Allowance, Fault, MAX_DEPTH, survey};
 use crate::chat::syntax::{CALL, END_CALL, END_FUNCTION, FUNCTION, LLAMA_CALL, Syntax};
 use crate::chat::{Error, Tool, ToolInput};
@@ -183,7 +184,7 @@ fn lead(opener: &str, syntax: Syntax) -> &'static str {
 }
 
 fn names_every_parameter(schema: &Map<String, Value>) -> bool {
-    let mut required = schema.get("required").and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str);
+    let mut required = schema.get("required").into_iter().flat_map(list).filter_map(Value::as_str);
     let may_name_more =
         ["patternProperties", "allOf", "anyOf", "oneOf", "$ref", "if", "dependentSchemas", "dependencies"];
     schema.get("properties").is_some_and(|properties| required.all(|name| properties.get(name).is_some()))

@@ -1,11 +1,12 @@
 //! What a JSON schema says about the types of its values.
 
+use std::borrow::Cow;
 use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
 use serde_json::Value;
 
-use super::keywords::list;
+use super::keywords::{list, type_of};
 use super::references::follow;
 
 /// Bounds the walk through references, which may form cycles.
@@ -121,26 +122,22 @@ fn allows(types: &[&str], value: &Value) -> bool {
     types.contains(&type_name(value)) || (value.is_number() && types.contains(&"number"))
 }
 
+/// As written: 2.0 is not yet an integer, unless no integer type could hold it.
 fn type_name(value: &Value) -> &'static str {
-    match value {
-        Value::Null => "null",
-        Value::Bool(_) => "boolean",
-        Value::Number(number) if number.as_f64().is_some_and(|number| number.abs() >= u64::MAX as f64) => "integer",
-        Value::Number(number) if number.is_f64() => "number",
-        Value::Number(_) => "integer",
-        Value::String(_) => "string",
-        Value::Array(_) => "array",
-        Value::Object(_) => "object",
-    }
+    let is_float = value.is_f64() && value.as_f64().is_some_and(|number| number.abs() < u64::MAX as f64);
+    if is_float { "number" } else { type_of(value) }
 }
 
 /// JSON has numbers beyond any float, which serde_json refuses. They are read as the largest.
 pub fn parse_json(json: &str) -> serde_json::Result<Value> {
+    serde_json::from_str(json).or_else(|_| serde_json::from_str(&clamp_numbers(json)))
+}
+
+fn clamp_numbers(json: &str) -> Cow<'_, str> {
     static LITERAL: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|[0-9][0-9.eE+-]*"#).expect("a pattern of ours"));
-    let clamped = LITERAL.replace_all(json, |found: &Captures| match found[0].parse() {
+    LITERAL.replace_all(json, |found: &Captures| match found[0].parse() {
         Ok(f64::INFINITY) => format!("{:e}", f64::MAX),
         _ => found[0].into(),
-    });
-    serde_json::from_str(&clamped)
+    })
 }

@@ -5,6 +5,8 @@ use std::collections::HashMap;
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
+use super::keywords::{list, members};
+
 /// A dynamic reference leads where a plain one would, which is exact unless one schema extends another.
 pub const KEYWORDS: [&str; 3] = ["$ref", "$dynamicRef", "$recursiveRef"];
 
@@ -57,8 +59,7 @@ impl<'a> References<'a> {
         if KEYWORDS.iter().any(|&keyword| value[keyword].is_string()) {
             self.bases.insert(value, base);
         }
-        let members = value.as_object().into_iter().flat_map(|members| members.values());
-        for inner in members.chain(value.as_array().into_iter().flatten()) {
+        for inner in members(value).map(|(_, member)| member).chain(list(value)) {
             self.index(inner, base);
         }
     }

@@ -12,7 +12,8 @@ pub fn conversation(request: &Field) -> Result<Conversation, ApiError> {
     let messages = request.get("messages");
     conversation.messages = messages.items()?.map(|each| message(&each)).collect::<Result<_, _>>()?;
     // DeepSeek's and Mistral's APIs mark the message itself.
-    let is_prefix = messages.items()?.last().is_some_and(|last| last.value["prefix"] == true);
+    let last = messages.value.as_array().and_then(|all| all.last());
+    let is_prefix = last.is_some_and(|last| last["prefix"] == true);
     if request.get("continue_final_message").is_on()? || is_prefix {
         conversation.prefill = content::take_prefill(&mut conversation.messages);
     }
