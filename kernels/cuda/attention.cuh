@@ -69,7 +69,7 @@ template <class Kv> DEVICE void store(const Attention& a) {
 
 // Blocks: [sequence and KV head][split][queries]. A warp works alone on 16 of the queries that read one KV head, and
 // on every page of its split. A lane has two queries, and of each page the tokens 8c to 8c + 7.
-template <class Kv, u32 MOST_DIM> DEVICE void attend(const Attention& a) {
+template <class Kv, u32 MAX_DIM> DEVICE void attend(const Attention& a) {
     constexpr u32 PARTS = Kv::EXACT ? 2 : 1;
     const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, g = lane / 4, c = lane % 4;
     const u32 kv_head = blockIdx.z % a.kv_heads, slabs = a.dim / 32;
@@ -103,7 +103,7 @@ template <class Kv, u32 MOST_DIM> DEVICE void attend(const Attention& a) {
         }
     }
 
-    float out[MOST_DIM / 8][4] = {}, highest[2] = {LOWEST, LOWEST}, totals[2] = {};
+    float out[MAX_DIM / 8][4] = {}, highest[2] = {LOWEST, LOWEST}, totals[2] = {};
     const u32 seen_by_all = a.bidirectional ? run.end - run.first - 1 : 0;
     const u32 last_page = (run.position + max(min(first + 15, queries - 1) / a.group, seen_by_all)) / PAGE_TOKENS;
     for (u32 page = blockIdx.y; page <= last_page; page += gridDim.y) {
@@ -156,7 +156,7 @@ template <class Kv, u32 MOST_DIM> DEVICE void attend(const Attention& a) {
             weights[h] = split({w[0], w[1], w[2], w[3]}, {w[4], w[5], w[6], w[7]});
         }
 #pragma unroll
-        for (u32 n = 0; n < MOST_DIM / 8; n++) {
+        for (u32 n = 0; n < MAX_DIM / 8; n++) {
 #pragma unroll
             for (u32 i = 0; i < 4; i++) out[n][i] *= fade[i / 2];
             // Past the head's end the last values are used again and dropped, so that no branch parts the loads.
@@ -173,7 +173,7 @@ template <class Kv, u32 MOST_DIM> DEVICE void attend(const Attention& a) {
         const u64 start = whole ? u64(heads[h]) * a.dim : (u64(heads[h]) * gridDim.y + blockIdx.y) * (a.dim + 2);
         float2* pairs = reinterpret_cast<float2*>(a.out + start);
 #pragma unroll
-        for (u32 n = 0; n < MOST_DIM / 8; n++) {
+        for (u32 n = 0; n < MAX_DIM / 8; n++) {
             if (8 * n < a.dim) pairs[4 * n + c] = {out[n][2 * h] * factor, out[n][2 * h + 1] * factor};
         }
         if (!whole && c == 0) pairs[a.dim / 2] = {highest[h], total};
@@ -198,13 +198,13 @@ template <class Kv> DEVICE float dot_stored(const typename Kv::Stored* stored, c
 
 // `attend` without tensor cores. Blocks of one warp: [split][head of a row]. A lane scores one token of each page, and
 // sums every 32nd element of the values.
-template <class Kv, u32 MOST_DIM> DEVICE void attend_plain(const Attention& a) {
+template <class Kv, u32 MAX_DIM> DEVICE void attend_plain(const Attention& a) {
     __shared__ float weights[PAGE_TOKENS];
     const u32 lane = threadIdx.x, number = blockIdx.x / (a.kv_heads * a.group);
     const Row row = a.rows[number];
     const u32 last = row.position + (a.bidirectional ? row.end - 1 - number : 0);
     const float* query = a.queries + u64(blockIdx.x) * a.dim;
-    float out[MOST_DIM / 32] = {}, highest = LOWEST, total = 0;
+    float out[MAX_DIM / 32] = {}, highest = LOWEST, total = 0;
     for (u32 page = blockIdx.y; page <= last / PAGE_TOKENS; page += gridDim.y) {
         const u32 blocks = a.selection ? load<u8>(a.selection + u64(number) * a.selection_pages + page) : 0xff;
         const bool visible = page * PAGE_TOKENS + lane <= last && (blocks >> lane / INDEX_BLOCK & 1);
@@ -221,7 +221,7 @@ template <class Kv, u32 MOST_DIM> DEVICE void attend_plain(const Attention& a) {
         weights[lane] = weight * (Kv::SCALED ? scales[PAGE_TOKENS] : 1);
         __syncthreads();
 #pragma unroll
-        for (u32 n = 0; n < MOST_DIM / 32; n++) {
+        for (u32 n = 0; n < MAX_DIM / 32; n++) {
             if (32 * n >= a.dim) break;
             out[n] = out[n] * fade + dot_stored<Kv>(values + (32 * n + lane) * PAGE_TOKENS, weights, PAGE_TOKENS);
         }
@@ -230,7 +230,7 @@ template <class Kv, u32 MOST_DIM> DEVICE void attend_plain(const Attention& a) {
     const bool whole = gridDim.y == 1;
     float* to = a.out + (u64(blockIdx.x) * gridDim.y + blockIdx.y) * (whole ? a.dim : a.dim + 2);
 #pragma unroll
-    for (u32 n = 0; n < MOST_DIM / 32; n++) {
+    for (u32 n = 0; n < MAX_DIM / 32; n++) {
         if (32 * n < a.dim) to[32 * n + lane] = whole ? out[n] / total : out[n];
     }
     if (!whole && lane == 0) to[a.dim] = highest, to[a.dim + 1] = total;

@@ -1,4 +1,4 @@
-// What the kernels share. The structures mirror those in src/cuda.
+// What the kernels share. The structures mirror those in src/gpu.
 #pragma once
 
 #include <intrinsics.cuh>
@@ -14,7 +14,7 @@ struct Row {
     u32 position, first, end, unused;
 };
 
-struct Choice {
+struct RoutedExpert {
     u32 expert;
     float weight;
 };

@@ -53,7 +53,7 @@ template <class F> DEVICE void matmul(const Product& p) {
 
     const u32 plane = blockIdx.z % p.planes, expert = p.first_expert + blockIdx.z / p.planes;
     const u8* weights = p.table ? p.table[plane * p.experts + expert] : p.weights;
-    const u32* members = p.members + u64(expert) * (1 + p.most_members);
+    const u32* members = p.members + u64(expert) * (1 + p.max_members);
     const u32 total = p.table ? members[0] : p.outputs, top = blockIdx.x * TILE, stride = row_bytes<F>(p.cols);
     if (!weights || blockIdx.y * p.tile >= total) return;
     const u32* grid = stage_grid<F>(p.grid);

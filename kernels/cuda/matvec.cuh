@@ -94,7 +94,7 @@ template <class F> DEVICE void matvec(const Product& p) {
     const u32 first = blockIdx.x * p.tile, tokens = min(p.tile, p.outputs - first);
     const u8* weights = p.weights;
     if (p.table) {
-        const u32 expert = p.choices[first].expert;
+        const u32 expert = p.routed[first].expert;
         if (expert < p.first_expert || expert >= p.end_expert) return;
         weights = p.table[blockIdx.z * p.experts + expert];
     }

@@ -9,8 +9,8 @@ struct Product {
     const u8* weights;
     // [plane][expert], null for an expert that is not in VRAM.
     const u8* const* table;
-    const Choice* choices;
-    // [expert][1 + most_members]: how many choices name the expert, and which.
+    const RoutedExpert* routed;
+    // [expert][1 + max_members]: how many entries of `routed` name the expert, and which.
     const u32* members;
     const u32* grid;
     const float* x;
@@ -21,7 +21,7 @@ struct Product {
     // Output n reads the row n / outputs_per_input.
     u32 rows, cols, outputs, outputs_per_input;
     // The launch is for the experts from `first_expert` up to `end_expert`.
-    u32 experts, first_expert, end_expert, planes, most_members;
+    u32 experts, first_expert, end_expert, planes, max_members;
     // The outputs that share a block, and for `matvec` the threads that share a row.
     u32 tile, row_threads, unused;
 

@@ -3,8 +3,8 @@
 
 // Blocks: [row][256 channels]. The thread of a sequence's first row also does the others that read the state, and so
 // can replace it.
-KERNEL(convolve, 256, 1, float* y, const float* x, const float* weights, const Row* rows, u32 width, u32 state_offset,
-       u32 taps, u32 dilation, u32 with_silu) {
+KERNEL(causal_conv1d, 256, 1, float* y, const float* x, const float* weights, const Row* rows, u32 width,
+       u32 state_offset, u32 taps, u32 dilation, u32 with_silu) {
     const Row row = rows[blockIdx.y];
     const u32 channel = thread_number(), history = (taps - 1) * dilation;
     const u32 own = blockIdx.y - row.first, count = row.end - row.first;
@@ -24,7 +24,7 @@ KERNEL(convolve, 256, 1, float* y, const float* x, const float* weights, const R
     for (u32 at = 0; own == 0 && at < history; at++) past[at * width] = input(count + at);
 }
 
-constexpr u32 COLUMN_LANES = 8, MOST_KEY_DIM = 128, LANE_KEYS = MOST_KEY_DIM / COLUMN_LANES;
+constexpr u32 COLUMN_LANES = 8, MAX_KEY_DIM = 128, LANE_KEYS = MAX_KEY_DIM / COLUMN_LANES;
 
 // Blocks: [sequence][8 columns]. The state is [column][key_dim]. Eight lanes keep a column in registers while they go
 // through the tokens, so a prompt has the same sums as its tokens one by one.

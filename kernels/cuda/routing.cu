@@ -3,8 +3,8 @@
 
 // A block for each row, whose first warp chooses. Rows from `first_logged` on are also written to the host's `log`,
 // and with `shared_x` the host gets the row of `x`, to compute the experts that are not in VRAM.
-KERNEL(route, 256, 1, Choice* choices, Choice* log, float* shared_x, const float* x, const float* logits, u32 width,
-       u32 experts, u32 used, u32 normalize, u32 first_logged) {
+KERNEL(route, 256, 1, RoutedExpert* routed, RoutedExpert* log, float* shared_x, const float* x, const float* logits,
+       u32 width, u32 experts, u32 top_k, u32 normalize, u32 first_logged) {
     const u32 row = blockIdx.x, lane = threadIdx.x;
     if (lane >= 32) {
 #pragma unroll 4
@@ -21,7 +21,7 @@ KERNEL(route, 256, 1, Choice* choices, Choice* log, float* shared_x, const float
     };
     u64 previous = ~0ull;
     u32 own = 0;
-    for (u32 place = 0; place < used; place++) {
+    for (u32 place = 0; place < top_k; place++) {
         u64 best = 0;
 #pragma unroll 8
         for (u32 expert = lane; expert < experts; expert += 32) {
@@ -32,38 +32,38 @@ KERNEL(route, 256, 1, Choice* choices, Choice* log, float* shared_x, const float
         previous = best;
         if (lane == place) own = ~u32(best);
     }
-    const float logit = lane < used ? logits[own] : LOWEST, highest = lanes_max(logit, 32);
+    const float logit = lane < top_k ? logits[own] : LOWEST, highest = lanes_max(logit, 32);
     float total = normalize ? __expf(logit - highest) : 0;
     for (u32 expert = lane; !normalize && expert < experts; expert += 32) total += __expf(logits[expert] - highest);
-    const Choice choice = {own, __expf(logit - highest) / lanes_sum(total, 32)};
-    if (lane >= used) return;
-    choices[row * used + lane] = choice;
-    if (row >= first_logged) log[(row - first_logged) * used + lane] = choice;
+    const RoutedExpert choice = {own, __expf(logit - highest) / lanes_sum(total, 32)};
+    if (lane >= top_k) return;
+    routed[row * top_k + lane] = choice;
+    if (row >= first_logged) log[(row - first_logged) * top_k + lane] = choice;
 }
 
 // A block for each expert. The order of its members varies, but no sum depends on it.
-KERNEL(list_members, 256, 1, u32* members, const Choice* choices, u32 count, u32 most_members) {
+KERNEL(list_members, 256, 1, u32* members, const RoutedExpert* routed, u32 count, u32 max_members) {
     __shared__ u32 found;
-    members += u64(blockIdx.x) * (1 + most_members);
+    members += u64(blockIdx.x) * (1 + max_members);
     if (threadIdx.x == 0) found = 0;
     __syncthreads();
     for (u32 at = threadIdx.x; at < count; at += 256) {
-        if (load<u32>(&choices[at].expert) == blockIdx.x) members[1 + atomicAdd(&found, 1)] = at;
+        if (load<u32>(&routed[at].expert) == blockIdx.x) members[1 + atomicAdd(&found, 1)] = at;
     }
     __syncthreads();
     if (threadIdx.x == 0) members[0] = found;
 }
 
 // Blocks: [row][256 columns]. `from_host` is the sum of the experts that `table` lacks, or null.
-KERNEL(sum_experts, 256, 1, float* y, const float* outputs, const float* from_host, const Choice* choices,
-       const u64* table, u32 width, u32 used) {
+KERNEL(sum_experts, 256, 1, float* y, const float* outputs, const float* from_host, const RoutedExpert* routed,
+       const u64* table, u32 width, u32 top_k) {
     const u32 row = blockIdx.y, col = thread_number();
     if (col >= width) return;
     float sum = from_host ? from_host[u64(row) * width + col] : 0;
 #pragma unroll 5
-    for (u32 at = row * used; at < (row + 1) * used; at++) {
-        const float term = choices[at].weight * outputs[u64(at) * width + col];
-        sum += table[choices[at].expert] ? term : 0;
+    for (u32 at = row * top_k; at < (row + 1) * top_k; at++) {
+        const float term = routed[at].weight * outputs[u64(at) * width + col];
+        sum += table[routed[at].expert] ? term : 0;
     }
     y[u64(row) * width + col] = sum;
 }

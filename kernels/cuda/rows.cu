@@ -86,10 +86,10 @@ KERNEL(silu, 256, 1, float* x, u32 width, float factor) {
 }
 
 // A column is one pair of one head.
-KERNEL(rotate, 256, 1, float* x, const float* angles, u32 heads, u32 dim, u32 pairs, u32 adjacent) {
+KERNEL(rope, 256, 1, float* x, const float* angles, u32 heads, u32 dim, u32 pairs, u32 interleaved) {
     EACH_COLUMN(heads * pairs);
     const u32 pair = col % pairs;
-    float *a = x + at / pairs * dim + (adjacent ? 2 * pair : pair), *b = a + (adjacent ? 1 : pairs);
+    float *a = x + at / pairs * dim + (interleaved ? 2 * pair : pair), *b = a + (interleaved ? 1 : pairs);
     const float cosine = angles[2 * row * pairs + pair], sine = angles[(2 * row + 1) * pairs + pair], first = *a;
     *a = first * cosine - *b * sine;
     *b = *b * cosine + first * sine;

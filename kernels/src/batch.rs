@@ -1,75 +1,10 @@
-//! The tokens of one forward pass, and the memory in which their sequences keep what came before.
+//! The tokens of one forward pass, and where their sequences keep what came before.
 
 use std::ops::Range;
 
+use crate::BlockId;
+
 pub const PAGE_TOKENS: usize = 32;
-/// The keys that a sparse layer selects or drops together.
-pub const INDEX_BLOCK: usize = 4;
-
-/// Names memory that a [`Device`](crate::Device) has allocated.
-pub type BlockId = u32;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum BlockKind {
-    /// Keys and values of [`PAGE_TOKENS`] tokens, for all layers.
-    Page,
-    /// What all recurrent layers remember of a running sequence.
-    State,
-    /// A copy of a state that is not computed with, and so need not be in VRAM.
-    Snapshot,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum KvType {
-    F32,
-    F16,
-    /// With an f32 scale for each token's key and value in each head.
-    Int8,
-}
-
-/// The sizes of a model's pages and states. The order inside a head is each device's own.
-#[derive(Debug, Clone, Copy)]
-pub struct Layout {
-    pub kv: KvType,
-    pub attention_layers: usize,
-    pub kv_heads: usize,
-    /// A multiple of 32.
-    pub head_dim: usize,
-    /// The length of a sparse layer's index key, or 0.
-    pub index_dim: usize,
-    pub state_floats: usize,
-}
-
-impl Layout {
-    /// Keys, values, then any scales.
-    pub(crate) fn head_bytes(&self) -> usize {
-        let token_bytes = match self.kv {
-            KvType::F32 => 4 * self.head_dim,
-            KvType::F16 => 2 * self.head_dim,
-            KvType::Int8 => self.head_dim + 4,
-        };
-        2 * PAGE_TOKENS * token_bytes
-    }
-
-    fn layer_bytes(&self) -> usize {
-        self.kv_heads * self.head_bytes() + PAGE_TOKENS / INDEX_BLOCK * self.index_dim * 4
-    }
-
-    pub(crate) fn head_offset(&self, layer: usize, head: usize) -> usize {
-        layer * self.layer_bytes() + head * self.head_bytes()
-    }
-
-    pub(crate) fn index_offset(&self, layer: usize) -> usize {
-        self.head_offset(layer, self.kv_heads)
-    }
-
-    pub fn bytes(&self, kind: BlockKind) -> usize {
-        match kind {
-            BlockKind::Page => self.attention_layers * self.layer_bytes(),
-            BlockKind::State | BlockKind::Snapshot => 4 * self.state_floats,
-        }
-    }
-}
 
 /// Consecutive tokens of one sequence.
 #[derive(Debug, Clone)]

@@ -1,6 +1,6 @@
 //! The operations that layers are written in, once for every device.
 
-use crate::{Batch, BlockId, BlockKind, Matrix};
+use crate::{Batch, BlockId, BlockKind, CacheId, Matrix};
 
 /// A fault of the device or its driver. Nothing that was computed on it can be trusted afterwards.
 #[derive(Debug, Clone, thiserror::Error)]
@@ -21,10 +21,10 @@ pub enum Gelu {
 
 /// Rotates the start of each head, by a row of cosines followed by as many sines.
 #[derive(Debug, Clone, Copy)]
-pub struct Rotation {
+pub struct Rope {
     pub head_dim: usize,
     /// Pairs element `2i` with `2i + 1`, and not `i` with `i + pairs`.
-    pub adjacent: bool,
+    pub interleaved: bool,
 }
 
 /// A causal convolution of each channel by itself. Its weights are `[kernel][channels]`.
@@ -33,11 +33,10 @@ pub struct Convolution {
     pub kernel: usize,
     pub dilation: usize,
     pub silu: bool,
-    /// Where a state keeps the last [`Convolution::history`] inputs.
-    pub state_offset: usize,
 }
 
 impl Convolution {
+    /// How many of the latest inputs its state keeps.
     pub fn history(&self) -> usize {
         (self.kernel - 1) * self.dilation
     }
@@ -50,16 +49,13 @@ pub struct DeltaRule {
     pub value_heads: usize,
     pub key_dim: usize,
     pub value_dim: usize,
-    /// Where a state keeps a `key_dim` by `value_dim` matrix for each value head.
-    pub state_offset: usize,
 }
 
-/// Each token goes to the `used` experts with the highest logits, weighted by a softmax.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Routing {
-    pub used: usize,
-    /// The softmax is over the chosen experts, and not over all.
-    pub normalize: bool,
+impl DeltaRule {
+    /// A `key_dim` by `value_dim` matrix for each value head.
+    pub fn state_floats(&self) -> usize {
+        self.value_heads * self.value_dim * self.key_dim
+    }
 }
 
 /// Fills one row of a buffer, given its number.
@@ -100,14 +96,14 @@ pub trait Device {
         weights.map(|weights| self.linear(weights, x))
     }
     /// RMS norm of each `size` values. The weights repeat along the row.
-    fn norm(&self, x: &Self::Buffer, weights: &Self::Vector, size: usize, epsilon: f32) -> Self::Buffer;
+    fn rms_norm(&self, x: &Self::Buffer, weights: &Self::Vector, size: usize, epsilon: f32) -> Self::Buffer;
     /// `x += factor * y`
     fn add(&self, x: &mut Self::Buffer, y: &Self::Buffer, factor: f32);
     /// `x *= activation(gates)`, with a gate for each value or one for the row.
     fn gate(&self, x: &mut Self::Buffer, gates: &Self::Buffer, activation: Activation);
     /// `x = silu(factor * x)`
     fn silu(&self, x: &mut Self::Buffer, factor: f32);
-    fn rotate(&self, x: &mut Self::Buffer, angles: &Self::Buffer, rotation: Rotation);
+    fn rope(&self, x: &mut Self::Buffer, angles: &Self::Buffer, rope: Rope);
 
     /// Gives each row a mean of 0 and a variance of 1, then scales and shifts it.
     fn layer_norm(&self, x: &Self::Buffer, weights_bias: [&Self::Vector; 2], epsilon: f32) -> Self::Buffer;
@@ -116,10 +112,10 @@ pub trait Device {
     /// Cuts each head of `from` values to `to`, or fills it up with zeros.
     fn resize_heads(&self, x: &Self::Buffer, from: usize, to: usize) -> Self::Buffer;
 
-    /// Stores the keys and values in `layer` of the pages, and attends causally unless the batch is an image.
+    /// Stores the keys and values in the pages, and attends causally unless the batch is an image.
     fn attend(
         &self,
-        layer: usize,
+        cache: CacheId,
         qkv: [&Self::Buffer; 3],
         scale: f32,
         selection: Option<&Self::Selection>,
@@ -128,17 +124,24 @@ pub trait Device {
     /// with the highest `Σ relu(query head · key)`, and the incomplete one. `None` selects everything.
     fn select(
         &self,
-        layer: usize,
+        cache: CacheId,
         queries: &Self::Buffer,
         keys: &Self::Buffer,
         budget: usize,
     ) -> Option<Self::Selection>;
 
-    fn convolve(&self, x: &Self::Buffer, weights: &Self::Vector, convolution: Convolution) -> Self::Buffer;
+    fn causal_conv1d(
+        &self,
+        state: CacheId,
+        x: &Self::Buffer,
+        weights: &Self::Vector,
+        convolution: Convolution,
+    ) -> Self::Buffer;
     /// `qkv` holds queries and keys that are not yet normalized. A head decays by
     /// `exp(rate * softplus(alpha + bias))`, and writes with the strength `sigmoid(beta)`.
     fn delta_rule(
         &self,
+        state: CacheId,
         qkv: &Self::Buffer,
         alpha_beta: [&Self::Buffer; 2],
         rate_bias: [&Self::Vector; 2],

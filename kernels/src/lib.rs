@@ -2,19 +2,24 @@
 #![allow(unsafe_code)]
 
 mod batch;
+mod cache;
 pub mod check;
 pub mod cpu;
-pub mod cuda;
 mod device;
+mod expert;
+pub mod gpu;
 mod matrix;
 mod memory;
 mod quant;
 mod simd;
 mod slabs;
 
-pub use batch::{Batch, BlockId, BlockKind, INDEX_BLOCK, KvType, Layout, PAGE_TOKENS};
-pub use device::{Activation, Convolution, DeltaRule, Device, DeviceError, Fill, Gelu, Rotation, Routing};
-pub use matrix::{Expert, Matrix, Packing};
+pub use batch::{Batch, PAGE_TOKENS};
+pub use cache::{BlockKind, CacheId, CacheLayout, CacheSpec, INDEX_BLOCK, KvType};
+pub use device::{Activation, Convolution, DeltaRule, Device, DeviceError, Fill, Gelu, Rope};
+pub use expert::{Expert, ExpertId, ExpertSource, RoutedExpert, Routing};
+pub use matrix::{Matrix, Packing};
 pub use memory::{Arena, Bytes};
 pub use quant::Format;
 pub use simd::Isa;
+pub use slabs::BlockId;

@@ -133,7 +133,8 @@ impl<'a> Iterator for Panels<'a> {
 
     #[inline(always)]
     fn next(&mut self) -> Option<Self::Item> {
-        let (matrix, rows) = (self.matrix, self.rows.start..self.rows.end.min(self.rows.start + self.lanes));
+        let matrix = self.matrix;
+        let rows = self.rows.start..self.rows.end.min(self.rows.start + self.lanes);
         if rows.is_empty() {
             return None;
         }
@@ -147,19 +148,5 @@ impl<'a> Iterator for Panels<'a> {
         let band = &matrix.bytes[matrix.span(self.band_start..self.packed_rows.min(self.band_start + self.band_rows))];
         let panel = (rows.start - self.band_start) / self.lanes;
         Some((rows, Source::Packed { band, row_bytes: matrix.row_bytes, panel }))
-    }
-}
-
-/// `down · (silu(gate · x) * (up · x))`
-#[derive(Clone)]
-pub struct Expert {
-    pub gate: Matrix,
-    pub up: Matrix,
-    pub down: Matrix,
-}
-
-impl Expert {
-    pub fn matrices(&self) -> [&Matrix; 3] {
-        [&self.gate, &self.up, &self.down]
     }
 }

@@ -64,14 +64,17 @@ impl Bytes {
     }
 
     pub fn slice(&self, range: Range<usize>) -> Self {
-        let (start, len) = (self.range.start + range.start, self[range].len());
+        let start = self.range.start + range.start;
+        let len = self[range].len();
         Self { range: start..start + len, ..self.clone() }
     }
 
     /// Takes in `next` if it follows directly, and says whether it does.
     pub(crate) fn extend(&mut self, next: &Self) -> bool {
         let follows = Arc::ptr_eq(&self.memory, &next.memory) && self.range.end == next.range.start;
-        self.range.end += if follows { next.len() } else { 0 };
+        if follows {
+            self.range.end = next.range.end;
+        }
         follows
     }
 

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use crate::BlockId;
+/// Names memory that a [`Device`](crate::Device) has allocated.
+pub type BlockId = u32;
 
 const SLAB_BYTES: usize = 16 << 20;
 

@@ -3,13 +3,15 @@
 use fastrand::Rng;
 use strata_kernels::cpu::{Cpu, Pool, Rows};
 use strata_kernels::{
-    Arena, Batch, BlockKind, Device, Expert, Format, Isa, KvType, Layout, Matrix, PAGE_TOKENS, Packing, Routing,
+    Arena, Batch, BlockKind, CacheId, CacheLayout, CacheSpec, Device, Expert, Format, Isa, KvType, Matrix, PAGE_TOKENS,
+    Packing, Routing,
 };
 
-const LAYOUT: Layout =
-    Layout { kv: KvType::F32, attention_layers: 2, kv_heads: 2, head_dim: 32, index_dim: 0, state_floats: 0 };
+fn cpus() -> Vec<Cpu> {
+    cpus_with(CacheLayout::new(KvType::F32)).collect()
+}
 
-fn cpus(layout: Layout) -> impl Iterator<Item = Cpu> {
+fn cpus_with(layout: CacheLayout) -> impl Iterator<Item = Cpu> {
     Isa::available()
         .into_iter()
         .zip([3, 1, 2, 1])
@@ -50,29 +52,30 @@ fn assert_close(found: &[f32], expected: &[f64], limit: f64, case: &str) {
 }
 
 fn packed(matrix: &Matrix, isa: Isa) -> Matrix {
-    let (mut bytes, packing) =
-        (Arena::new(matrix.bytes().len()).unwrap(), Packing::new(isa, matrix.format(), matrix.rows(), false));
+    let mut bytes = Arena::new(matrix.bytes().len()).unwrap();
+    let packing = Packing::new(isa, matrix.format(), matrix.rows(), false);
     bytes.copy_from_slice(matrix.bytes());
-    packing.inspect(|packing| packing.apply(matrix.format(), matrix.cols(), &mut bytes));
+    if let Some(packing) = packing {
+        packing.apply(matrix.format(), matrix.cols(), &mut bytes);
+    }
     Matrix::new(matrix.format(), matrix.rows(), matrix.cols(), bytes.freeze()).with_packing(packing)
 }
 
 #[test]
 fn products_are_right_and_the_same_in_any_batch_and_layout() {
     let mut rng = Rng::with_seed(1);
-    for (cpu, &format) in
-        cpus(LAYOUT).collect::<Vec<_>>().iter().flat_map(|cpu| Format::ALL.iter().map(move |f| (cpu, f)))
-    {
+    for (cpu, &format) in cpus().iter().flat_map(|cpu| Format::ALL.iter().map(move |f| (cpu, f))) {
         for (rows, tokens) in [(rng.usize(1..16), 2), (rng.usize(16..100), 21), (1061, 3)] {
             let cols = format.block().0 * rng.usize(1..=800 / format.block().0);
-            let (matrix, mut x) =
-                (Matrix::random(format, rows, cols, &mut rng).unwrap(), random(tokens, cols, &mut rng));
+            let matrix = Matrix::random(format, rows, cols, &mut rng).unwrap();
+            let mut x = random(tokens, cols, &mut rng);
             // Values that int8 holds exactly, so that a wrong weight cannot hide in the rounding.
             for (at, value) in x.values_mut().iter_mut().enumerate() {
                 *value = if (at % cols).is_multiple_of(32) { 1.0 } else { (*value * 127.0).round() / 127.0 };
             }
             let case = format!("{} {format} {rows}x{cols}", cpu.isa().name());
-            let (y, packed) = (cpu.linear(&matrix, &x), packed(&matrix, cpu.isa()));
+            let y = cpu.linear(&matrix, &x);
+            let packed = packed(&matrix, cpu.isa());
             let expected: Vec<_> = x.values().chunks(cols).flat_map(|x| times(&packed, x)).collect();
             assert_close(y.values(), &expected, 2e-5, &case);
             assert_eq!(y.values(), cpu.linear(&packed, &x).values(), "{case}");
@@ -85,14 +88,14 @@ fn products_are_right_and_the_same_in_any_batch_and_layout() {
 
 #[test]
 fn the_largest_codes_do_not_overflow() {
-    for (cpu, &format) in
-        cpus(LAYOUT).collect::<Vec<_>>().iter().flat_map(|cpu| Format::ALL.iter().map(move |f| (cpu, f)))
-    {
+    for (cpu, &format) in cpus().iter().flat_map(|cpu| Format::ALL.iter().map(move |f| (cpu, f))) {
         let matrix = Matrix::random(format, 64, 256, &mut Rng::with_seed(2)).unwrap();
         let mut x = Rows::new(64, 256);
         for (row, x) in x.values_mut().chunks_mut(256).enumerate() {
             matrix.decode_row(row, x);
-            x.iter_mut().for_each(|x| *x = if row < 2 { 1.0 - 2.0 * row as f32 } else { x.signum() });
+            for x in x.iter_mut() {
+                *x = if row < 2 { 1.0 - 2.0 * row as f32 } else { x.signum() };
+            }
         }
         let expected: Vec<_> = x.values().chunks(256).flat_map(|x| times(&matrix, x)).collect();
         assert_close(cpu.linear(&matrix, &x).values(), &expected, 1e-4, &format!("{} {format}", cpu.isa().name()));
@@ -101,12 +104,14 @@ fn the_largest_codes_do_not_overflow() {
 
 #[test]
 fn experts_are_the_weighted_sum_of_the_chosen() {
-    let (mut rng, routing) = (Rng::with_seed(3), Routing { used: 3, normalize: true });
+    let mut rng = Rng::with_seed(3);
+    let routing = Routing { top_k: 3, normalize: true };
     for (format, limit) in [(Format::F16, 1e-5), (Format::Q8_0, 1e-2)] {
         let mut matrix = |rows, cols| Matrix::random(format, rows, cols, &mut rng).unwrap();
         let experts: Vec<_> =
             (0..7).map(|_| Expert { gate: matrix(96, 64), up: matrix(96, 64), down: matrix(64, 96) }).collect();
-        let (x, logits) = (random(40, 64, &mut rng), random(40, 7, &mut rng));
+        let x = random(40, 64, &mut rng);
+        let logits = random(40, 7, &mut rng);
         let mut expected = vec![0.0; 40 * 64];
         for ((sum, x), logits) in expected.chunks_mut(64).zip(x.values().chunks(64)).zip(logits.values().chunks(7)) {
             let chosen = (0..7).filter(|&e| logits.iter().filter(|&&other| other > logits[e]).count() < 3);
@@ -115,11 +120,16 @@ fn experts_are_the_weighted_sum_of_the_chosen() {
                 let both = times(&experts[e].gate, x).into_iter().zip(times(&experts[e].up, x));
                 let hidden: Vec<_> = both.map(|(gate, up)| (gate / (1.0 + (-gate).exp()) * up) as f32).collect();
                 let weight = f64::from(logits[e].exp() / total);
-                sum.iter_mut().zip(times(&experts[e].down, &hidden)).for_each(|(sum, y)| *sum += weight * y);
+                for (sum, y) in sum.iter_mut().zip(times(&experts[e].down, &hidden)) {
+                    *sum += weight * y;
+                }
             }
         }
-        for cpu in cpus(LAYOUT) {
-            let mix = |x: &Rows, logits: &Rows| cpu.mix_experts(&experts, x, &cpu.route(logits, routing), &|e| e != 4);
+        let source = vec![experts];
+        for cpu in cpus() {
+            let mix = |x: &Rows, logits: &Rows| {
+                cpu.mix_experts(&source, 0, x, &cpu.route(logits, routing), &|id| id.index != 4)
+            };
             let all = mix(&x, &logits);
             assert_close(all.values(), &expected, limit, cpu.isa().name());
             assert_eq!(mix(&part(&x, 9..10), &part(&logits, 9..10)).values(), part(&all, 9..10).values());
@@ -127,16 +137,17 @@ fn experts_are_the_weighted_sum_of_the_chosen() {
     }
 }
 
-fn attend(cpu: &Cpu, qkv: &[Rows; 3], chunks: &[usize], scale: f32) -> Vec<f32> {
+fn attend(cpu: &Cpu, cache: CacheId, qkv: &[Rows; 3], chunks: &[usize], scale: f32) -> Vec<f32> {
     let pages: Vec<_> =
         (0..qkv[0].rows().div_ceil(PAGE_TOKENS)).map(|_| cpu.allocate(BlockKind::Page).unwrap()).collect();
-    let (mut start, mut out) = (0, Vec::new());
+    let mut start = 0;
+    let mut out = Vec::new();
     for &tokens in chunks {
         let mut batch = Batch::default();
         batch.push(start..start + tokens, pages.iter().copied(), None, 0);
         cpu.begin(&batch);
         let [q, k, v] = qkv.each_ref().map(|x| part(x, start..start + tokens));
-        out.extend(cpu.attend(1, [&q, &k, &v], scale, None).values());
+        out.extend(cpu.attend(cache, [&q, &k, &v], scale, None).values());
         start += tokens;
     }
     out
@@ -148,8 +159,8 @@ fn attention_is_right_and_the_same_in_any_chunks() {
     let mut rng = Rng::with_seed(4);
     for (kv, limit, group, dim) in [(KvType::F32, 1e-5, 1, 32), (KvType::F16, 2e-3, 7, 64), (KvType::Int8, 2e-2, 2, 96)]
     {
-        let (qkv, scale) =
-            ([2 * group, 2, 2].map(|heads| random(TOKENS, heads * dim, &mut rng)), 6.0 / (dim as f32).sqrt());
+        let qkv = [2 * group, 2, 2].map(|heads| random(TOKENS, heads * dim, &mut rng));
+        let scale = 6.0 / (dim as f32).sqrt();
         let head = |which: usize, row: usize, head: usize| {
             &qkv[which].values()[row * qkv[which].width() + head * dim..][..dim]
         };
@@ -161,10 +172,15 @@ fn attention_is_right_and_the_same_in_any_chunks() {
             let total: f64 = odds.iter().sum();
             expected.extend((0..dim).map(|i| sum(i) / total));
         }
-        for cpu in cpus(Layout { kv, head_dim: dim, ..LAYOUT }) {
-            let (whole, case) = (attend(&cpu, &qkv, &[TOKENS], scale), format!("{} {kv:?}", cpu.isa().name()));
+        // Another layer has another shape.
+        let mut layout = CacheLayout::new(kv);
+        layout.add(CacheSpec::Kv { heads: 3, dim: 128 });
+        let cache = layout.add(CacheSpec::Kv { heads: 2, dim });
+        for cpu in cpus_with(layout) {
+            let whole = attend(&cpu, cache, &qkv, &[TOKENS], scale);
+            let case = format!("{} {kv:?}", cpu.isa().name());
             assert_close(&whole, &expected, limit, &case);
-            assert!(whole == attend(&cpu, &qkv, &[1, 2, 29, 1, 222, 1, 1, 300, 40, 1, 2], scale), "{case}");
+            assert!(whole == attend(&cpu, cache, &qkv, &[1, 2, 29, 1, 222, 1, 1, 300, 40, 1, 2], scale), "{case}");
         }
     }
 }

@@ -15,7 +15,7 @@ from .stage import Ended, Settings, emit, lines_of, record, starting
 
 CASE_SECONDS = 20
 """Far more than the largest case takes."""
-SAMPLE = ["IQ3_S,", "Q4_K,", "BF16,", "Experts", "Attention", "Image", "DeltaRule", "Convolution", "Rows", "Streams"]
+SAMPLE = ["IQ3_S,", "Q4_K,", "BF16,", "Experts", "Attention", "Image", "DeltaRule", "Convolution", "Rows", "Hyper"]
 """Every kernel, but in few weight types."""
 FINDING = re.compile(r"^=+ (Invalid|Error|Barrier error|Warning: Race|Program hit|Uninitialized).*", re.MULTILINE)
 

@@ -265,7 +265,7 @@ class Daemon:
 
     def _collect_notes(self) -> None:
         while message := self._notify.recv(4096):
-            self.notes += message.decode().split("\n")
+            self.notes += message.decode().removesuffix("\n").split("\n")
 
     def _lines(self, name: str) -> list[str]:
         path = self.folder / name

@@ -66,7 +66,8 @@ class Engine:
 
     def beat(self) -> None:
         while True:
-            stats = {"running": 0, "queued": 0, "kv_bytes": 0, "prefix_cache_bytes": 0, "gpu": script().get("gpu")}
+            counts = ["running", "queued", "kv_bytes", "prefix_cache_bytes", "drafted_tokens", "accepted_tokens"]
+            stats = {**dict.fromkeys(counts, 0), "gpu": script().get("gpu")}
             self.send({"Heartbeat": {"work_done": self.work_done, "stats": stats}})
             time.sleep(0.2)
 
@@ -113,7 +114,7 @@ class Engine:
         return True
 
     def run(self) -> None:
-        self.send({"Hello": {"version": script().get("version", 3)}})
+        self.send({"Hello": {"version": script().get("version", 4)}})
         for task in (self.listen, self.beat):
             threading.Thread(target=task, daemon=True).start()
         parallel = self.inbox.get()["Load"]["parallel"]

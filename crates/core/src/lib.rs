@@ -5,10 +5,11 @@
 mod backend;
 pub mod chat;
 pub mod engine;
+mod experts;
+pub mod hub;
 mod layers;
-pub mod memory;
 pub mod model;
 pub mod protocol;
 pub mod store;
-pub mod terminal;
+pub mod system;
 pub mod vision;

@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use strata_core::protocol::admin::{LoggedRequest, Order, Status};
 use strata_core::protocol::runtime;
-use strata_core::terminal::Bar;
+use strata_core::system::terminal::Bar;
 use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 
@@ -148,7 +148,8 @@ impl Daemon {
     }
 
     fn silent(&self) -> Error {
-        let (socket, seconds) = (self.socket.display(), ANSWER_LIMIT.as_secs());
+        let socket = self.socket.display();
+        let seconds = ANSWER_LIMIT.as_secs();
         Error::Failed(format!("the stratad at {socket} has not answered for {seconds} s; is it suspended?"))
     }
 }

@@ -8,7 +8,7 @@ use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
-use strata_core::terminal::printable;
+use strata_core::system::terminal::printable;
 
 use crate::commands::Command;
 use crate::daemon::Target;

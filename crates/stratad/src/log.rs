@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal, Write as _};
 use std::sync::LazyLock;
 
 use strata_core::protocol::engine::Progress;
-use strata_core::terminal::{Bar, printable};
+use strata_core::system::terminal::{Bar, printable};
 use tracing::field::Field;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::{LevelFilter, Targets};

@@ -10,6 +10,7 @@ mod log;
 mod outbox;
 mod progress;
 mod requests;
+mod sampling;
 mod service;
 mod setup;
 mod web;
@@ -28,7 +29,7 @@ use tokio::sync::watch;
 
 use crate::admin::SocketFile;
 use crate::config::Settings;
-use crate::lifecycle::{ENGINE_FLAG, Supervisor, run_as_engine};
+use crate::lifecycle::{Daemon, ENGINE_FLAG, run_as_engine};
 use crate::progress::Meter;
 use crate::setup::Setup;
 
@@ -71,8 +72,8 @@ async fn run(setup: Arc<Setup>) -> Result<ExitCode, String> {
     let settings = &setup.settings;
     let (address, port) = listen(settings).await?;
     settings.check_exposure(address)?;
-    let (supervisor, lifecycle) =
-        Supervisor::new(setup.clone(), address).map_err(|error| format!("cannot handle signals: {error}"))?;
+    let (daemon, lifecycle) =
+        Daemon::new(setup.clone(), address).map_err(|error| format!("cannot handle signals: {error}"))?;
     let path = match &settings.socket {
         Some(path) => path.clone(),
         None => runtime::folder().map_err(|error| error.to_string())?.join(runtime::socket_name(address.port())),
@@ -93,7 +94,7 @@ async fn run(setup: Arc<Setup>) -> Result<ExitCode, String> {
     }
     drop(setup);
 
-    let success = supervisor.run().await;
+    let success = daemon.run().await;
     drop(open);
     drop(port.await);
     let socket = socket.await;

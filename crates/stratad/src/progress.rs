@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use strata_core::protocol::engine::Progress;
-use strata_core::terminal::describe;
+use strata_core::system::terminal::describe;
 use tokio::sync::watch;
 
 const LOG_INTERVAL: Duration = Duration::from_secs(5);

@@ -12,6 +12,7 @@ use axum::http::Method;
 use axum::middleware::Next;
 use axum::response::Response;
 use hyper::body::Frame;
+use prometheus::{Histogram, HistogramOpts, IntCounterVec, Opts};
 use strata_core::protocol::admin::{Failure, LoggedRequest, Outcome, Usage};
 
 use crate::error::ApiError;
@@ -22,20 +23,20 @@ const TEXT_CHARS: usize = 400;
 /// nginx's status for a client that left before it got one.
 const CLIENT_LEFT: u16 = 499;
 /// In seconds. A request may wait for a load, and a prompt may be very long.
-pub const FIRST_TOKEN_BOUNDS: [f64; 12] = [0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 100.0, 300.0];
+const FIRST_TOKEN_BOUNDS: [f64; 12] = [0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 100.0, 300.0];
 
 #[derive(Clone, Default)]
-pub struct RequestLog(Arc<Mutex<(VecDeque<LoggedRequest>, Tally)>>);
+pub struct RequestLog {
+    /// The newest first.
+    entries: Arc<Mutex<VecDeque<LoggedRequest>>>,
+    pub tally: Tally,
+}
 
 /// Of all requests that have ended.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Tally {
-    /// By `Outcome`.
-    pub outcomes: [u64; 3],
-    pub first_tokens: u64,
-    pub first_token_seconds: f64,
-    /// For each of the bounds.
-    pub first_tokens_within: [u64; FIRST_TOKEN_BOUNDS.len()],
+    pub outcomes: IntCounterVec,
+    pub first_token_seconds: Histogram,
 }
 
 /// Where a handler notes what the response's status cannot tell.
@@ -62,22 +63,29 @@ struct Open {
 
 impl RequestLog {
     pub fn newest_first(&self) -> Vec<LoggedRequest> {
-        self.0.lock().expect("no holder panics").0.iter().cloned().collect()
+        self.entries.lock().expect("no holder panics").iter().cloned().collect()
     }
+}
 
-    pub fn tally(&self) -> Tally {
-        self.0.lock().expect("no holder panics").1.clone()
+impl Default for Tally {
+    fn default() -> Self {
+        let requests = Opts::new("requests_total", "POST requests that have ended.");
+        let outcomes = IntCounterVec::new(requests, &["outcome"]).expect("the names are valid");
+        // Each is shown from the start.
+        for outcome in [Outcome::Ok, Outcome::Error, Outcome::Disconnected] {
+            outcomes.with_label_values(&[outcome.name()]);
+        }
+        let waits = HistogramOpts::new("first_token_seconds", "From a request's arrival to its first token.");
+        let waits = Histogram::with_opts(waits.buckets(FIRST_TOKEN_BOUNDS.into())).expect("the bounds ascend");
+        Self { outcomes, first_token_seconds: waits }
     }
 }
 
 impl Tally {
-    fn add(&mut self, outcome: Outcome, first_token: Option<Duration>) {
-        self.outcomes[outcome as usize] += 1;
-        let Some(seconds) = first_token.as_ref().map(Duration::as_secs_f64) else { return };
-        self.first_tokens += 1;
-        self.first_token_seconds += seconds;
-        for (count, bound) in self.first_tokens_within.iter_mut().zip(FIRST_TOKEN_BOUNDS) {
-            *count += u64::from(seconds <= bound);
+    fn add(&self, outcome: Outcome, first_token: Option<Duration>) {
+        self.outcomes.with_label_values(&[outcome.name()]).inc();
+        if let Some(wait) = first_token {
+            self.first_token_seconds.observe(wait.as_secs_f64());
         }
     }
 }
@@ -102,9 +110,11 @@ pub async fn track(State(log): State<RequestLog>, mut request: Request, next: Ne
     if request.method() != Method::POST {
         return next.run(request).await;
     }
-    let (record, route) = (Record::default(), shortened(request.uri().path()));
+    let record = Record::default();
+    let route = shortened(request.uri().path());
     request.extensions_mut().insert(record.clone());
-    let (time, arrival) = (jiff::Timestamp::now(), Instant::now());
+    let time = jiff::Timestamp::now();
+    let arrival = Instant::now();
     let mut open = Open { log, record, route, time, arrival, status: CLIENT_LEFT, complete: false };
     let response = next.run(request).await;
     open.status = response.status().as_u16();
@@ -143,8 +153,9 @@ impl Drop for Open {
             (None, false) => Outcome::Disconnected,
             (None, true) => Outcome::Ok,
         };
-        let (route, status, seconds) =
-            (std::mem::take(&mut self.route), self.status, self.arrival.elapsed().as_secs_f64());
+        let route = std::mem::take(&mut self.route);
+        let status = self.status;
+        let seconds = self.arrival.elapsed().as_secs_f64();
         let Usage { prompt_tokens, cached_tokens, generated_tokens, .. } = usage;
         let ending = error.as_ref().map_or(outcome.name(), |error| &error.code);
         let tokens = match prompt_tokens {
@@ -154,8 +165,8 @@ impl Drop for Open {
         tracing::info!("POST {route} {status} {ending} in {seconds:.2} s{tokens}");
 
         let time = format!("{:.3}", self.time);
-        let (entries, tally) = &mut *self.log.0.lock().expect("no holder panics");
-        tally.add(outcome, first_token.map(|time| time - self.arrival));
+        self.log.tally.add(outcome, first_token.map(|time| time - self.arrival));
+        let mut entries = self.log.entries.lock().expect("no holder panics");
         entries.truncate(KEPT - 1);
         entries.push_front(LoggedRequest { time, route, outcome, status, error, duration_ms: seconds * 1000.0, usage });
     }

@@ -64,22 +64,27 @@ impl Service {
         if self.status().state == strata_core::protocol::admin::State::Stopping {
             return Err(ApiError::Stopping);
         }
-        let (place, prepare) = (Arc::new(self.take_place()?), Arc::new(prepare));
+        let place = Arc::new(self.take_place()?);
+        let prepare = Arc::new(prepare);
         let mut model = self.lifecycle.setup().known_model();
         loop {
-            let (mut submission, mut prepared) = (None, None);
+            let mut submission = None;
+            let mut prepared = None;
             if let Some(model) = model.take() {
-                let (prepare, place) = (prepare.clone(), place.clone());
+                let prepare = prepare.clone();
+                let place = place.clone();
                 let work = lease.run(move |interest| prepare(&model, interest).map(|made| (model, place, made)));
                 let (model, place, (job, extra)) = work.await?;
                 let usage = Usage { prompt_tokens: job.prompt.len(), ..Usage::default() };
                 record.count(usage);
                 let (made, events) = Submission::new(model, job, place);
-                (submission, prepared) = (Some(made), Some((events, usage, extra)));
+                submission = Some(made);
+                prepared = Some((events, usage, extra));
             }
             match (self.lifecycle.ask(Request::Generate(submission)).await?, prepared) {
                 ((Grant::Done, ticket), Some((events, usage, extra))) => {
-                    let (record, mark) = (record.clone(), Instant::now());
+                    let record = record.clone();
+                    let mark = Instant::now();
                     return Ok((Generation { events, record, usage, mark, _ticket: ticket }, extra));
                 }
                 ((Grant::OtherModel(loaded), _), _) => model = Some(loaded),
@@ -123,12 +128,14 @@ impl Generation {
         let elapsed_ms = arrival.saturating_duration_since(self.mark).as_secs_f64() * 1000.0;
         match event {
             JobEvent::Started { cached_tokens } => {
-                (self.usage.cached_tokens, self.mark) = (cached_tokens, arrival);
+                self.usage.cached_tokens = cached_tokens;
+                self.mark = arrival;
                 Ok(Step::Started)
             }
             JobEvent::Token { token, logprobs } => {
                 if self.usage.generated_tokens == 0 {
-                    (self.usage.prompt_ms, self.mark) = (elapsed_ms, arrival);
+                    self.usage.prompt_ms = elapsed_ms;
+                    self.mark = arrival;
                 } else {
                     self.usage.generation_ms = elapsed_ms;
                 }

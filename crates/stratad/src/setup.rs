@@ -5,12 +5,11 @@ use std::net::SocketAddr;
 use std::ops::ControlFlow;
 use std::sync::{Arc, Mutex};
 
-use strata_core::chat::ChatModel;
+use strata_core::chat::{self, ChatModel};
 use strata_core::engine::{MemoryNeed, memory_need};
-use strata_core::model::Spec;
+use strata_core::hub::name::{Located, Network, Watcher, locate, locate_encoder};
+use strata_core::model;
 use strata_core::protocol::engine::{EngineConfig, VisionConfig};
-use strata_core::store::Header;
-use strata_core::store::name::{Located, Network, Watcher, locate, locate_encoder};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
@@ -56,11 +55,13 @@ impl Setup {
 
     /// The next setup, with its model checked. A switch lasts until the configured model changes.
     pub async fn reread(self: Arc<Self>, switch: Option<String>, address: SocketAddr) -> Result<Arc<Self>, String> {
-        let (command_line, meter) = (self.command_line.clone(), self.meter.clone());
+        let command_line = self.command_line.clone();
+        let meter = self.meter.clone();
         let mut next =
             spawn_blocking(|| Self::read(command_line, meter)).await.map_err(|error| error.to_string())??;
         next.settings.check_exposure(address)?;
-        let (old, new) = (&self.settings, &mut next.settings);
+        let old = &self.settings;
+        let new = &mut next.settings;
         let kept = (next.configured_model == self.configured_model).then(|| old.model.clone());
         if let Some(model) = switch.or(kept).filter(|model| *model != new.model) {
             new.switch_to(model);
@@ -105,7 +106,11 @@ impl Setup {
         let model = loop {
             tokio::select! {
                 result = &mut work => break result.map_err(|error| format!("reading the model failed: {error}"))?,
-                Ok(()) = reports.changed() => reports.borrow().iter().for_each(|latest| reporter.report(latest.clone())),
+                Ok(()) = reports.changed() => {
+                    if let Some(latest) = reports.borrow().clone() {
+                        reporter.report(latest);
+                    }
+                }
             }
         };
         let model = model.map_err(|error| error.to_string())?;
@@ -120,10 +125,10 @@ impl Setup {
         if let Some(unchanged) = self.known_model().filter(|model| model.files == files) {
             return Ok(unchanged);
         }
-        let header = Header::read(&files.path)?;
-        let spec = Spec::read(&header)?;
-        let asked = settings.max_context.map_or(spec.context_length, |tokens| tokens as usize);
-        let max_context = asked.min(spec.context_length);
+        let header = model::open(&files.path)?;
+        let shape = model::Model::read(&header)?;
+        let asked = settings.max_context.map_or(shape.context_length, |tokens| tokens as usize);
+        let max_context = asked.min(shape.context_length);
         if max_context < asked {
             tracing::warn!(
                 "--max-context is {asked}, but the model was trained for {max_context} tokens, so that is used"
@@ -131,13 +136,13 @@ impl Setup {
         }
         let encoder = match &settings.mmproj {
             Some(named) => Some(std::path::absolute(named)?),
-            None if settings.vision => locate_encoder(&settings.model, &files.path, spec.hidden, network, watcher)?,
+            None if settings.vision => locate_encoder(&settings.model, &files.path, shape.hidden, network, watcher)?,
             None => None,
         };
         let vision = encoder.map(|encoder| VisionConfig { encoder, image_tokens: settings.image_tokens.into() });
         let mut chat = ChatModel::load(&header, settings.template_text.as_deref())?;
         if settings.vision || vision.is_some() {
-            chat.see(vision.as_ref(), spec.hidden)?;
+            chat.enable_vision(vision.as_ref(), shape.hidden)?;
             match &vision {
                 Some(vision) => tracing::info!("images are read with the encoder in {}", vision.encoder.display()),
                 None => tracing::warn!(
@@ -146,31 +151,24 @@ impl Setup {
             }
         }
         let engine = EngineConfig {
-            model: files.path.clone(),
             quantize: files.quantize.clone(),
-            device: settings.device,
-            gpu_bypass: settings.gpu_bypass.clone(),
-            gpu_failure: None,
-            threads: settings.threads.map(usize::from),
-            isa: settings.isa_name(),
             parallel: settings.parallel.into(),
             max_context,
-            kv: settings.kv_format(),
             cache_ram_bytes: settings.cache_ram,
-            expert_cache: settings.expert_cache,
             vram_reserve_bytes: u64::from(settings.vram_reserve_mib) << 20,
-            vram_limit_bytes: settings.vram_limit,
             map_experts: settings.mmap_experts,
             no_repack: settings.no_repack,
             speculation: settings.speculate,
             mtp_file: if let Some(Mtp::File(file)) = &settings.mtp { Some(file.clone()) } else { None },
             mtp_tokens: if let Some(Mtp::Tokens(tokens)) = settings.mtp { Some(tokens) } else { None },
             vision,
+            markers: chat::markers(),
+            ..settings.engine_flags.config(files.path.clone())
         };
         Ok(Arc::new(Model {
             name: settings.served_name().into(),
             max_context,
-            vocab_size: spec.vocab_size,
+            vocab_size: shape.vocab_size,
             chat,
             defaults: settings.replies.clone(),
             need: memory_need(&header, &engine)?,

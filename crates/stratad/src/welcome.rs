@@ -22,7 +22,8 @@ pub fn greet(address: SocketAddr, settings: &Settings) {
 /// The browser is no part of the daemon: no stop waits for it, and no Ctrl+C reaches it.
 pub async fn open_browser(address: SocketAddr) {
     let program = std::env::var("BROWSER").ok().filter(|name| !name.is_empty()).unwrap_or("xdg-open".into());
-    let (mut browser, url) = (helper_command(&program), local_url(address));
+    let mut browser = helper_command(&program);
+    let url = local_url(address);
     browser.arg(&url).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0);
     let problem = match browser.status().await {
         Ok(status) if status.success() => return,

@@ -1,12 +1,14 @@
 //! A mixture of experts on each device. They are not part of [`Device`], because they live beyond it.
 
+use std::rc::Rc;
+
 use fastrand::Rng;
 
 use super::Mixture;
 use super::trial::random_matrix;
 use crate::cpu::{Cpu, Rows};
-use crate::cuda::{Buffer, Cuda, Experts, Residence, Upload};
-use crate::{Device, DeviceError, Expert, Matrix};
+use crate::gpu::{Buffer, ExpertSlots, Gpu, Moe, Upload};
+use crate::{Device, DeviceError, Expert, ExpertId, Matrix};
 
 /// The second goes through the stream buffers that the first has used.
 const LAYERS: usize = 2;
@@ -33,7 +35,7 @@ impl Mixture {
     }
 }
 
-pub(super) trait Mixes: Device {
+pub(super) trait MoeDevice: Device {
     type Layers;
 
     fn load(&self, mixture: Mixture, stacks: &[Matrix; 3]) -> Result<Self::Layers, DeviceError>;
@@ -43,7 +45,7 @@ pub(super) trait Mixes: Device {
     -> Self::Buffer;
 }
 
-impl Mixes for Cpu {
+impl MoeDevice for Cpu {
     type Layers = Vec<Vec<Expert>>;
 
     fn load(&self, mixture: Mixture, stacks: &[Matrix; 3]) -> Result<Self::Layers, DeviceError> {
@@ -51,47 +53,44 @@ impl Mixes for Cpu {
     }
 
     fn mix(&self, layers: &mut Self::Layers, mixture: Mixture, x: &Rows, logits: &Rows) -> Rows {
-        let choices = self.route(logits, mixture.routing);
-        let [mut sum, second] = [0, 1].map(|layer| self.mix_experts(&layers[layer], x, &choices, &|_| true));
+        let routed = self.route(logits, mixture.routing);
+        let mut sum = self.mix_experts(layers, 0, x, &routed, &|_| true);
+        let second = self.mix_experts(layers, 1, x, &routed, &|_| true);
         self.add(&mut sum, &second, 1.0);
         sum
     }
 }
 
-impl Mixes for Cuda {
-    type Layers = Experts;
+impl MoeDevice for Gpu {
+    type Layers = Moe;
 
-    fn load(&self, mixture: Mixture, stacks: &[Matrix; 3]) -> Result<Experts, DeviceError> {
-        let mut experts = Experts::new(self, Residence::new(self, mixture.layers(stacks))?, mixture.routing.used)?;
-        let residence = &mut experts.residence;
+    fn load(&self, mixture: Mixture, stacks: &[Matrix; 3]) -> Result<Moe, DeviceError> {
+        let slots = ExpertSlots::new(self, Rc::new(mixture.layers(stacks)), LAYERS, mixture.count)?;
+        let mut moe = Moe::new(self, slots, mixture.routing.top_k)?;
+        let slots = &mut moe.slots;
         // Only the gates, so that the others go through the ring.
-        residence.pin(std::slice::from_ref(stacks[0].bytes()), &mut |_| ());
-        let has_room = (0..mixture.cached).all(|_| residence.grow()) && residence.keep_stream_buffers(mixture.streamed);
+        slots.pin(std::slice::from_ref(stacks[0].bytes()), &mut |_| ());
+        let has_room = (0..mixture.cached).all(|_| slots.grow()) && (!mixture.streamed || slots.take_stream_buffers());
         if !has_room {
-            self.gpu().fault()?;
+            self.card().fault()?;
             return Err(DeviceError("no room for the GPU's check".into()));
         }
         let mut uploads = Vec::new();
         for layer in 0..LAYERS {
             for slot in 0..mixture.cached {
-                uploads.push(Upload {
-                    layer,
-                    slot,
-                    expert: (slot * mixture.count / mixture.cached + layer) % mixture.count,
-                });
+                let index = (slot * mixture.count / mixture.cached + layer) % mixture.count;
+                uploads.push(Upload { expert: ExpertId { layer, index }, slot });
             }
         }
-        residence.upload(&uploads);
-        residence.settle(true);
-        Ok(experts)
+        slots.upload(&uploads);
+        slots.wait_for_uploads();
+        Ok(moe)
     }
 
-    fn mix(&self, experts: &mut Experts, mixture: Mixture, x: &Buffer, logits: &Buffer) -> Buffer {
-        experts.residence.start_pass(self, mixture.streamed);
-        let [mut sum, second] = [0, 1].map(|layer| {
-            let pending = experts.begin(self, layer, x, logits, mixture.routing);
-            experts.finish(self, pending)
-        });
+    fn mix(&self, moe: &mut Moe, mixture: Mixture, x: &Buffer, logits: &Buffer) -> Buffer {
+        moe.slots.start_pass(self, mixture.streamed);
+        let mut sum = moe.forward(self, 0, mixture.routing, [x, logits], &mut || ());
+        let second = moe.forward(self, 1, mixture.routing, [x, logits], &mut || ());
         self.add(&mut sum, &second, 1.0);
         sum
     }

@@ -5,11 +5,11 @@ mod trial;
 
 use std::sync::Arc;
 
-use trial::Trial;
+use trial::{CHANNELS, Trial};
 
 use crate::cpu::{Cpu, Pool};
-use crate::cuda::{Allotment, Cuda, Gpu};
-use crate::{Convolution, DeltaRule, DeviceError, Format, Isa, KvType, Layout, Routing};
+use crate::gpu::{Card, Gpu, VramBudget, padded};
+use crate::{CacheLayout, CacheSpec, Convolution, DeltaRule, DeviceError, Format, Isa, KvType, Routing};
 
 /// A prompt, a few tokens, one token of each sequence until that is a graph, and one token alone.
 const PASSES: [[usize; 2]; 6] = [[37, 3], [5, 1], [1, 1], [1, 1], [1, 1], [1, 0]];
@@ -27,23 +27,35 @@ pub enum Operation {
     Rows {
         width: usize,
     },
-    /// Several residual streams.
-    Streams {
+    HyperConnection {
         width: usize,
     },
-    /// With a budget of blocks it is sparse. With `split`, several warps may share a context.
-    Attention {
-        group: usize,
-        budget: Option<usize>,
-        split: bool,
-    },
+    Attention(Attention),
     Convolution(Convolution),
     DeltaRule(DeltaRule),
     Experts(Mixture),
     /// What a vision encoder does, with heads of `head_dim` before they are padded. A pass has an even number of rows.
     Image {
+        heads: usize,
         head_dim: usize,
     },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Attention {
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    /// Query heads for each KV head.
+    pub group: usize,
+    pub sparse: Option<Sparse>,
+    /// Several warps may share a context.
+    pub split: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Sparse {
+    pub index_dim: usize,
+    pub budget_blocks: usize,
 }
 
 /// Two layers of small experts.
@@ -61,7 +73,7 @@ pub struct Mixture {
 #[derive(Debug, Clone)]
 pub struct Case {
     pub operation: Operation,
-    pub layout: Layout,
+    pub kv_type: KvType,
     /// Two sequences grow by these numbers of tokens, pass after pass.
     pub passes: Vec<[usize; 2]>,
     /// The size of the inputs to products and to attention.
@@ -70,26 +82,36 @@ pub struct Case {
 
 impl Case {
     /// With passes that take every path through the operation's kernels.
-    pub fn new(operation: Operation, layout: Layout) -> Self {
+    pub fn new(operation: Operation, kv_type: KvType) -> Self {
         let passes = match operation {
             Operation::Image { .. } => vec![[40, 0]],
             Operation::Experts(Mixture { streamed: true, .. }) => vec![PASSES[0]],
             _ => PASSES.to_vec(),
         };
-        Self { operation, layout, passes, magnitude: 1.0 }
+        Self { operation, kv_type, passes, magnitude: 1.0 }
     }
 
     /// The largest distance between the results of a pass, as a share of their length. Fails past [`Case::limit`].
-    pub fn check(&self, gpu: &Arc<Gpu>) -> Result<f32, DeviceError> {
-        let layout = Layout { attention_layers: 1, state_floats: self.state_floats(), ..self.layout };
+    pub fn check(&self, card: &Arc<Card>) -> Result<f32, DeviceError> {
+        // The case's own caches come second, so that a kernel that ignores an offset shows.
+        let mut layout = CacheLayout::new(self.kv_type);
+        layout.add(CacheSpec::Kv { heads: 1, dim: 32 });
+        let mut caches = Vec::new();
+        for spec in self.caches() {
+            if let CacheSpec::State { .. } = spec {
+                layout.add(CacheSpec::State { floats: 16 });
+            }
+            caches.push(layout.add(spec));
+        }
         let pool = Pool::new(1).map_err(|error| DeviceError(error.to_string()))?;
         let cpu = Cpu::new(Isa::available()[0], pool, layout, usize::MAX);
-        let mut cuda = Cuda::new(gpu, cpu, self.allotment(gpu))?;
-        if let Operation::Attention { split: false, .. } = self.operation {
-            cuda.max_splits = 1;
+        let mut gpu = Gpu::new(card, cpu, self.budget(card))?;
+        if let Operation::Attention(Attention { split: false, .. }) = self.operation {
+            gpu.max_splits = 1;
         }
-        let found = Trial::new(&cuda, self).run().map_err(|error| DeviceError(format!("{error}, in {self}")))?;
-        let expected = Trial::new(cuda.cpu(), self).run()?;
+        let found =
+            Trial::new(&gpu, self, &caches).run().map_err(|error| DeviceError(format!("{error}, in {self}")))?;
+        let expected = Trial::new(gpu.cpu(), self, &caches).run()?;
         let mut worst = 0f32;
         for (pass, (found, expected)) in found.iter().zip(&expected).enumerate() {
             let distance = relative_distance(found, expected);
@@ -110,43 +132,53 @@ impl Case {
             // Between an expert's matrices the CPU rounds to int8, and tensor cores to f16.
             Operation::Experts(mixture) if !mixture.formats.iter().all(|format| format.is_float()) => 2e-2,
             Operation::Linear { format, .. } if !format.is_float() => 3e-3,
-            Operation::Attention { .. } | Operation::Image { .. } if self.layout.kv != KvType::F32 => 3e-3,
+            Operation::Attention(_) | Operation::Image { .. } if self.kv_type != KvType::F32 => 3e-3,
             // Tensor cores round their sums toward zero, which adds up along a row.
             _ => 1e-4,
         }
     }
 
-    fn state_floats(&self) -> usize {
+    fn caches(&self) -> Vec<CacheSpec> {
         match self.operation {
-            Operation::Convolution(convolution) => convolution.state_offset + convolution.history() * trial::CHANNELS,
-            Operation::DeltaRule(rule) => rule.state_offset + rule.value_heads * rule.value_dim * rule.key_dim,
-            _ => 0,
+            Operation::Attention(attention) => {
+                let mut caches = vec![CacheSpec::Kv { heads: attention.kv_heads, dim: attention.head_dim }];
+                caches.extend(attention.sparse.map(|sparse| CacheSpec::IndexKeys { dim: sparse.index_dim }));
+                caches
+            }
+            Operation::Image { heads, head_dim } => vec![CacheSpec::Kv { heads, dim: head_dim.next_multiple_of(32) }],
+            Operation::Convolution(convolution) => vec![CacheSpec::State { floats: convolution.history() * CHANNELS }],
+            Operation::DeltaRule(rule) => vec![CacheSpec::State { floats: rule.state_floats() }],
+            Operation::Linear { .. }
+            | Operation::Rows { .. }
+            | Operation::HyperConnection { .. }
+            | Operation::Experts(_) => Vec::new(),
         }
-        .next_multiple_of(16)
     }
 
-    fn allotment(&self, gpu: &Gpu) -> Allotment {
-        let layout = self.layout;
+    fn budget(&self, card: &Card) -> VramBudget {
         let (weights, row_floats) = match self.operation {
             Operation::Linear { format, rows, cols } => (rows * format.bytes(cols), rows + cols),
-            Operation::Rows { width } | Operation::Streams { width } => (16 * width, 24 * width),
-            Operation::Attention { group, .. } => {
-                (0, 2 * (group + 1) * layout.kv_heads * layout.head_dim + 3 * layout.index_dim)
+            Operation::Rows { width } | Operation::HyperConnection { width } => (16 * width, 24 * width),
+            Operation::Attention(Attention { kv_heads, head_dim, group, sparse, .. }) => {
+                (0, 2 * (group + 1) * kv_heads * head_dim + 3 * sparse.map_or(0, |sparse| sparse.index_dim))
             }
-            Operation::Convolution(convolution) => (4 * convolution.kernel * trial::CHANNELS, 2 * trial::CHANNELS),
+            Operation::Convolution(convolution) => (4 * convolution.kernel * CHANNELS, 2 * CHANNELS),
             Operation::DeltaRule(rule) => {
                 (8 * rule.value_heads, 2 * rule.value_heads * (rule.key_dim + rule.value_dim))
             }
-            Operation::Experts(mixture) => (0, 4 * (mixture.routing.used + 1) * mixture.width() + 2 * mixture.count),
-            Operation::Image { .. } => (16 * layout.kv_heads * layout.head_dim, 8 * layout.kv_heads * layout.head_dim),
+            Operation::Experts(mixture) => (0, 4 * (mixture.routing.top_k + 1) * mixture.width() + 2 * mixture.count),
+            Operation::Image { heads, head_dim } => {
+                let width = heads * head_dim.next_multiple_of(32);
+                (16 * width, 8 * width)
+            }
         };
         let rows = self.passes.iter().map(|[first, second]| first + second).max().unwrap_or(0);
         let context = self.passes.as_flattened().iter().sum();
-        Allotment {
-            weights: weights + 4 * Cuda::padded(0),
-            workspace: 8 * rows * row_floats + Cuda::own_workspace_bytes(rows, 2, context, 0),
+        VramBudget {
+            weights: weights + 4 * padded(0),
+            workspace: 8 * rows * row_floats + Gpu::own_workspace_bytes(rows, 2, context, 0),
             blocks: usize::MAX,
-            graphs: 64 * gpu.graph_node_bytes(),
+            graphs: 64 * card.limits().graph_node_bytes,
             staging: STAGING_BYTES,
         }
     }
@@ -154,9 +186,12 @@ impl Case {
 
 impl std::fmt::Display for Case {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{:?}", self.operation)?;
-        if let Operation::Attention { .. } | Operation::Image { .. } = self.operation {
-            write!(f, " on {:?} heads of {}", self.layout.kv, self.layout.head_dim)?;
+        match self.operation {
+            Operation::Attention(attention) => write!(f, "{attention:?}")?,
+            other => write!(f, "{other:?}")?,
+        }
+        if let Operation::Attention(_) | Operation::Image { .. } = self.operation {
+            write!(f, " on {:?} heads", self.kv_type)?;
         }
         if self.magnitude != 1.0 {
             write!(f, " on values up to {:e}", self.magnitude)?;

@@ -2,11 +2,11 @@
 
 use fastrand::Rng;
 
-use super::experts::Mixes;
-use super::{Case, Operation};
+use super::experts::MoeDevice;
+use super::{Attention, Case, Operation};
 use crate::{
-    Activation, Batch, BlockId, BlockKind, Convolution, DeltaRule, DeviceError, Format, Gelu, Matrix, PAGE_TOKENS,
-    Rotation,
+    Activation, Batch, BlockId, BlockKind, CacheId, Convolution, DeltaRule, DeviceError, Format, Gelu, Matrix,
+    PAGE_TOKENS, Rope,
 };
 
 /// Of a convolution: more than one block of threads takes.
@@ -19,6 +19,7 @@ type Results = Result<Vec<Vec<f32>>, DeviceError>;
 pub(super) struct Trial<'a, D> {
     device: &'a D,
     case: &'a Case,
+    caches: &'a [CacheId],
     rng: Rng,
     /// Of the running pass: the later half of each sequence's rows.
     output_rows: usize,
@@ -30,9 +31,9 @@ struct Sequence {
     state: Option<BlockId>,
 }
 
-impl<'a, D: Mixes> Trial<'a, D> {
-    pub fn new(device: &'a D, case: &'a Case) -> Self {
-        Self { device, case, rng: Rng::with_seed(1), output_rows: 0 }
+impl<'a, D: MoeDevice> Trial<'a, D> {
+    pub fn new(device: &'a D, case: &'a Case, caches: &'a [CacheId]) -> Self {
+        Self { device, case, caches, rng: Rng::with_seed(1), output_rows: 0 }
     }
 
     pub fn run(mut self) -> Results {
@@ -43,8 +44,8 @@ impl<'a, D: Mixes> Trial<'a, D> {
                 self.each_pass(|trial| device.linear(&matrix, &trial.product_input(cols, format)))
             }
             Operation::Rows { width } => self.rows(width),
-            Operation::Streams { width } => self.streams(width),
-            Operation::Attention { group, budget, .. } => self.attention(group, budget),
+            Operation::HyperConnection { width } => self.hyper_connection(width),
+            Operation::Attention(attention) => self.attention(attention),
             Operation::Convolution(convolution) => self.convolution(convolution),
             Operation::DeltaRule(rule) => self.delta_rule(rule),
             Operation::Experts(mixture) => {
@@ -54,7 +55,7 @@ impl<'a, D: Mixes> Trial<'a, D> {
                     device.mix(&mut layers, mixture, &x, &trial.input(mixture.count, 2.0))
                 })
             }
-            Operation::Image { head_dim } => self.image(head_dim),
+            Operation::Image { heads, head_dim } => self.image(heads, head_dim),
         }
     }
 
@@ -63,12 +64,12 @@ impl<'a, D: Mixes> Trial<'a, D> {
         let weights = self.vector(width)?;
         let head_weights = self.vector(32)?;
         self.each_pass(|trial| {
-            let mut x = device.norm(&trial.input(width, 1.0), &weights, width, 1e-6);
-            device.add(&mut x, &device.norm(&trial.input(width, 1.0), &head_weights, 32, 1e-6), 0.5);
+            let mut x = device.rms_norm(&trial.input(width, 1.0), &weights, width, 1e-6);
+            device.add(&mut x, &device.rms_norm(&trial.input(width, 1.0), &head_weights, 32, 1e-6), 0.5);
             device.gate(&mut x, &trial.input(width, 1.0), Activation::Silu);
             device.gate(&mut x, &trial.input(1, 1.0), Activation::Sigmoid);
-            for adjacent in [false, true] {
-                device.rotate(&mut x, &trial.input(16, 1.0), Rotation { head_dim: 32, adjacent });
+            for interleaved in [false, true] {
+                device.rope(&mut x, &trial.input(16, 1.0), Rope { head_dim: 32, interleaved });
             }
             let mut picked = device.outputs(&x);
             device.add(&mut picked, &device.tail(&x, trial.output_rows), 0.5);
@@ -76,13 +77,13 @@ impl<'a, D: Mixes> Trial<'a, D> {
         })
     }
 
-    fn streams(&mut self, width: usize) -> Results {
+    fn hyper_connection(&mut self, width: usize) -> Results {
         let device = self.device;
         let weights = self.vector(STREAMS * width)?;
         self.each_pass(|trial| {
             let mut x = device.repeat(&trial.input(width, 1.0), STREAMS);
             device.inject(&mut x, &trial.input(width, 1.0), &trial.input(STREAMS, 4.0));
-            x = device.norm(&x, &weights, width, 1e-6);
+            x = device.rms_norm(&x, &weights, width, 1e-6);
             let found = device.match_streams(&x, &trial.input(STREAMS * width, 1.0), &trial.input(width, 1.0));
             device.add(&mut x, &found, 0.5);
             x = device.mix_streams(&x, &trial.input(STREAMS * width, 1.0), STREAMS);
@@ -91,27 +92,29 @@ impl<'a, D: Mixes> Trial<'a, D> {
         })
     }
 
-    fn attention(&mut self, group: usize, budget: Option<usize>) -> Results {
+    fn attention(&mut self, attention: Attention) -> Results {
         let device = self.device;
-        let layout = self.case.layout;
         let magnitude = self.case.magnitude;
-        let width = layout.kv_heads * layout.head_dim;
-        let scale = 4.0 / (layout.head_dim as f32).sqrt() / magnitude / magnitude;
+        let width = attention.kv_heads * attention.head_dim;
+        let scale = 4.0 / (attention.head_dim as f32).sqrt() / magnitude / magnitude;
         self.each_pass(|trial| {
             let mut selection = None;
-            if let Some(budget) = budget {
-                let queries = trial.exact_input(2 * layout.index_dim);
-                selection = device.select(0, &queries, &trial.exact_input(layout.index_dim), budget);
+            if let Some(sparse) = attention.sparse {
+                let queries = trial.exact_input(2 * sparse.index_dim);
+                let keys = trial.exact_input(sparse.index_dim);
+                selection = device.select(trial.caches[1], &queries, &keys, sparse.budget_blocks);
             }
-            let [q, k, v] = [group, 1, 1].map(|heads| trial.input(heads * width, magnitude));
-            device.attend(0, [&q, &k, &v], scale, selection.as_ref())
+            let q = trial.input(attention.group * width, magnitude);
+            let k = trial.input(width, magnitude);
+            let v = trial.input(width, magnitude);
+            device.attend(trial.caches[0], [&q, &k, &v], scale, selection.as_ref())
         })
     }
 
     fn convolution(&mut self, convolution: Convolution) -> Results {
         let device = self.device;
         let taps = self.vector(convolution.kernel * CHANNELS)?;
-        self.each_pass(|trial| device.convolve(&trial.input(CHANNELS, 1.0), &taps, convolution))
+        self.each_pass(|trial| device.causal_conv1d(trial.caches[0], &trial.input(CHANNELS, 1.0), &taps, convolution))
     }
 
     fn delta_rule(&mut self, rule: DeltaRule) -> Results {
@@ -121,14 +124,16 @@ impl<'a, D: Mixes> Trial<'a, D> {
         let bias = self.vector(heads)?;
         self.each_pass(|trial| {
             let qkv = trial.input(2 * rule.key_heads * rule.key_dim + heads * rule.value_dim, 1.0);
-            device.delta_rule(&qkv, [&trial.input(heads, 1.0), &trial.input(heads, 1.0)], [&rate, &bias], rule)
+            let alpha = trial.input(heads, 1.0);
+            let beta = trial.input(heads, 1.0);
+            device.delta_rule(trial.caches[0], &qkv, [&alpha, &beta], [&rate, &bias], rule)
         })
     }
 
-    fn image(&mut self, head_dim: usize) -> Results {
+    fn image(&mut self, heads: usize, head_dim: usize) -> Results {
         let device = self.device;
-        let padded = self.case.layout.head_dim;
-        let width = self.case.layout.kv_heads * head_dim;
+        let padded = head_dim.next_multiple_of(32);
+        let width = heads * head_dim;
         let weights = self.vector(width)?;
         let bias = self.vector(width)?;
         let joined_bias = self.vector(2 * width)?;
@@ -138,7 +143,7 @@ impl<'a, D: Mixes> Trial<'a, D> {
                 device.bias(&mut x, &bias, gelu);
                 device.resize_heads(&x, head_dim, padded)
             });
-            let heads = device.attend(0, [&q, &k, &v], 4.0 / (head_dim as f32).sqrt(), None);
+            let heads = device.attend(trial.caches[0], [&q, &k, &v], 4.0 / (head_dim as f32).sqrt(), None);
             let mut x = device.reshape(device.resize_heads(&heads, padded, head_dim), 2 * width);
             device.bias(&mut x, &joined_bias, None);
             x
@@ -177,7 +182,7 @@ impl<'a, D: Mixes> Trial<'a, D> {
         while sequence.pages.len() * PAGE_TOKENS < sequence.len {
             sequence.pages.push(allocate(BlockKind::Page)?);
         }
-        if self.case.state_floats() == 0 {
+        if !matches!(self.case.operation, Operation::Convolution(_) | Operation::DeltaRule(_)) {
             return Ok(());
         }
         for kind in [BlockKind::State, BlockKind::Snapshot, BlockKind::State] {

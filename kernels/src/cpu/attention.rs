@@ -15,8 +15,9 @@ use super::rows::View;
 use super::select::Selection;
 use super::{Cpu, Rows};
 use crate::batch::Run;
+use crate::cache::KvCache;
 use crate::simd::{Floats, Isa, MAX_LANES, Simd, TO_L1, prefetch, vectorized, with_simd};
-use crate::{Batch, KvType, Layout, PAGE_TOKENS};
+use crate::{Batch, KvType, PAGE_TOKENS};
 
 const SPAN_PAGES: usize = 8;
 const SPAN_TOKENS: usize = SPAN_PAGES * PAGE_TOKENS;
@@ -39,8 +40,7 @@ impl Unit<'_> {
 
 struct Attention<'a> {
     isa: Isa,
-    layout: Layout,
-    layer: usize,
+    cache: KvCache,
     batch: &'a Batch,
     blocks: &'a Blocks,
     queries: View<'a>,
@@ -51,39 +51,41 @@ struct Attention<'a> {
 }
 
 impl Cpu {
-    pub(super) fn attention(&self, layer: usize, queries: &Rows, scale: f32, selection: Option<&Selection>) -> Rows {
-        let (batch, blocks, layout) = (&*self.batch.borrow(), &*self.blocks.borrow(), self.layout);
-        let (dim, group) = (layout.head_dim, queries.width() / (layout.kv_heads * layout.head_dim));
-        let work =
-            Attention { isa: self.isa, layout, layer, batch, blocks, queries: queries.view(), group, scale, selection };
-        let (mut units, step) = (Vec::new(), UNIT_QUERIES.div_ceil(group));
-        for (run, head) in batch.runs.iter().flat_map(|run| (0..layout.kv_heads).map(move |head| (run, head))) {
-            // The latest tokens have the most to do, so they go first.
-            let starts = run.rows.clone().step_by(step).rev();
-            units.extend(starts.map(|start| Unit { run, rows: start..run.rows.end.min(start + step), head }));
-        }
+    pub(super) fn attention(&self, cache: KvCache, queries: &Rows, scale: f32, selection: Option<&Selection>) -> Rows {
+        let batch = &*self.batch.borrow();
+        let blocks = &*self.blocks.borrow();
+        let dim = cache.dim;
+        let group = queries.width() / (cache.heads * dim);
+        let work = Attention { isa: self.isa, cache, batch, blocks, queries: queries.view(), group, scale, selection };
+        let units = work.units();
         let size = units.iter().map(|unit| unit.rows.len()).max().unwrap_or(0) * group * (dim + 2);
 
         // Too few units to keep every thread busy: compute their spans side by side first.
         let spans = batch.longest().div_ceil(SPAN_TOKENS);
-        let partials = (spans > 1 && units.len() < 8 * self.pool.threads()).then(|| {
-            let mut partials = Rows::new(units.len() * spans, size);
+        let mut partials = None;
+        if spans > 1 && units.len() < 8 * self.pool.threads() {
+            let partials = partials.insert(Rows::new(units.len() * spans, size));
             self.pool.pieces(partials.values_mut(), size, |task, partial| {
-                let (unit, span) = (&units[task / spans], task % spans);
+                let unit = &units[task / spans];
+                let span = task % spans;
                 if span < unit.spans() {
                     work.span(unit, span, partial);
                 }
             });
-            partials
-        });
-        let (partials, mut out) = (partials.as_ref().map(Rows::view), Rows::new(queries.rows(), queries.width()));
+        }
+        let partials = partials.as_ref().map(Rows::view);
+        let mut out = Rows::new(queries.rows(), queries.width());
         let heads = super::pool::Disjoint::new(out.values_mut());
         self.pool.run(units.len(), &|task| {
-            let (unit, mut merged, mut own) = (&units[task], Rows::new(1, size), Rows::new(1, size));
+            let unit = &units[task];
+            let mut merged = Rows::new(1, size);
+            let mut own = Rows::new(1, size);
             let merged = &mut merged.values_mut()[..unit.rows.len() * group * (dim + 2)];
             for span in 0..unit.spans() {
-                let partial = partials
-                    .map_or_else(|| work.span(unit, span, own.values_mut()), |all| all.row(task * spans + span));
+                let partial = match partials {
+                    Some(all) => all.row(task * spans + span),
+                    None => work.span(unit, span, own.values_mut()),
+                };
                 if span == 0 {
                     merged.copy_from_slice(&partial[..merged.len()])
                 } else {
@@ -95,7 +97,9 @@ impl Cpu {
                 // SAFETY: each query belongs to one unit.
                 let out = unsafe { heads.part(row * work.queries.width + column, dim) };
                 let factor = merged[dim + 1].recip();
-                out.iter_mut().zip(merged).for_each(|(out, sum)| *out = sum * factor);
+                for (out, sum) in out.iter_mut().zip(merged) {
+                    *out = sum * factor;
+                }
             }
         });
         out
@@ -106,16 +110,33 @@ impl Cpu {
 fn merge(merged: &mut [f32], partial: &[f32], dim: usize) {
     for (merged, partial) in merged.chunks_exact_mut(dim + 2).zip(partial.chunks_exact(dim + 2)) {
         let highest = merged[dim].max(partial[dim]);
-        let (old, new) = (exp(merged[dim] - highest), exp(partial[dim] - highest));
-        merged.iter_mut().zip(partial).for_each(|(merged, partial)| *merged = *merged * old + partial * new);
+        let old = exp(merged[dim] - highest);
+        let new = exp(partial[dim] - highest);
+        for (merged, partial) in merged.iter_mut().zip(partial) {
+            *merged = *merged * old + partial * new;
+        }
         merged[dim] = highest;
     }
 }
 
-impl Attention<'_> {
+impl<'a> Attention<'a> {
+    fn units(&self) -> Vec<Unit<'a>> {
+        let step = UNIT_QUERIES.div_ceil(self.group);
+        let mut units = Vec::new();
+        for run in &self.batch.runs {
+            for head in 0..self.cache.heads {
+                // The latest tokens have the most to do, so they go first.
+                for start in run.rows.clone().step_by(step).rev() {
+                    units.push(Unit { run, rows: start..run.rows.end.min(start + step), head });
+                }
+            }
+        }
+        units
+    }
+
     /// The row and first column of a unit's query.
     fn place(&self, unit: &Unit, query: usize) -> (usize, usize) {
-        (unit.rows.start + query / self.group, (unit.head * self.group + query % self.group) * self.layout.head_dim)
+        (unit.rows.start + query / self.group, (unit.head * self.group + query % self.group) * self.cache.dim)
     }
 
     /// A bit for each token of the page that the row may see.
@@ -123,11 +144,14 @@ impl Attention<'_> {
     fn visible(&self, run: &Run, row: usize, page: usize) -> u32 {
         let earlier = (run.last_seen(row) + 1).saturating_sub(page * PAGE_TOKENS).min(PAGE_TOKENS);
         let causal = ((1u64 << earlier) - 1) as u32;
-        self.selection.filter(|_| causal != 0).map_or(causal, |selection| causal & selection.tokens(row, page))
+        match self.selection {
+            Some(selection) if causal != 0 => causal & selection.tokens(row, page),
+            _ => causal,
+        }
     }
 
     fn span<'p>(&self, unit: &Unit, span: usize, partial: &'p mut [f32]) -> &'p [f32] {
-        with_simd!(self.isa, |simd| match self.layout.kv {
+        with_simd!(self.isa, |simd| match self.cache.kv_type {
             KvType::F32 => self.span_as::<_, f32>(simd, unit, span, partial),
             KvType::F16 => self.span_as::<_, f16>(simd, unit, span, partial),
             KvType::Int8 => self.span_as::<_, i8>(simd, unit, span, partial),
@@ -136,31 +160,42 @@ impl Attention<'_> {
     }
 
     fn span_as<S: Simd, E: KvElement>(&self, simd: S, unit: &Unit, span: usize, partial: &mut [f32]) {
-        let (dim, table) = (self.layout.head_dim, self.batch.table(unit.run));
-        let offset = self.layout.head_offset(self.layer, unit.head);
+        let dim = self.cache.dim;
+        let table = self.batch.table(unit.run);
+        let offset = self.cache.offset + unit.head * self.cache.head_bytes();
         let page =
-            |page: usize| Head::<E>::new(&self.blocks.get(table[page])[offset..][..self.layout.head_bytes()], dim);
+            |page: usize| Head::<E>::new(&self.blocks.get(table[page])[offset..][..self.cache.head_bytes()], dim);
         let pages_of = |span: usize| span * SPAN_PAGES..table.len().min((span + 1) * SPAN_PAGES);
-        let (mut heads, mut next_keys) = ([None; SPAN_PAGES], [std::ptr::null(); SPAN_PAGES]);
-        heads.iter_mut().zip(pages_of(span)).for_each(|(head, number)| *head = Some(page(number)));
+        let mut heads = [None; SPAN_PAGES];
+        let mut next_keys = [std::ptr::null(); SPAN_PAGES];
+        for (head, number) in heads.iter_mut().zip(pages_of(span)) {
+            *head = Some(page(number));
+        }
         let next = pages_of(span + 1).filter(|&number| self.visible(unit.run, unit.rows.start, number) != 0);
-        next_keys.iter_mut().zip(next).for_each(|(keys, number)| *keys = page(number).keys.as_ptr());
-        let (mut queries, mut weights) = (Rows::new(S::TILE, dim), Rows::new(S::TILE, SPAN_TOKENS));
+        for (keys, number) in next_keys.iter_mut().zip(next) {
+            *keys = page(number).keys.as_ptr();
+        }
+        let mut queries = Rows::new(S::TILE, dim);
+        let mut weights = Rows::new(S::TILE, SPAN_TOKENS);
         tiles!(unit.rows.len() * self.group, S::TILE, |first, R| {
             let places: [_; R] = std::array::from_fn(|query| self.place(unit, first + query));
             let queries: &mut [Factors<R>] = bytemuck::cast_slice_mut(&mut queries.values_mut()[..R * dim]);
             for (query, (row, column)) in places.into_iter().enumerate() {
                 let parts = self.queries.row(row)[column..][..dim].as_chunks().0;
-                queries.iter_mut().zip(parts).for_each(|(queries, part)| queries[query] = *part);
+                for (queries, part) in queries.iter_mut().zip(parts) {
+                    queries[query] = *part;
+                }
             }
-            let (mut pages, mut count) = ([None; SPAN_PAGES], 0);
+            let mut pages = [None; SPAN_PAGES];
+            let mut count = 0;
             for (number, &head) in pages_of(span).zip(heads.iter().flatten()) {
                 let mut visible = [u32::MAX; R];
                 if self.selection.is_some() || self.visible(unit.run, places[0].0, number) != u32::MAX {
                     visible = places.map(|(row, _)| self.visible(unit.run, row, number));
                 }
                 if visible != [0; R] {
-                    (pages[count], count) = (Some((head, visible)), count + 1);
+                    pages[count] = Some((head, visible));
+                    count += 1;
                 }
             }
             let weights = bytemuck::cast_slice_mut(&mut weights.values_mut()[..R * SPAN_TOKENS]);
@@ -199,7 +234,8 @@ fn attend_span<S: Simd, E: KvElement, const R: usize>(
     weights: &mut [Factors<R>],
     partial: &mut [f32],
 ) {
-    let (dim, zero) = (PAGE_TOKENS * queries.len(), [[simd.floats(0.0); 2]; R]);
+    let dim = PAGE_TOKENS * queries.len();
+    let zero = [[simd.floats(0.0); 2]; R];
     for (page, ((head, _), scores)) in pages.iter().flatten().zip(&mut *weights).enumerate() {
         let next = pages.get(page + 1).and_then(Option::as_ref).map_or(head.values, |(next, _)| next.keys);
         for token in (0..PAGE_TOKENS).step_by(2 * S::LANES) {
@@ -241,7 +277,8 @@ fn softmax<S: Simd, E: KvElement, const R: usize>(
     query: usize,
     scale: f32,
 ) -> [f32; 2] {
-    let (mut highest, mut lanes) = (simd.floats(f32::MIN), [f32::MIN; MAX_LANES]);
+    let mut highest = simd.floats(f32::MIN);
+    let mut lanes = [f32::MIN; MAX_LANES];
     for ((head, visible), scores) in pages.iter().flatten().zip(&mut *scores) {
         let scores = &mut scores[query];
         for (token, score) in scores.iter_mut().enumerate() {
@@ -257,7 +294,8 @@ fn softmax<S: Simd, E: KvElement, const R: usize>(
         }
     }
     highest.store(&mut lanes);
-    let (highest, mut sums) = (super::math::highest(lanes), simd.floats(0.0));
+    let highest = super::math::highest(lanes);
+    let mut sums = simd.floats(0.0);
     for ((head, _), scores) in pages.iter().flatten().zip(scores) {
         for (part, scores) in scores[query].chunks_exact_mut(S::LANES).enumerate() {
             let mut weights = simd.exp2(simd.load_some::<1>(scores)[0] - simd.floats(highest));

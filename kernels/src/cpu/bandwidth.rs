@@ -13,7 +13,9 @@ const STREAMS: usize = 8;
 impl Cpu {
     /// Bytes per second, in the best of a few runs.
     pub fn measure_bandwidth(&self) -> std::io::Result<f64> {
-        let (mut memory, isa, mut best) = (Arena::new(BYTES)?, self.isa, 0f64);
+        let mut memory = Arena::new(BYTES)?;
+        let isa = self.isa;
+        let mut best = 0f64;
         self.pool.pieces(&mut memory, 2 << 20, |_, bytes| bytes.fill(1));
         for _ in 0..6 {
             let start = Instant::now();
@@ -21,7 +23,8 @@ impl Cpu {
                 bytemuck::cast_slice_mut::<_, [u64; 8]>(&mut memory),
                 (1 << 17) + 17 * STREAMS,
                 |_, lines| {
-                    let (mut sums, len) = ([0; 8], lines.len() / STREAMS);
+                    let mut sums = [0; 8];
+                    let len = lines.len() / STREAMS;
                     vectorized!(
                         isa,
                         for line in 0..len {

@@ -1,5 +1,7 @@
 //! Pages and recurrent states in host memory.
 
+use std::ops::Range;
+
 use super::Pool;
 use crate::memory::HUGE_PAGE_BYTES;
 use crate::slabs::Slabs;
@@ -54,8 +56,8 @@ impl Blocks {
         &mut slab[place]
     }
 
-    pub fn state(&mut self, state: Option<BlockId>, offset: usize, floats: usize) -> &mut [f32] {
+    pub fn state(&mut self, state: Option<BlockId>, floats: Range<usize>) -> &mut [f32] {
         let state = self.get_mut(state.expect("a recurrent model's sequences have states"));
-        &mut bytemuck::cast_slice_mut(state)[offset..][..floats]
+        &mut bytemuck::cast_slice_mut(state)[floats]
     }
 }

@@ -6,6 +6,7 @@ use half::slice::HalfFloatSliceExt;
 
 use super::rows::View;
 use super::{Cpu, Rows};
+use crate::cache::KvCache;
 use crate::simd::Element;
 use crate::{KvType, PAGE_TOKENS};
 
@@ -65,36 +66,43 @@ impl<'a, E: KvElement> Head<'a, E> {
 }
 
 impl Cpu {
-    pub(super) fn store_kv(&self, layer: usize, keys: &Rows, values: &Rows) {
-        match self.layout.kv {
-            KvType::F32 => self.store_as::<f32>(layer, keys.view(), values.view()),
-            KvType::F16 => self.store_as::<f16>(layer, keys.view(), values.view()),
-            KvType::Int8 => self.store_as::<i8>(layer, keys.view(), values.view()),
+    pub(super) fn store_kv(&self, cache: KvCache, keys: &Rows, values: &Rows) {
+        match cache.kv_type {
+            KvType::F32 => self.store_as::<f32>(cache, keys.view(), values.view()),
+            KvType::F16 => self.store_as::<f16>(cache, keys.view(), values.view()),
+            KvType::Int8 => self.store_as::<i8>(cache, keys.view(), values.view()),
         }
     }
 
-    fn store_as<E: KvElement>(&self, layer: usize, keys: View, values: View) {
-        let (batch, mut blocks, layout) = (self.batch.borrow(), self.blocks.borrow_mut(), self.layout);
-        let (dim, mut key) = (layout.head_dim, vec![E::zeroed(); layout.head_dim]);
-        for (run, row) in batch.runs.iter().flat_map(|run| run.rows.clone().map(move |row| (run, row))) {
-            let (page, token) = (run.position_of(row) / PAGE_TOKENS, run.position_of(row) % PAGE_TOKENS);
-            let heads =
-                &mut blocks.get_mut(batch.table(run)[page])[layout.head_offset(layer, 0)..layout.index_offset(layer)];
-            for (head, bytes) in heads.chunks_exact_mut(layout.head_bytes()).enumerate() {
-                let (elements, scales) = bytes.split_at_mut(2 * PAGE_TOKENS * dim * size_of::<E>());
-                let (stored_keys, stored_values) =
-                    bytemuck::cast_slice_mut::<_, E>(elements).split_at_mut(PAGE_TOKENS * dim);
-                let both = [
-                    E::encode(&keys.row(row)[head * dim..][..dim], &mut key),
-                    E::encode(&values.row(row)[head * dim..][..dim], &mut stored_values[token * dim..][..dim]),
-                ];
-                for (tokens, &element) in stored_keys.as_chunks_mut::<PAGE_TOKENS>().0.iter_mut().zip(&key) {
-                    tokens[token] = element;
-                }
-                for (scales, scale) in bytemuck::cast_slice_mut::<_, [f32; PAGE_TOKENS]>(scales).iter_mut().zip(both) {
-                    scales[token] = scale;
+    fn store_as<E: KvElement>(&self, cache: KvCache, keys: View, values: View) {
+        let batch = self.batch.borrow();
+        let mut blocks = self.blocks.borrow_mut();
+        let mut scratch = vec![E::zeroed(); cache.dim];
+        for run in &batch.runs {
+            for row in run.rows.clone() {
+                let position = run.position_of(row);
+                let page = blocks.get_mut(batch.table(run)[position / PAGE_TOKENS]);
+                for (head, bytes) in page[cache.bytes()].chunks_exact_mut(cache.head_bytes()).enumerate() {
+                    let part = head * cache.dim..(head + 1) * cache.dim;
+                    let key = &keys.row(row)[part.clone()];
+                    store_token(bytes, position % PAGE_TOKENS, key, &values.row(row)[part], &mut scratch);
                 }
             }
         }
+    }
+}
+
+fn store_token<E: KvElement>(head: &mut [u8], token: usize, key: &[f32], value: &[f32], scratch: &mut [E]) {
+    let dim = key.len();
+    let (elements, scales) = head.split_at_mut(2 * PAGE_TOKENS * dim * size_of::<E>());
+    let (keys, values) = bytemuck::cast_slice_mut::<_, E>(elements).split_at_mut(PAGE_TOKENS * dim);
+    let key_scale = E::encode(key, scratch);
+    let value_scale = E::encode(value, &mut values[token * dim..][..dim]);
+    for (tokens, &element) in keys.as_chunks_mut::<PAGE_TOKENS>().0.iter_mut().zip(&*scratch) {
+        tokens[token] = element;
+    }
+    if let [key_scales, value_scales] = bytemuck::cast_slice_mut::<_, [f32; PAGE_TOKENS]>(scales) {
+        key_scales[token] = key_scale;
+        value_scales[token] = value_scale;
     }
 }

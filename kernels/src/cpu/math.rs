@@ -43,7 +43,8 @@ pub fn gelu_erf(x: f32) -> f32 {
 
 #[inline(always)]
 pub fn sum(values: &[f32]) -> f32 {
-    let ((whole, rest), mut lanes) = (values.as_chunks::<16>(), [0.0; 16]);
+    let (whole, rest) = values.as_chunks::<16>();
+    let mut lanes = [0.0; 16];
     for values in whole {
         for lane in 0..16 {
             lanes[lane] += values[lane];
@@ -54,7 +55,9 @@ pub fn sum(values: &[f32]) -> f32 {
 
 #[inline(always)]
 pub fn dot(a: &[f32], b: &[f32]) -> f32 {
-    let ((a, a_rest), (b, b_rest), mut lanes) = (a.as_chunks::<16>(), b.as_chunks::<16>(), [0.0; 16]);
+    let (a, a_rest) = a.as_chunks::<16>();
+    let (b, b_rest) = b.as_chunks::<16>();
+    let mut lanes = [0.0; 16];
     for (a, b) in a.iter().zip(b) {
         for lane in 0..16 {
             lanes[lane] += a[lane] * b[lane];

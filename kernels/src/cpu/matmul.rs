@@ -37,7 +37,8 @@ impl Task<'_> {
     #[inline(always)]
     pub fn out(&mut self, rows: Range<usize>) -> Outputs<'_> {
         assert!(self.rows.start <= rows.start && rows.start <= rows.end && rows.end <= self.rows.end);
-        let (tokens, stride) = (self.tokens.len(), self.matrix.rows());
+        let tokens = self.tokens.len();
+        let stride = self.matrix.rows();
         let start = self.out.start_of(self.first_output * stride, tokens * stride).wrapping_add(rows.start);
         Outputs { start, stride, tokens, len: rows.len(), borrow: PhantomData }
     }
@@ -86,14 +87,14 @@ impl<'a> Input<'a> {
     }
 
     /// The most tokens for one task: their activations should stay in the L2 cache.
-    pub fn most_tokens(self) -> usize {
+    pub fn max_tokens(self) -> usize {
         ((384 << 10) / (self.floats.width * if self.groups.is_empty() { 4 } else { 2 })).max(32).next_multiple_of(24)
     }
 }
 
 /// Enough to even out the threads' ends.
 const TASKS_PER_THREAD: usize = 16;
-const LEAST_TASK_PRODUCTS: usize = 32 << 10;
+const MIN_TASK_PRODUCTS: usize = 32 << 10;
 
 /// `y` has a row for each token of each product, in order. All matrices have one shape.
 pub(super) fn multiply(cpu: &Cpu, x: Input, products: &[Product], y: &mut [f32]) {
@@ -103,8 +104,10 @@ pub(super) fn multiply(cpu: &Cpu, x: Input, products: &[Product], y: &mut [f32])
 
 /// Each matrix times every row of `x`, with no barrier between them.
 pub(super) fn multiply_each<const N: usize>(cpu: &Cpu, matrices: [&Matrix; N], x: &Rows) -> [Rows; N] {
-    let (input, tokens) = (Input::new(cpu, x, &matrices), &Vec::from_iter(0..x.rows() as u32));
-    let (all_rows, mut matrix) = (matrices.iter().map(|matrix| matrix.rows()).sum(), matrices.into_iter());
+    let input = Input::new(cpu, x, &matrices);
+    let tokens = &Vec::from_iter(0..x.rows() as u32);
+    let all_rows = matrices.iter().map(|matrix| matrix.rows()).sum();
+    let mut matrix = matrices.into_iter();
     let mut outputs = matrices.map(|matrix| Rows::new(x.rows(), matrix.rows()));
     let jobs = outputs.each_mut().map(|y| {
         let matrix = matrix.next().expect("there is one for each output");
@@ -123,12 +126,19 @@ pub(super) fn multiply_each<const N: usize>(cpu: &Cpu, matrices: [&Matrix; N], x
     outputs
 }
 
+/// A matrix and some of its tokens.
+#[derive(Clone, Copy)]
+struct TokenBlock<'a> {
+    matrix: &'a Matrix,
+    tokens: &'a [u32],
+    first_output: usize,
+}
+
 /// Products of one shape, cut into tasks.
 struct Job<'a> {
     isa: Isa,
     x: Input<'a>,
-    /// A matrix, some of its tokens, and their first row of `out`.
-    blocks: Vec<(&'a Matrix, &'a [u32], usize)>,
+    blocks: Vec<TokenBlock<'a>>,
     /// The rows of one task, and the tasks of one block.
     step: usize,
     pieces: usize,
@@ -137,17 +147,19 @@ struct Job<'a> {
 
 impl<'a> Job<'a> {
     fn new(isa: Isa, x: Input<'a>, products: &[Product<'a>], y: &'a mut [f32], wanted_tasks: usize) -> Self {
-        let (rows, cols) = (products[0].matrix.rows(), x.floats.width);
+        let rows = products[0].matrix.rows();
+        let cols = x.floats.width;
         assert!(products.iter().all(|product| (product.matrix.rows(), product.matrix.cols()) == (rows, cols)));
-        let (mut blocks, mut outputs) = (Vec::with_capacity(products.len()), 0);
+        let mut blocks = Vec::with_capacity(products.len());
+        let mut outputs = 0;
         for product in products {
-            for tokens in product.tokens.chunks(x.most_tokens()) {
-                blocks.push((product.matrix, tokens, outputs));
+            for tokens in product.tokens.chunks(x.max_tokens()) {
+                blocks.push(TokenBlock { matrix: product.matrix, tokens, first_output: outputs });
                 outputs += tokens.len();
             }
         }
         assert_eq!(y.len(), outputs * rows);
-        let tasks = wanted_tasks.min((outputs * rows * cols).div_ceil(LEAST_TASK_PRODUCTS));
+        let tasks = wanted_tasks.min((outputs * rows * cols).div_ceil(MIN_TASK_PRODUCTS));
         let panels = outputs.div_ceil(blocks.len()).min(2);
         let unit = if x.groups.is_empty() { matmul_float::ROWS } else { MAX_LANES * panels };
         let step = rows.div_ceil(tasks.div_ceil(blocks.len())).next_multiple_of(unit);
@@ -159,8 +171,10 @@ impl<'a> Job<'a> {
     }
 
     fn run(&self, task: usize) {
-        let ((matrix, tokens, first_output), first) = (self.blocks[task / self.pieces], task % self.pieces * self.step);
-        let (rows, Input { floats, groups }) = (first..matrix.rows().min(first + self.step), self.x);
+        let TokenBlock { matrix, tokens, first_output } = self.blocks[task / self.pieces];
+        let first = task % self.pieces * self.step;
+        let rows = first..matrix.rows().min(first + self.step);
+        let Input { floats, groups } = self.x;
         let task = Task { matrix, rows, tokens, floats, groups, isa: self.isa, out: &self.out, first_output };
         matrix.format().visit(task);
     }

@@ -36,7 +36,8 @@ pub(super) fn multiply<S: Simd, E: Element>(simd: S, task: &mut Task) {
 
 #[inline(always)]
 fn tile<S: Simd, E: Element, const T: usize>(simd: S, weights: [&[u8]; ROWS], x: [&[f32]; T]) -> [[f32; ROWS]; T] {
-    let (cols, size) = (x[0].len(), size_of::<E>());
+    let cols = x[0].len();
+    let size = size_of::<E>();
     assert!(x.iter().all(|x| x.len() == cols) && weights.iter().all(|row| row.len() == cols * size));
     let mut lanes = [[simd.floats(0.0); ROWS]; T];
     for step in 0..cols / S::LANES {

@@ -3,6 +3,7 @@
 //! A single token is multiplied as the weights are unpacked. For more, a slice of the rows is unpacked into the L1
 //! cache once, and then multiplied with a register tile of tokens at a time.
 
+use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
@@ -26,13 +27,17 @@ pub(super) fn multiply<S: Simd, B: Block>(simd: S, task: &mut Task) {
 }
 
 fn multiply_many<S: Simd, B: Block, const P: usize>(simd: S, task: &mut Task) {
-    let (matrix, mut padded, mut room) = (task.matrix, Vec::new(), [[MaybeUninit::uninit(); SLICE_GROUPS]; P]);
-    let (groups, mut panels) = (matrix.cols() / GROUP, matrix.panels(task.rows.clone(), S::LANES));
+    let matrix = task.matrix;
+    let mut padded = Vec::new();
+    let mut room = [[MaybeUninit::uninit(); SLICE_GROUPS]; P];
+    let groups = matrix.cols() / GROUP;
+    let mut panels = matrix.panels(task.rows.clone(), S::LANES);
     while let Some(first) = panels.next() {
         // A lone last panel is taken twice, and the second result dropped.
         let last = if P > 1 { panels.next() } else { None }.unwrap_or(first.clone());
         for start in (0..groups).step_by(SLICE_GROUPS) {
-            let (part, mut both) = (start..groups.min(start + SLICE_GROUPS), [&first, &last].into_iter());
+            let part = start..groups.min(start + SLICE_GROUPS);
+            let mut both = [&first, &last].into_iter();
             let slices = room.each_mut().map(|room| {
                 let (rows, source) = both.next().expect("there are at most two");
                 unpack::<S, B>(simd, whole_panel::<S>(*source, rows.len(), &mut padded), part.clone(), room)
@@ -75,7 +80,8 @@ fn accumulate<S: Simd, C: CodeKind, const P: usize, const T: usize>(
 ) {
     let mut products = [[simd.floats(0.0); P]; T];
     for part in 0..C::SCALES {
-        let (total, mut dots) = (if C::SCALES == 1 { 2 } else { part }, [[simd.words(0); P]; T]);
+        let total = if C::SCALES == 1 { 2 } else { part };
+        let mut dots = [[simd.words(0); P]; T];
         if !C::MINS {
             // A shift leaves the multipliers to the products.
             for t in 0..T {
@@ -85,8 +91,10 @@ fn accumulate<S: Simd, C: CodeKind, const P: usize, const T: usize>(
         add_dots::<S, C, P, T>(simd, weights, x, part * 8 / C::SCALES, &mut dots);
         for t in 0..T {
             for p in 0..P {
-                let (sum, product) = (&mut sums[t][p], &mut products[t][p]);
-                let (dot, scale) = (dots[t][p].to_floats(), weights[p].scales[part]);
+                let sum = &mut sums[t][p];
+                let product = &mut products[t][p];
+                let dot = dots[t][p].to_floats();
+                let scale = weights[p].scales[part];
                 *product = if part == 0 { dot * scale } else { dot.mul_add(scale, *product) };
                 if C::MINS {
                     *sum = weights[p].mins[part].mul_add(simd.floats(x[t].value_sums[total]), *sum);
@@ -108,7 +116,8 @@ fn add_dots<S: Simd, C: CodeKind, const P: usize, const T: usize>(
     first: usize,
     dots: &mut [[S::U; P]; T],
 ) {
-    let (zero, words) = (simd.words(0), 8 / C::SCALES);
+    let zero = simd.words(0);
+    let words = 8 / C::SCALES;
     if S::DOT {
         for j in 0..words {
             for t in 0..T {
@@ -125,12 +134,15 @@ fn add_dots<S: Simd, C: CodeKind, const P: usize, const T: usize>(
     assert!(P == 1);
     for t in 0..T {
         for start in 0..words / run {
-            let (mut low, mut high) = (zero, zero);
+            let mut low = zero;
+            let mut high = zero;
             for j in 0..run {
                 let word = first + start * run + j;
-                let (codes, x) = (weights[0].codes[word], simd.words(x[t].codes[word]));
+                let codes = weights[0].codes[word];
+                let x = simd.words(x[t].codes[word]);
                 if C::BITS == 8 {
-                    (low, high) = (low.dot_halves(codes & NIBBLES, x), high.dot_halves((codes >> 4) & NIBBLES, x));
+                    low = low.dot_halves(codes & NIBBLES, x);
+                    high = high.dot_halves((codes >> 4) & NIBBLES, x);
                 } else {
                     low = low.dot_halves(codes, x);
                 }
@@ -183,25 +195,32 @@ fn feed<S: Simd, B: Block, C: Consumer<S>>(simd: S, source: Source, groups: Rang
 }
 
 fn multiply_one<S: Simd, B: Block>(simd: S, task: &mut Task) {
-    struct Multiply<'a, S: Simd, B>(S, std::slice::Iter<'a, Int8Group>, [[S::F; 1]; 1], std::marker::PhantomData<B>);
+    struct Multiply<'a, S: Simd, B> {
+        simd: S,
+        x: std::slice::Iter<'a, Int8Group>,
+        sums: [[S::F; 1]; 1],
+        block: PhantomData<B>,
+    }
 
     impl<S: Simd, B: Block> Consumer<S> for Multiply<'_, S, B> {
         #[inline(always)]
         fn take(&mut self, weights: Weights<S>) {
-            let x = self.1.next().expect("a row has as many groups as its input");
-            accumulate::<S, B::Codes, 1, 1>(self.0, [&weights], B::ZERO, [x], &mut self.2);
+            let x = self.x.next().expect("a row has as many groups as its input");
+            accumulate::<S, B::Codes, 1, 1>(self.simd, [&weights], B::ZERO, [x], &mut self.sums);
         }
     }
 
     simd.run(
         #[inline(always)]
         || {
-            let (matrix, groups, mut padded) = (task.matrix, task.matrix.cols() / GROUP, Vec::new());
+            let matrix = task.matrix;
+            let groups = task.matrix.cols() / GROUP;
+            let mut padded = Vec::new();
             let x = &task.groups[task.tokens[0] as usize * groups..][..groups];
             for (rows, source) in matrix.panels(task.rows.clone(), S::LANES) {
-                let consumer = Multiply(simd, x.iter(), [[simd.floats(0.0)]], std::marker::PhantomData::<B>);
+                let consumer = Multiply { simd, x: x.iter(), sums: [[simd.floats(0.0)]], block: PhantomData::<B> };
                 let [sums] =
-                    feed::<S, B, _>(simd, whole_panel::<S>(source, rows.len(), &mut padded), 0..groups, consumer).2;
+                    feed::<S, B, _>(simd, whole_panel::<S>(source, rows.len(), &mut padded), 0..groups, consumer).sums;
                 simd.store_some(sums, task.out(rows).of(0));
             }
         },
@@ -241,12 +260,16 @@ fn multiply_slices<S: Simd, C: CodeKind, const P: usize>(
     simd.run(
         #[inline(always)]
         move || {
-            let (tokens, groups, row_groups, count) =
-                (task.tokens, task.groups, task.matrix.cols() / GROUP, slices[0].len());
-            let (last, mut out) = (&slices[P - 1][..count], task.out(rows));
+            let tokens = task.tokens;
+            let groups = task.groups;
+            let row_groups = task.matrix.cols() / GROUP;
+            let count = slices[0].len();
+            let last = &slices[P - 1][..count];
+            let mut out = task.out(rows);
             // A second scale takes a third register for each sum.
             tiles!(tokens.len(), if S::TILE > 6 && C::SCALES == 1 { 6 } else { 4 }, |first, T| {
-                let (mut inputs, mut sums) = ([groups; T], [[simd.floats(0.0); P]; T]);
+                let mut inputs = [groups; T];
+                let mut sums = [[simd.floats(0.0); P]; T];
                 for t in 0..T {
                     inputs[t] = &groups[tokens[first + t] as usize * row_groups + start..][..count];
                 }
@@ -256,7 +279,8 @@ fn multiply_slices<S: Simd, C: CodeKind, const P: usize>(
                     }
                 }
                 for group in 0..count {
-                    let (mut weights, mut x) = ([&slices[0][group]; P], [&inputs[0][group]; T]);
+                    let mut weights = [&slices[0][group]; P];
+                    let mut x = [&inputs[0][group]; T];
                     weights[P - 1] = &last[group];
                     for t in 0..T {
                         x[t] = &inputs[t][group];

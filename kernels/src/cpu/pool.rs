@@ -52,7 +52,8 @@ impl Pool {
         let board = Arc::new(Board { runs: (0..threads).map(|_| Run::default()).collect(), ..Board::default() });
         let mut pool = Self { board, workers: Vec::new(), not_sync: PhantomData };
         for number in 1..threads {
-            let (board, thread) = (pool.board.clone(), thread::Builder::new().name(format!("compute-{number}")));
+            let board = pool.board.clone();
+            let thread = thread::Builder::new().name(format!("compute-{number}"));
             pool.workers.push(thread.spawn(move || board.serve(number))?);
         }
         Ok(pool)
@@ -69,25 +70,33 @@ impl Pool {
 
     pub fn run(&self, tasks: usize, work: &(dyn Fn(usize) + Sync)) {
         if tasks < 2 || self.workers.is_empty() {
-            return (0..tasks).for_each(work);
+            for task in 0..tasks {
+                work(task);
+            }
+            return;
         }
-        let (job, runs): (Job, _) = (work, &self.board.runs[..tasks.min(self.threads())]);
+        let job: Job = work;
+        let runs = &self.board.runs[..tasks.min(self.threads())];
         assert!(u32::try_from(tasks).is_ok());
         self.board.job.store((&raw const job).cast_mut().cast(), Relaxed);
         self.board.unfinished.store(tasks, Relaxed);
         for (number, run) in runs.iter().enumerate() {
-            let [start, end] = [number, number + 1].map(|number| (number * tasks / runs.len()) as u64);
+            let start = (number * tasks / runs.len()) as u64;
+            let end = ((number + 1) * tasks / runs.len()) as u64;
             run.0.store(end << 32 | start, Release);
         }
         self.board.jobs_posted.fetch_add(1, SeqCst);
-        self.workers.iter().take(tasks - 1).for_each(|worker| worker.thread().unpark());
+        for worker in self.workers.iter().take(tasks - 1) {
+            worker.thread().unpark();
+        }
         self.board.help(0);
         while !spin_until(|| self.board.unfinished.load(Acquire) == 0) {}
     }
 
     /// Gives each piece of `values` to one task, with its number.
     pub fn pieces<T: Send>(&self, values: &mut [T], size: usize, work: impl Fn(usize, &mut [T]) + Sync) {
-        let (len, values) = (values.len(), Disjoint::new(values));
+        let len = values.len();
+        let values = Disjoint::new(values);
         // SAFETY: each task number is run once.
         let piece = |task: usize| unsafe { values.part(task * size, size.min(len - task * size)) };
         self.run(len.div_ceil(size), &|task| work(task, piece(task)));
@@ -112,7 +121,8 @@ impl Drop for Pool {
 
 impl Board {
     fn serve(&self, number: usize) {
-        let (mut seen, mut last_job) = (0, Instant::now());
+        let mut seen = 0;
+        let mut last_job = Instant::now();
         while !self.closed.load(SeqCst) {
             if spin_until(|| self.jobs_posted.load(Relaxed) != seen) {
                 seen = self.jobs_posted.load(Acquire);

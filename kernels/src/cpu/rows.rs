@@ -50,7 +50,8 @@ impl Rows {
 
     pub(super) fn reshaped(mut self, width: usize) -> Self {
         assert!(self.values().len().is_multiple_of(width));
-        (self.rows, self.width) = (self.values().len() / width, width);
+        self.rows = self.values().len() / width;
+        self.width = width;
         self
     }
 
@@ -68,7 +69,8 @@ impl Rows {
     }
 
     pub(super) fn groups(&self, cpu: &Cpu) -> &[Int8Group] {
-        let (values, isa) = (self.values().as_chunks::<GROUP>().0, cpu.isa);
+        let values = self.values().as_chunks::<GROUP>().0;
+        let isa = cpu.isa;
         let groups = self.groups.get_or_init(|| {
             let mut groups = reuse(&SPARE_GROUPS, values.len());
             cpu.pool.pieces(&mut groups[..values.len()], 256, |piece, groups| {
@@ -136,7 +138,8 @@ impl Int8Group {
         }
         let scale = f32::from_bits(largest) / 127.0;
         let inverse = if scale > f32::MIN_POSITIVE { scale.recip() } else { 0.0 };
-        let (rounder, codes) = (simd.floats(ROUNDER), bytemuck::cast_slice_mut::<_, i8>(&mut self.codes));
+        let rounder = simd.floats(ROUNDER);
+        let codes = bytemuck::cast_slice_mut::<_, i8>(&mut self.codes);
         let mut totals = [0.0; 3];
         for (half, total) in totals[..2].iter_mut().enumerate() {
             let mut sums = simd.floats(0.0);
@@ -150,7 +153,8 @@ impl Int8Group {
         totals[2] = totals[0] + totals[1];
         self.scale = scale;
         for (part, total) in totals.into_iter().enumerate() {
-            (self.value_sums[part], self.code_sums[part]) = (scale * total, total as i32);
+            self.value_sums[part] = scale * total;
+            self.code_sums[part] = total as i32;
         }
     }
 }

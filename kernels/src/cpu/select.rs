@@ -2,6 +2,7 @@
 
 use super::math::dot;
 use super::{Cpu, Rows};
+use crate::cache::IndexCache;
 use crate::simd::vectorized;
 use crate::{INDEX_BLOCK, PAGE_TOKENS};
 
@@ -25,23 +26,29 @@ impl Selection {
 }
 
 impl Cpu {
-    pub(super) fn store_index_keys(&self, layer: usize, keys: &Rows) {
-        let (batch, mut blocks, bytes) = (self.batch.borrow(), self.blocks.borrow_mut(), 4 * self.layout.index_dim);
+    pub(super) fn store_index_keys(&self, cache: IndexCache, keys: &Rows) {
+        let batch = self.batch.borrow();
+        let mut blocks = self.blocks.borrow_mut();
+        let bytes = 4 * cache.dim;
         for run in &batch.runs {
             for row in run.rows.clone().filter(|&row| (run.position_of(row) + 1) % INDEX_BLOCK == 0) {
                 let block = run.position_of(row) / INDEX_BLOCK;
                 let page = blocks.get_mut(batch.table(run)[block / PAGE_BLOCKS]);
-                page[self.layout.index_offset(layer) + block % PAGE_BLOCKS * bytes..][..bytes]
+                page[cache.offset + block % PAGE_BLOCKS * bytes..][..bytes]
                     .copy_from_slice(bytemuck::cast_slice(keys.view().row(row)));
             }
         }
     }
 
-    pub(super) fn select_blocks(&self, layer: usize, queries: &Rows, budget: usize) -> Selection {
-        let (batch, blocks, isa, queries) = (&*self.batch.borrow(), &*self.blocks.borrow(), self.isa, queries.view());
-        let (dim, offset) = (self.layout.index_dim, self.layout.index_offset(layer));
+    pub(super) fn select_blocks(&self, cache: IndexCache, queries: &Rows, budget: usize) -> Selection {
+        let batch = &*self.batch.borrow();
+        let blocks = &*self.blocks.borrow();
+        let isa = self.isa;
+        let queries = queries.view();
+        let IndexCache { dim, offset } = cache;
         let complete = |row: usize| (batch.run_of(row).position_of(row) + 1) / INDEX_BLOCK;
-        let (pages, pieces) = (batch.longest() / PAGE_TOKENS + 1, (batch.longest() / INDEX_BLOCK).div_ceil(BLOCKS));
+        let pages = batch.longest() / PAGE_TOKENS + 1;
+        let pieces = (batch.longest() / INDEX_BLOCK).div_ceil(BLOCKS);
         let mut selection = Selection { blocks: vec![0; batch.rows() * pages], pages };
         for (tile, selected) in selection.blocks.chunks_mut(ROWS * pages).enumerate() {
             let mut scores = Rows::new(selected.len() / pages, pieces * BLOCKS);
@@ -61,7 +68,8 @@ impl Cpu {
             });
             let scores = scores.view();
             self.pool.pieces(selected, pages, |row, selected| {
-                let (scores, complete) = (scores.row(row), complete(tile * ROWS + row));
+                let scores = scores.row(row);
+                let complete = complete(tile * ROWS + row);
                 let mut best: Vec<usize> = (0..complete).collect();
                 if budget < complete {
                     best.select_nth_unstable_by(budget, |&a, &b| scores[b].total_cmp(&scores[a]).then(a.cmp(&b)));

@@ -12,11 +12,15 @@ const EVEN_BYTES: u32 = 0x00ff_00ff;
 block! {
     /// f16 scale, 64 low index bytes, 64 ninth bits, 256 signs, eight 4-bit scales.
     Iq3S: 256 in 110, zero 16, Codes<5, 1> => |block, sink| {
-        let (scale, high, signs, [.., scales]) = (block.scale(), block.quad(66), block.octet(74), block.quad(94));
+        let scale = block.scale();
+let high = block.quad(66);
+let signs = block.octet(74);
+let [.., scales] = block.quad(94);
         for pair in 0..4 {
             let low = block.quad(2 + 16 * pair);
             unrolled!(half in [0, 1] {
-                let (group, ninths) = (2 * pair + half, high[pair / 2].byte(pair % 2 * 2 + half));
+                let group = 2 * pair + half;
+let ninths = high[pair / 2].byte(pair % 2 * 2 + half);
                 let [a, b, c, d] = points(low[2 * half], ninths, 1, &grids::IQ3_S);
                 let [e, f, g, h] = points(low[2 * half + 1], ninths >> 4, 1, &grids::IQ3_S);
                 let codes = iq3_codes(&block, [a, b, c, d, e, f, g, h], signs[group], IQ3_S_LEVELS);
@@ -29,7 +33,8 @@ block! {
 block! {
     /// f16 scale, 64 index bytes, and for each 32 a word of four 7-bit signs and a scale.
     Iq3Xxs: 256 in 98, zero 64, Codes<7, 1> => |block, sink| {
-        let (scale, tails) = (block.scale() * block.simd.floats(0.25), block.octet(66));
+        let scale = block.scale() * block.simd.floats(0.25);
+let tails = block.octet(66);
         for pair in 0..4 {
             let indices = block.quad(2 + 16 * pair);
             unrolled!(half in [0, 1] {
@@ -50,7 +55,8 @@ block! {
         for pair in 0..4 {
             let words = block.quad(2 + 16 * pair);
             unrolled!(half in [0, 1] {
-                let (low, tail) = (words[2 * half], words[2 * half + 1]);
+                let low = words[2 * half];
+let tail = words[2 * half + 1];
                 let codes = iq2_codes(&block, points(low, tail, 0, &grids::IQ2_XXS), packed_signs(tail));
                 sink.scaled(codes, scale * odd(block.simd, tail >> 28));
             });
@@ -61,12 +67,16 @@ block! {
 block! {
     /// f16 scale, 32 halves of a 9-bit index and 7-bit signs, sixteen 4-bit scales.
     Iq2Xs: 256 in 74, zero 64, Codes<7, 2> => |block, sink| {
-        let (scale, [_, _, scales @ ..]) = (block.scale() * block.simd.floats(0.125), block.quad(58));
+        let scale = block.scale() * block.simd.floats(0.125);
+let [_, _, scales @ ..] = block.quad(58);
         for pair in 0..4 {
             let words = block.quad(2 + 16 * pair);
             unrolled!(half in [0, 1] {
-                let (group, a, b) = (2 * pair + half, words[2 * half], words[2 * half + 1]);
-                let ([p, q], [r, s]) = (two_points(a, &grids::IQ2_XS), two_points(b, &grids::IQ2_XS));
+                let group = 2 * pair + half;
+let a = words[2 * half];
+let b = words[2 * half + 1];
+                let [p, q] = two_points(a, &grids::IQ2_XS);
+let [r, s] = two_points(b, &grids::IQ2_XS);
                 let signs = ((a >> 9) & 0x7f) | ((a >> 25) << 8) | ((b << 7) & 0x7f_0000) | ((b >> 25) << 24);
                 let scales = nibble_scales(block.simd, scale, scales[group / 4].byte(group % 4));
                 sink.scaled_by_16(iq2_codes(&block, [p, q, r, s], with_parity(signs)), scales);
@@ -79,7 +89,9 @@ block! {
     /// f16 scale, 32 low index bytes, 256 signs, 32 high pairs of bits, sixteen 4-bit scales.
     Iq2S: 256 in 82, zero 64, Codes<7, 2> => |block, sink| {
         let scale = block.scale() * block.simd.floats(0.125);
-        let (low, signs, tail) = (block.octet(2), block.octet(34), block.quad(66));
+        let low = block.octet(2);
+let signs = block.octet(34);
+let tail = block.quad(66);
         for group in 0..8 {
             let points = points(low[group], tail[group / 4].byte(group % 4), 2, &grids::IQ2_S);
             let scales = nibble_scales(block.simd, scale, tail[2 + group / 4].byte(group % 4));
@@ -91,7 +103,9 @@ block! {
 block! {
     /// f16 scale, 32 low index bytes, and for each 32 a half of four high triples of bits, a scale and a sign.
     Iq1S: 256 in 50, zero 16, Codes<5, 1> => |block, sink| {
-        let (scale, low, tails) = (block.scale() * block.simd.floats(0.125), block.octet(2), block.quad(34));
+        let scale = block.scale() * block.simd.floats(0.125);
+let low = block.octet(2);
+let tails = block.quad(34);
         for group in 0..8 {
             let tail = tails[group / 2] >> (group % 2 * 16);
             let codes = iq1_codes(block.simd, points(low[group], tail, 3, &grids::IQ1), [tail >> 15; 4]);
@@ -104,7 +118,9 @@ block! {
     /// 32 low index bytes, 32 nibbles of a high triple and a sign, and four halves that each hold four 3-bit scales
     /// and a nibble of the f16 scale.
     Iq1M: 256 in 56, zero 16, Codes<5, 2> => |block, sink| {
-        let (low, high, [_, _, a, b]) = (block.octet(0), block.quad(32), block.quad(40));
+        let low = block.octet(0);
+let high = block.quad(32);
+let [_, _, a, b] = block.quad(40);
         let scale = ((a >> 12) & 0xf) | ((a >> 24) & 0xf0) | ((b >> 4) & 0xf00) | ((b >> 16) & 0xf000);
         let scale = scale.half() * block.simd.floats(0.125);
         for group in 0..8 {
@@ -147,9 +163,11 @@ fn points<U: Words, const N: usize>(low: U, high: U, bits: usize, grid: &Table<N
 
 /// The codes of the levels, and then of their negatives.
 const fn signed_codes<const N: usize>(zero: u8, levels: [u8; N]) -> [u8; 16] {
-    let (mut codes, mut digit) = ([zero; 16], 0);
+    let mut codes = [zero; 16];
+    let mut digit = 0;
     while digit < N {
-        (codes[digit], codes[8 + digit]) = (zero + levels[digit], zero - levels[digit]);
+        codes[digit] = zero + levels[digit];
+        codes[8 + digit] = zero - levels[digit];
         digit += 1;
     }
     codes

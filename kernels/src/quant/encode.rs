@@ -47,7 +47,9 @@ impl Format {
         rng.fill(bytes);
         let sample_bytes = bytes.len().min(64 * block_bytes);
         let mut sample = vec![0.0; sample_bytes / block_bytes * block_weights];
-        bytes[..sample_bytes].chunks_exact_mut(block_bytes).for_each(|block| self.set_scale(block, 1.0));
+        for block in bytes[..sample_bytes].chunks_exact_mut(block_bytes) {
+            self.set_scale(block, 1.0);
+        }
         self.decode(&bytes[..sample_bytes], &mut sample);
         let scale = deviation / (sample.iter().map(|weight| weight * weight).sum::<f32>() / sample.len() as f32).sqrt();
         for block in bytes.chunks_exact_mut(block_bytes) {
@@ -59,11 +61,16 @@ impl Format {
     fn set_scale(self, block: &mut [u8], scale: f32) {
         let mut put = |at: usize, value: f32| block[at..at + 2].copy_from_slice(&f16::from_f32(value).to_le_bytes());
         let (at, min) = match self {
-            Self::MXFP4 => return block[0] = (scale.abs().log2().round() + 128.0) as u8,
+            Self::MXFP4 => {
+                block[0] = (scale.abs().log2().round() + 128.0) as u8;
+                return;
+            }
             Self::IQ1_M => {
                 let bits = f16::from_f32(scale).to_bits();
-                return (0..4)
-                    .for_each(|i| block[49 + 2 * i] = block[49 + 2 * i] & 15 | ((bits >> (4 * i)) as u8) << 4);
+                for i in 0..4 {
+                    block[49 + 2 * i] = block[49 + 2 * i] & 15 | ((bits >> (4 * i)) as u8) << 4;
+                }
+                return;
             }
             Self::Q6_K => (208, None),
             Self::Q3_K => (108, None),
@@ -75,7 +82,9 @@ impl Format {
             _ => (0, None),
         };
         put(at, scale);
-        min.into_iter().for_each(|middle_code| put(at + 2, scale * middle_code));
+        if let Some(middle_code) = min {
+            put(at + 2, scale * middle_code);
+        }
     }
 }
 

@@ -23,13 +23,16 @@ pub(crate) const fn shift(weight: usize) -> usize {
 }
 
 const fn points<const N: usize>(mut text: &[u8]) -> Table<N> {
-    let (mut points, mut point, mut weight) = ([0; N], 0, 0);
+    let mut points = [0; N];
+    let mut point = 0;
+    let mut weight = 0;
     while let [character, rest @ ..] = text {
         if character.is_ascii_digit() {
             points[point] |= ((*character - b'0') as u16) << shift(weight);
             weight += 1;
         } else if weight > 0 {
-            (point, weight) = (point + 1, 0);
+            point = point + 1;
+            weight = 0;
         }
         text = rest;
     }

@@ -36,7 +36,8 @@ pub(crate) struct Panel<S, B> {
 
 /// A block's bytes in each stream, and then those that are left over.
 const fn shares<B: Block>() -> [usize; STREAMS + 1] {
-    let (mut shares, mut word) = ([0; STREAMS + 1], 0);
+    let mut shares = [0; STREAMS + 1];
+    let mut word = 0;
     while word < B::BYTES / 4 {
         shares[word % STREAMS] += 4;
         word += 1;
@@ -53,9 +54,12 @@ const fn parts<B: Block>() -> (usize, usize) {
 /// For each stream of a band, where the `index`th block of `lanes` rows starts.
 #[inline(always)]
 fn places<B: Block>(band_bytes: usize, lanes: usize, index: usize) -> [usize; STREAMS + 1] {
-    let (mut places, mut start) = (const { shares::<B>() }, 0);
+    let mut places = const { shares::<B>() };
+    let mut start = 0;
     for place in &mut places {
-        (*place, start) = (start + index * lanes * *place, start + band_bytes / B::BYTES * *place);
+        let share = *place;
+        *place = start + index * lanes * share;
+        start += band_bytes / B::BYTES * share;
     }
     places
 }
@@ -70,7 +74,8 @@ fn each_piece<B: Block>(
     panel: usize,
     mut visit: impl FnMut(usize, usize, usize),
 ) {
-    let ((words, rest), blocks) = (parts::<B>(), row_bytes / B::BYTES);
+    let (words, rest) = parts::<B>();
+    let blocks = row_bytes / B::BYTES;
     for block in 0..blocks {
         let places = places::<B>(band_bytes, lanes, panel * blocks + block);
         for word in 0..B::BYTES / 4 {
@@ -150,10 +155,11 @@ impl<S: Simd, B: Block> Panel<S, B> {
             Source::Packed { band, row_bytes, panel } => {
                 assert!(row_bytes.is_multiple_of(B::BYTES) && (panel + 1) * S::LANES * row_bytes <= band.len());
                 let places = places::<B>(band.len(), S::LANES, panel * (row_bytes / B::BYTES) + blocks.start);
-                let (mut starts, mut steps) = ([band.as_ptr(); _], const { shares::<B>() });
+                let mut starts = [band.as_ptr(); _];
+                let mut steps = const { shares::<B>() };
                 for stream in 0..=STREAMS {
-                    (starts[stream], steps[stream]) =
-                        (starts[stream].wrapping_add(places[stream]), S::LANES * steps[stream]);
+                    starts[stream] = starts[stream].wrapping_add(places[stream]);
+                    steps[stream] *= S::LANES;
                 }
                 (starts, steps, row_bytes)
             }
@@ -199,7 +205,8 @@ impl<S: Simd, B: Block> Panel<S, B> {
 
     #[inline(always)]
     pub fn octet(&self, offset: usize) -> [S::U; 8] {
-        let ([a, b, c, d], [e, f, g, h]) = (self.quad(offset), self.quad(offset + 16));
+        let [a, b, c, d] = self.quad(offset);
+        let [e, f, g, h] = self.quad(offset + 16);
         [a, b, c, d, e, f, g, h]
     }
 

@@ -49,7 +49,9 @@ block! {
 
 #[inline(always)]
 fn five_bits<S: Simd, B: Block>(block: &Panel<S, B>, offset: usize) -> [S::U; 8] {
-    let (high, low, fifth) = (block.quad(offset)[0], block.nibbles(offset + 4), block.simd.words(16 * ONES));
+    let high = block.quad(offset)[0];
+    let low = block.nibbles(offset + 4);
+    let fifth = block.simd.words(16 * ONES);
     eight!(|j| high.spread(j / 2).select(BIT_OF_WEIGHT[j % 2], low[j], low[j] | fifth))
 }
 
@@ -58,7 +60,8 @@ block! {
     Q2_0: 64 in 18, zero 1, Codes<4, 1> => |block, sink| {
         // The value of a nibble in which only one pair of bits is left.
         const PAIR: [u8; 16] = [0, 1, 2, 3, 1, 0, 0, 0, 2, 0, 0, 0, 3, 0, 0, 0];
-        let (scale, bytes) = (block.scale(), block.quad(2));
+        let scale = block.scale();
+let bytes = block.quad(2);
         for group in 0..2 {
             let codes = eight!(|j| {
                 let byte = bytes[2 * group + j / 4].spread(j % 4);
@@ -81,8 +84,10 @@ block! {
     /// An exponent byte, 32 four-bit floats.
     Mxfp4: 32 in 17, zero 16, Codes<5, 1> => |block, sink| {
         // 2^(exponent - 128) can be subnormal, so it is made from two normal factors.
-        let (exponent, bias) = (block.scale_bits().byte(0), block.simd.words(127 - 64));
-        let (a, b) = (exponent >> 1, exponent - (exponent >> 1));
+        let exponent = block.scale_bits().byte(0);
+let bias = block.simd.words(127 - 64);
+        let a = exponent >> 1;
+let b = exponent - (exponent >> 1);
         let scale = ((a + bias) << 23).as_floats() * ((b + bias) << 23).as_floats();
         let nibbles = block.nibbles(1);
         sink.scaled(eight!(|j| nibbles[j].lookup(&FP4_LEVELS)), scale);

@@ -22,7 +22,8 @@ block! {
 block! {
     /// As Q4_K, with 256 fifth bits before the nibbles.
     Q5K: 256 in 176, zero 0, Codes<5, 1> => |block, sink| {
-        let (scales, high) = (SixBitScales::<S>::new(block.quad(0)), block.octet(16));
+        let scales = SixBitScales::<S>::new(block.quad(0));
+let high = block.octet(16);
         for pair in 0..4 {
             let bytes = block.octet(48 + 32 * pair);
             unrolled!(half in [0, 1] {
@@ -55,7 +56,8 @@ impl<S: Simd> SixBitScales<S> {
 
     #[inline(always)]
     fn give(&self, sink: &mut impl Sink<S>, group: usize, codes: [S::U; 8]) {
-        let (scale, min) = (self.scales[group / 4].byte(group % 4), self.mins[group / 4].byte(group % 4));
+        let scale = self.scales[group / 4].byte(group % 4);
+        let min = self.mins[group / 4].byte(group % 4);
         sink.offset(codes, self.scale * scale.to_floats(), self.min * min.to_floats());
     }
 }
@@ -63,9 +65,11 @@ impl<S: Simd> SixBitScales<S> {
 block! {
     /// 256 nibbles, 256 high pairs of bits, 16 signed scales, f16 scale.
     Q6K: 256 in 210, scale at 208, zero 32, Codes<6, 2> => |block, sink| {
-        let (scale, scales) = (block.scale(), block.quad(192));
+        let scale = block.scale();
+let scales = block.quad(192);
         for half in 0..2 {
-            let (low, high) = ([block.octet(64 * half), block.octet(64 * half + 32)], block.octet(128 + 32 * half));
+            let low = [block.octet(64 * half), block.octet(64 * half + 32)];
+let high = block.octet(128 + 32 * half);
             unrolled!(part in [0, 1, 2, 3] {
                 let codes = eight!(|j| {
                     ((low[part % 2][j] >> (part / 2 * 4)) & NIBBLES) | (((high[j] >> (2 * part)) & PAIRS) << 4)
@@ -80,7 +84,9 @@ block! {
 block! {
     /// 256 third bits, 256 pairs of bits, 16 six-bit scales, f16 scale.
     Q3K: 256 in 110, scale at 108, zero 4, Codes<4, 2> => |block, sink| {
-        let (scale, high, [_, first, second, top]) = (block.scale(), block.octet(0), block.quad(92));
+        let scale = block.scale();
+let high = block.octet(0);
+let [_, first, second, top] = block.quad(92);
         for half in 0..2 {
             let low = block.octet(32 + 32 * half);
             unrolled!(part in [0, 1, 2, 3] {
@@ -97,8 +103,10 @@ block! {
 block! {
     /// 16 bytes of scale and min nibbles, 256 pairs of bits, f16 scale and min.
     Q2K: 256 in 84, zero 0, Codes<4, 2> => |block, sink| {
-        let ([.., halves], nibbles) = (block.quad(68), block.quad(0));
-        let (scale, min) = (halves.half(), (halves >> 16).half());
+        let [.., halves] = block.quad(68);
+let nibbles = block.quad(0);
+        let scale = halves.half();
+let min = (halves >> 16).half();
         for half in 0..2 {
             let bytes = block.octet(16 + 32 * half);
             unrolled!(part in [0, 1, 2, 3] {
@@ -116,7 +124,8 @@ block! {
 /// `scale * (byte - bias)` for the first or second pair of bytes.
 #[inline(always)]
 fn byte_scales<S: Simd>(simd: S, scale: S::F, bytes: S::U, pair: usize, bias: u32) -> [S::F; 2] {
-    let (first, second) = (bytes.byte(2 * pair) - simd.words(bias), bytes.byte(2 * pair + 1) - simd.words(bias));
+    let first = bytes.byte(2 * pair) - simd.words(bias);
+    let second = bytes.byte(2 * pair + 1) - simd.words(bias);
     [scale * first.to_floats(), scale * second.to_floats()]
 }
 

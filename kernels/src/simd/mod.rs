@@ -47,9 +47,11 @@ pub(crate) trait Simd: Copy + Send + Sync {
     #[inline(always)]
     fn exp2(self, x: Self::F) -> Self::F {
         // Adding this leaves the nearest integer plus the exponent's bias in the low bits.
-        let (rounder, x) = (self.floats(1.5 * (1 << 23) as f32 + 127.0), self.floats(-127.0).max(x));
+        let rounder = self.floats(1.5 * (1 << 23) as f32 + 127.0);
+        let x = self.floats(-127.0).max(x);
         let rounded = x + rounder;
-        let (rest, mut series) = (x - (rounded - rounder), self.floats(1.540_353e-4));
+        let rest = x - (rounded - rounder);
+        let mut series = self.floats(1.540_353e-4);
         for term in [1.333_355_8e-3, 9.618_129e-3, 5.550_411e-2, 0.240_226_5, std::f32::consts::LN_2, 1.0] {
             series = series.mul_add(rest, self.floats(term));
         }

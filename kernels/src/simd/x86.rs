@@ -83,40 +83,44 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type F = F256;
 
     intrinsics! {
-        fn run[R](self, work: impl FnOnce() -> R) -> R { if VNNI { with_avx2_vnni(work) } else { with_avx2(work) } }
-        fn words(self, value: u32) -> Self::U { U256(_mm256_set1_epi32(value.cast_signed())) }
-        fn floats(self, value: f32) -> F256 { F256(_mm256_set1_ps(value)) }
+            fn run[R](self, work: impl FnOnce() -> R) -> R { if VNNI { with_avx2_vnni(work) } else { with_avx2(work) } }
+            fn words(self, value: u32) -> Self::U { U256(_mm256_set1_epi32(value.cast_signed())) }
+            fn floats(self, value: f32) -> F256 { F256(_mm256_set1_ps(value)) }
 
-        #[unsafe] fn quad(self, base: *const u8, stride: usize) -> [Self::U; 4] {
-            let (a, b) = (self.two_rows(base, stride), self.two_rows(base.add(stride), stride));
-            let (c, d) = (self.two_rows(base.add(2 * stride), stride), self.two_rows(base.add(3 * stride), stride));
-            let (ab, cd) = (_mm256_unpacklo_epi32(a, b), _mm256_unpacklo_epi32(c, d));
-            let (ba, dc) = (_mm256_unpackhi_epi32(a, b), _mm256_unpackhi_epi32(c, d));
-            [
-                U256(_mm256_unpacklo_epi64(ab, cd)),
-                U256(_mm256_unpackhi_epi64(ab, cd)),
-                U256(_mm256_unpacklo_epi64(ba, dc)),
-                U256(_mm256_unpackhi_epi64(ba, dc)),
-            ]
-        }
+            #[unsafe] fn quad(self, base: *const u8, stride: usize) -> [Self::U; 4] {
+                let a = self.two_rows(base, stride);
+    let b = self.two_rows(base.add(stride), stride);
+                let c = self.two_rows(base.add(2 * stride), stride);
+    let d = self.two_rows(base.add(3 * stride), stride);
+                let ab = _mm256_unpacklo_epi32(a, b);
+    let cd = _mm256_unpacklo_epi32(c, d);
+                let ba = _mm256_unpackhi_epi32(a, b);
+    let dc = _mm256_unpackhi_epi32(c, d);
+                [
+                    U256(_mm256_unpacklo_epi64(ab, cd)),
+                    U256(_mm256_unpackhi_epi64(ab, cd)),
+                    U256(_mm256_unpacklo_epi64(ba, dc)),
+                    U256(_mm256_unpackhi_epi64(ba, dc)),
+                ]
+            }
 
-        #[unsafe] fn widen[const BYTES: usize](self, from: *const u8) -> Self::U {
-            U256(match BYTES {
-                1 => _mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast())),
-                2 => _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())),
-                _ => _mm256_loadu_si256(from.cast()),
-            })
-        }
+            #[unsafe] fn widen[const BYTES: usize](self, from: *const u8) -> Self::U {
+                U256(match BYTES {
+                    1 => _mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast())),
+                    2 => _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())),
+                    _ => _mm256_loadu_si256(from.cast()),
+                })
+            }
 
-        #[unsafe] fn load[E: Element](self, from: *const E) -> F256 {
-            match E::KIND {
-                Kind::F32 => F256(_mm256_loadu_ps(from.cast())),
-                Kind::F16 => F256(_mm256_cvtph_ps(_mm_loadu_si128(from.cast()))),
-                Kind::Bf16 => (U256::<VNNI>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))) << 16).as_floats(),
-                Kind::I8 => U256::<VNNI>(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast()))).to_floats(),
+            #[unsafe] fn load[E: Element](self, from: *const E) -> F256 {
+                match E::KIND {
+                    Kind::F32 => F256(_mm256_loadu_ps(from.cast())),
+                    Kind::F16 => F256(_mm256_cvtph_ps(_mm_loadu_si128(from.cast()))),
+                    Kind::Bf16 => (U256::<VNNI>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))) << 16).as_floats(),
+                    Kind::I8 => U256::<VNNI>(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast()))).to_floats(),
+                }
             }
         }
-    }
 }
 
 operators! {
@@ -136,48 +140,49 @@ impl<const VNNI: bool> Words for U256<VNNI> {
     type F = F256;
 
     intrinsics! {
-        fn to_floats(self) -> F256 { F256(_mm256_cvtepi32_ps(self.0)) }
-        fn as_floats(self) -> F256 { F256(_mm256_castsi256_ps(self.0)) }
+            fn to_floats(self) -> F256 { F256(_mm256_cvtepi32_ps(self.0)) }
+            fn as_floats(self) -> F256 { F256(_mm256_castsi256_ps(self.0)) }
 
-        fn half(self) -> F256 {
-            let low = (self & 0xffff).0;
-            F256(_mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256::<1>(low))))
-        }
-
-        fn gather_halves[const N: usize](self, table: &Table<N>) -> Self {
-            let (entries, mask) = (std::ptr::from_ref(table).cast(), N as u32 - 1);
-            let low = _mm256_i32gather_epi32::<2>(entries, (self & mask).0);
-            let high = Self(_mm256_i32gather_epi32::<2>(entries, ((self >> 16) & mask).0)) << 16;
-            Self(_mm256_blend_epi16::<0xaa>(low, high.0))
-        }
-
-        fn lookup(self, table: &[u8; 16]) -> Self {
-            Self(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), self.0))
-        }
-
-        fn spread(self, index: usize) -> Self {
-            let first = _mm256_broadcastsi128_si256(_mm_loadu_si128(SPREAD.as_ptr().cast()));
-            Self(_mm256_shuffle_epi8(self.0, _mm256_add_epi8(first, _mm256_set1_epi8(index as i8))))
-        }
-
-        fn select(self, bits: u32, clear: Self, set: Self) -> Self {
-            Self(_mm256_blendv_epi8(set.0, clear.0, _mm256_cmpeq_epi8((self & bits).0, _mm256_setzero_si256())))
-        }
-
-        fn dot(self, unsigned: Self, signed: Self) -> Self {
-            if VNNI {
-                Self(_mm256_dpbusd_avx_epi32(self.0, unsigned.0, signed.0))
-            } else {
-                self + Self(_mm256_setzero_si256()).dot_halves(unsigned, signed).sum_halves(1)
+            fn half(self) -> F256 {
+                let low = (self & 0xffff).0;
+                F256(_mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256::<1>(low))))
             }
-        }
 
-        fn dot_halves(self, unsigned: Self, signed: Self) -> Self {
-            Self(_mm256_add_epi16(self.0, _mm256_maddubs_epi16(unsigned.0, signed.0)))
-        }
+            fn gather_halves[const N: usize](self, table: &Table<N>) -> Self {
+                let entries = std::ptr::from_ref(table).cast();
+    let mask = N as u32 - 1;
+                let low = _mm256_i32gather_epi32::<2>(entries, (self & mask).0);
+                let high = Self(_mm256_i32gather_epi32::<2>(entries, ((self >> 16) & mask).0)) << 16;
+                Self(_mm256_blend_epi16::<0xaa>(low, high.0))
+            }
 
-        fn sum_halves(self, factor: i16) -> Self { Self(_mm256_madd_epi16(self.0, _mm256_set1_epi16(factor))) }
-    }
+            fn lookup(self, table: &[u8; 16]) -> Self {
+                Self(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), self.0))
+            }
+
+            fn spread(self, index: usize) -> Self {
+                let first = _mm256_broadcastsi128_si256(_mm_loadu_si128(SPREAD.as_ptr().cast()));
+                Self(_mm256_shuffle_epi8(self.0, _mm256_add_epi8(first, _mm256_set1_epi8(index as i8))))
+            }
+
+            fn select(self, bits: u32, clear: Self, set: Self) -> Self {
+                Self(_mm256_blendv_epi8(set.0, clear.0, _mm256_cmpeq_epi8((self & bits).0, _mm256_setzero_si256())))
+            }
+
+            fn dot(self, unsigned: Self, signed: Self) -> Self {
+                if VNNI {
+                    Self(_mm256_dpbusd_avx_epi32(self.0, unsigned.0, signed.0))
+                } else {
+                    self + Self(_mm256_setzero_si256()).dot_halves(unsigned, signed).sum_halves(1)
+                }
+            }
+
+            fn dot_halves(self, unsigned: Self, signed: Self) -> Self {
+                Self(_mm256_add_epi16(self.0, _mm256_maddubs_epi16(unsigned.0, signed.0)))
+            }
+
+            fn sum_halves(self, factor: i16) -> Self { Self(_mm256_madd_epi16(self.0, _mm256_set1_epi16(factor))) }
+        }
 }
 
 impl Floats for F256 {
@@ -241,40 +246,44 @@ impl Simd for Avx512 {
     type F = F512;
 
     intrinsics! {
-        fn run[R](self, work: impl FnOnce() -> R) -> R { with_avx512(work) }
-        fn words(self, value: u32) -> Self::U { U512(_mm512_set1_epi32(value.cast_signed())) }
-        fn floats(self, value: f32) -> F512 { F512(_mm512_set1_ps(value)) }
+            fn run[R](self, work: impl FnOnce() -> R) -> R { with_avx512(work) }
+            fn words(self, value: u32) -> Self::U { U512(_mm512_set1_epi32(value.cast_signed())) }
+            fn floats(self, value: f32) -> F512 { F512(_mm512_set1_ps(value)) }
 
-        #[unsafe] fn quad(self, base: *const u8, stride: usize) -> [Self::U; 4] {
-            let (a, b) = (self.four_rows(base, stride), self.four_rows(base.add(stride), stride));
-            let (c, d) = (self.four_rows(base.add(2 * stride), stride), self.four_rows(base.add(3 * stride), stride));
-            let (ab, cd) = (_mm512_unpacklo_epi32(a, b), _mm512_unpacklo_epi32(c, d));
-            let (ba, dc) = (_mm512_unpackhi_epi32(a, b), _mm512_unpackhi_epi32(c, d));
-            [
-                U512(_mm512_unpacklo_epi64(ab, cd)),
-                U512(_mm512_unpackhi_epi64(ab, cd)),
-                U512(_mm512_unpacklo_epi64(ba, dc)),
-                U512(_mm512_unpackhi_epi64(ba, dc)),
-            ]
-        }
+            #[unsafe] fn quad(self, base: *const u8, stride: usize) -> [Self::U; 4] {
+                let a = self.four_rows(base, stride);
+    let b = self.four_rows(base.add(stride), stride);
+                let c = self.four_rows(base.add(2 * stride), stride);
+    let d = self.four_rows(base.add(3 * stride), stride);
+                let ab = _mm512_unpacklo_epi32(a, b);
+    let cd = _mm512_unpacklo_epi32(c, d);
+                let ba = _mm512_unpackhi_epi32(a, b);
+    let dc = _mm512_unpackhi_epi32(c, d);
+                [
+                    U512(_mm512_unpacklo_epi64(ab, cd)),
+                    U512(_mm512_unpackhi_epi64(ab, cd)),
+                    U512(_mm512_unpacklo_epi64(ba, dc)),
+                    U512(_mm512_unpackhi_epi64(ba, dc)),
+                ]
+            }
 
-        #[unsafe] fn widen[const BYTES: usize](self, from: *const u8) -> Self::U {
-            U512(match BYTES {
-                1 => _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast())),
-                2 => _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast())),
-                _ => _mm512_loadu_si512(from.cast()),
-            })
-        }
+            #[unsafe] fn widen[const BYTES: usize](self, from: *const u8) -> Self::U {
+                U512(match BYTES {
+                    1 => _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast())),
+                    2 => _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast())),
+                    _ => _mm512_loadu_si512(from.cast()),
+                })
+            }
 
-        #[unsafe] fn load[E: Element](self, from: *const E) -> F512 {
-            match E::KIND {
-                Kind::F32 => F512(_mm512_loadu_ps(from.cast())),
-                Kind::F16 => F512(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast()))),
-                Kind::Bf16 => (U512(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))) << 16).as_floats(),
-                Kind::I8 => U512(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast()))).to_floats(),
+            #[unsafe] fn load[E: Element](self, from: *const E) -> F512 {
+                match E::KIND {
+                    Kind::F32 => F512(_mm512_loadu_ps(from.cast())),
+                    Kind::F16 => F512(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast()))),
+                    Kind::Bf16 => (U512(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))) << 16).as_floats(),
+                    Kind::I8 => U512(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast()))).to_floats(),
+                }
             }
         }
-    }
 }
 
 operators! {

@@ -320,7 +320,7 @@ Result cuLaunchKernel(const Function* function, u32 x, u32 y, u32 z, u32 threads
     const Work thread = function->kernel.bind(static_cast<const u8*>(extra[1]), *static_cast<size_t*>(extra[3]));
     const size_t all_shared_bytes = function->shared_bytes + shared_bytes;
     const bool grid_fits = x && y && z && x < 1u << 31 && y < 1 << 16 && z < 1 << 16;
-    const bool block_fits = threads && threads % 32 == 0 && threads <= function->kernel.most_threads &&
+    const bool block_fits = threads && threads % 32 == 0 && threads <= function->kernel.max_threads &&
                             height * depth == 1 && all_shared_bytes <= BLOCK_SHARED_BYTES;
     if (!thread || !grid_fits || !block_fits) return INVALID_VALUE;
     trace("launch", function->name + " " + std::to_string(all_shared_bytes));

@@ -42,7 +42,7 @@ struct Grid {
 bool run_grid(const Grid& grid, bool skip_first_block, const std::function<void()>& thread);
 
 struct Kernel {
-    u32 most_threads;
+    u32 max_threads;
     // Binds packed parameters. Empty if they are not as long as the kernel's.
     std::function<std::function<void()>(const u8*, size_t)> bind;
 };

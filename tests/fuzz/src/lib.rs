@@ -7,10 +7,9 @@ use std::io::Write;
 
 use strata_core::chat::ChatModel;
 use strata_core::engine::Sizes;
-use strata_core::model::Spec;
-use strata_core::protocol::engine::{FromEngine, KvFormat, ToEngine};
+use strata_core::model::{self, Model};
+use strata_core::protocol::engine::{FromEngine, ToEngine};
 use strata_core::protocol::frame;
-use strata_core::store::Header;
 
 type Target = (&'static str, fn(&[u8]));
 
@@ -25,9 +24,9 @@ fn gguf(input: &[u8]) {
     let mut file = tempfile::NamedTempFile::new().unwrap();
     file.write_all(input).unwrap();
     file.as_file().set_len(GGUF_BYTES).unwrap();
-    let Ok(header) = Header::read(file.path()) else { return };
-    if let Ok(spec) = Spec::read(&header) {
-        Sizes::of(&spec, KvFormat::F16, 4).required(4096);
+    let Ok(header) = model::open(file.path()) else { return };
+    if let Ok(model) = Model::read(&header) {
+        Sizes::of(&model, 4).required(4096);
     }
     if let Ok(model) = ChatModel::load(&header, None) {
         let _either_way = model.raw_prompt("It's 12 o'clock, 🦩<|im_end|>", 4096);

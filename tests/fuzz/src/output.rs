@@ -4,8 +4,8 @@ use std::sync::LazyLock;
 
 use serde_json::{Value, json};
 use strata_core::chat::{ChatModel, Conversation, Event, Interest, Message, Tool, ToolInput};
+use strata_core::model;
 use strata_core::protocol::engine::Token;
-use strata_core::store::Header;
 
 /// Each holds what tells a syntax, and leaves the model in its reasoning, free to start it, or in its answer.
 const TEMPLATES: [&str; 4] = [
@@ -16,7 +16,7 @@ const TEMPLATES: [&str; 4] = [
 ];
 
 pub static MODELS: LazyLock<[ChatModel; 4]> = LazyLock::new(|| {
-    let header = Header::read(concat!(env!("CARGO_MANIFEST_DIR"), "/../fixtures/models/llama/model.gguf").as_ref());
+    let header = model::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../fixtures/models/llama/model.gguf").as_ref());
     TEMPLATES.map(|template| ChatModel::load(header.as_ref().unwrap(), Some(template)).unwrap())
 });
 
@@ -45,20 +45,22 @@ pub fn read(input: &[u8]) {
 
 /// With neighbours of one kind joined.
 fn events(options: u8, tokens: impl IntoIterator<Item = Token>) -> Vec<Event> {
-    let (model, [single_call, has_stops, is_cut]) =
-        (&MODELS[usize::from(options & 3)], [4, 8, 16].map(|bit| options & bit > 0));
+    let model = &MODELS[usize::from(options & 3)];
+    let single_call = options & 4 > 0;
+    let has_stops = options & 8 > 0;
+    let is_cut = options & 16 > 0;
     let conversation = Conversation {
         messages: vec![Message::User(String::new().into())],
         tools: tools(),
         single_call,
         ..Conversation::default()
     };
-    let mut decoder = model.prompt(&conversation, 4096, &Interest::default()).unwrap().decoder;
+    let mut parser = model.prompt(&conversation, 4096, &Interest::default()).unwrap().parser;
     if has_stops {
-        decoder.stop_at(&["abab".into(), "é<".into()]);
+        parser.stop_at(&["abab".into(), "é<".into()]);
     }
-    let mut events: Vec<_> = tokens.into_iter().flat_map(|token| decoder.push(token, &model.tokenizer)).collect();
-    events.extend(decoder.finish(is_cut));
+    let mut events: Vec<_> = tokens.into_iter().flat_map(|token| parser.push(token, &model.tokenizer)).collect();
+    events.extend(parser.finish(is_cut));
     events.dedup_by(|next, kept| match (next, kept) {
         (Event::Text(more), Event::Text(text))
         | (Event::Reasoning(more), Event::Reasoning(text))

@@ -5,8 +5,9 @@ use std::io::Read;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use strata_core::model::Spec;
-use strata_core::store::{Entry, Header, Metadata, write_gguf};
+use strata_core::model::Model;
+use strata_core::store::gguf::{self, Entry};
+use strata_core::store::{Header, Metadata};
 use strata_kernels::Format;
 
 use crate::Result;
@@ -87,7 +88,7 @@ const CHATML: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.cont
 pub fn run(arguments: &Arguments) -> Result {
     let header = Header { metadata: metadata(arguments), ..Header::default() };
     let entry = |(name, shape): (String, Vec<usize>)| Entry { format: format(&name, &shape, arguments), name, shape };
-    let mut entries: Vec<_> = Spec::missing_tensors(&header)?.into_iter().map(entry).collect();
+    let mut entries: Vec<_> = Model::missing_tensors(&header)?.into_iter().map(entry).collect();
     let mut aliases = Vec::new();
     for entry in &mut entries {
         if arguments.shared_experts && entry.name.contains("_exps") && !entry.name.starts_with("blk.0.") {
@@ -97,7 +98,8 @@ pub fn run(arguments: &Arguments) -> Result {
     }
     let mut rng = fastrand::Rng::with_seed(arguments.seed);
     let fill = |entry: &Entry, _, bytes: &mut [u8]| {
-        let (name, cols) = (&entry.name, entry.shape[entry.shape.len() - 1] as f32);
+        let name = &entry.name;
+        let cols = entry.shape[entry.shape.len() - 1] as f32;
         if name.contains("norm") || name.ends_with("ssm_a") {
             let middle = if name.contains("norm") { 1.0 } else { -0.1 };
             let values: Vec<_> = (0..bytes.len() / 4).map(|_| middle * (0.75 + rng.f32() / 2.0)).collect();
@@ -109,7 +111,7 @@ pub fn run(arguments: &Arguments) -> Result {
         }
         Ok(())
     };
-    write_gguf(&arguments.file, &header.metadata, &entries, fill, &mut |_, _| ())?;
+    gguf::write(&arguments.file, &header.metadata, &entries, fill, &mut |_, _| ())?;
     point_at_first_layer(&arguments.file, &aliases)
 }
 
@@ -152,15 +154,18 @@ fn format(name: &str, shape: &[usize], arguments: &Arguments) -> Format {
 }
 
 fn metadata(arguments: &Arguments) -> Metadata {
-    let (mut keys, is_flash) = (Metadata::default(), arguments.family == Family::FlashNext);
-    let (architecture, column) =
-        (if is_flash { "qwen4exp" } else { "qwen35moe" }, if arguments.small { 2 } else { is_flash.into() });
+    let mut keys = Metadata::default();
+    let is_flash = arguments.family == Family::FlashNext;
+    let architecture = if is_flash { "qwen4exp" } else { "qwen35moe" };
+    let column = if arguments.small { 2 } else { is_flash.into() };
     let key = |name: &str| format!("{architecture}.{name}");
     keys.set("general.architecture", architecture);
     for (name, sizes) in SIZES.iter().filter(|(_, sizes)| sizes[usize::from(is_flash)] > 0) {
         keys.set(key(name), sizes[column]);
     }
-    arguments.expert_count.into_iter().for_each(|count| keys.set(key("expert_count"), count));
+    if let Some(count) = arguments.expert_count {
+        keys.set(key("expert_count"), count);
+    }
     keys.set(key("block_count"), arguments.layers);
     keys.set(key("attention.layer_norm_rms_epsilon"), 1e-6);
     keys.set(key("rope.freq_base"), 1e7);

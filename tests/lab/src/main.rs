@@ -14,12 +14,12 @@ use std::sync::Arc;
 use clap::Parser;
 use serde_json::json;
 use strata_core::engine::vram_limit_for;
-use strata_core::model::Spec;
+use strata_core::model::{self, Model};
 use strata_core::protocol::engine::{EngineConfig, Speculation};
 use strata_core::protocol::values;
-use strata_core::store::Header;
 use strata_kernels::Format;
-use strata_kernels::cuda::{Bypass, Driver, Gpu, PROBES};
+use strata_kernels::gpu::cuda::{self, Library, PROBES};
+use strata_kernels::gpu::{Bypass, Card};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -71,11 +71,11 @@ fn main() -> ExitCode {
 }
 
 fn run(arguments: &Arguments) -> Result {
-    let open = || Gpu::open(arguments.card, &arguments.gpu_bypass);
+    let open = || cuda::open(arguments.card, &arguments.gpu_bypass);
     match &arguments.command {
         Command::Generate(arguments) => generate::run(arguments),
         Command::Decode { format } => decode(*format),
-        Command::Cards => cards(&*open()?),
+        Command::Cards => cards(&*open()?, arguments.card),
         Command::Probes => probes(&open()?),
         Command::Kernels(arguments) => kernels::run(&open()?, arguments),
         Command::Rates(arguments) => rates::run(&open()?, arguments),
@@ -84,47 +84,47 @@ fn run(arguments: &Arguments) -> Result {
 }
 
 fn decode(format: Format) -> Result {
-    let (mut bytes, (block_weights, block_bytes)) = (Vec::new(), format.block());
+    let mut bytes = Vec::new();
+    let (block_weights, block_bytes) = format.block();
     std::io::stdin().read_to_end(&mut bytes)?;
     let mut weights = vec![0.0; bytes.len() / block_bytes * block_weights];
     format.decode(&bytes, &mut weights);
     Ok(std::io::stdout().write_all(bytemuck::cast_slice(&weights))?)
 }
 
-fn cards(gpu: &Gpu) -> Result {
-    let driver = Driver::load()?;
-    let (free_bytes, total_bytes) = gpu.memory();
+fn cards(card: &Card, number: Option<usize>) -> Result {
+    let library = Library::load()?;
     let facts = json!({
         "name": "driver",
-        "cuda_version": driver.version,
-        "cards": driver.cards()?,
-        "chosen": gpu.card().number,
-        "free_bytes": free_bytes,
-        "total_bytes": total_bytes,
+        "cuda_version": library.version,
+        "cards": library.cards()?,
+        "chosen": library.choose(number)?.number,
+        "free_bytes": card.free_bytes(),
+        "total_bytes": card.limits().total_bytes,
     });
     println!("{facts}");
-    Ok(gpu.fault()?)
+    Ok(card.fault()?)
 }
 
-fn probes(gpu: &Arc<Gpu>) -> Result {
+fn probes(card: &Arc<Card>) -> Result {
     let mut failed = false;
     for probe in PROBES {
-        let error = probe.run(gpu).err().map(|error| error.0);
+        let error = probe.run(card).err().map(|error| error.0);
         failed |= error.is_some();
         println!("{}", json!({"name": probe.kernel, "error": error}));
-        gpu.fault()?;
+        card.fault()?;
     }
     if failed { Err("some instructions do not do what the manual says".into()) } else { Ok(()) }
 }
 
-fn vram_limit(gpu: &Gpu, model: &Path, share: f64) -> Result {
-    let header = Header::read(model)?;
+fn vram_limit(card: &Card, path: &Path, share: f64) -> Result {
+    let header = model::open(path)?;
     let config = EngineConfig {
-        max_context: Spec::read(&header)?.context_length,
+        max_context: Model::read(&header)?.context_length,
         cache_ram_bytes: 2 << 30,
         speculation: Speculation::Auto,
-        ..EngineConfig::new(model)
+        ..EngineConfig::new(path)
     };
-    println!("{}B", vram_limit_for(share, &header, &config, gpu)?);
+    println!("{}B", vram_limit_for(share, &header, &config, card)?);
     Ok(())
 }

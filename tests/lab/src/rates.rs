@@ -1,15 +1,17 @@
 //! What launches, waits and uploads cost, and how fast the experts of one Qwen3.8-Flash-Next layer are computed.
 
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
 use serde_json::json;
 use strata_kernels::cpu::{Cpu, Pool};
-use strata_kernels::cuda::{Allotment, Cuda, Experts, Gpu, Residence, Upload};
-use strata_kernels::{Batch, BlockKind, Device, Expert, Format, Isa, Matrix, Routing};
+use strata_kernels::gpu::{Card, ExpertSlots, Gpu, Moe, Upload, VramBudget};
+use strata_kernels::{
+    Batch, BlockKind, CacheLayout, CacheSpec, Device, Expert, ExpertId, Format, Isa, KvType, Matrix, Routing,
+};
 
 use crate::Result;
-use crate::kernels::LAYOUT;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -35,29 +37,31 @@ struct Sizes {
 const REAL: Sizes =
     Sizes { hidden: 2560, width: 640, experts: 512, tokens: 32, layers: 32, launches: 4800, repeats: 6 };
 const SMALL: Sizes = Sizes { hidden: 256, width: 64, experts: 20, tokens: 2, layers: 1, launches: 200, repeats: 3 };
-const ROUTING: Routing = Routing { used: 10, normalize: true };
+const ROUTING: Routing = Routing { top_k: 10, normalize: true };
 
-pub fn run(gpu: &Arc<Gpu>, arguments: &Arguments) -> Result {
+pub fn run(card: &Arc<Card>, arguments: &Arguments) -> Result {
     use Format::*;
     let sizes = if arguments.small { &SMALL } else { &REAL };
-    launches(gpu, sizes)?;
-    uploads(gpu, sizes)?;
+    launches(card, sizes)?;
+    uploads(card, sizes)?;
     for (wide, narrow) in [(Q8_0, Q8_0), (Q4_K, Q5_1), (IQ4_XS, IQ4_NL), (IQ3_S, IQ4_NL), (IQ2_XXS, Q2_0), (Q2_0, Q2_0)]
     {
-        experts(gpu, sizes, wide, narrow)?;
+        experts(card, sizes, wide, narrow)?;
     }
     Ok(())
 }
 
-fn device(gpu: &Arc<Gpu>, graph_nodes: usize) -> Result<Cuda> {
-    let graphs = graph_nodes * gpu.graph_node_bytes();
-    let allotment = Allotment { weights: 0, workspace: 64 << 20, blocks: 64 << 20, graphs, staging: 8 << 20 };
-    Ok(Cuda::new(gpu, Cpu::new(Isa::available()[0], Pool::new(1)?, LAYOUT, 0), allotment)?)
+fn device(card: &Arc<Card>, graph_nodes: usize) -> Result<Gpu> {
+    let graphs = graph_nodes * card.limits().graph_node_bytes;
+    let budget = VramBudget { weights: 0, workspace: 64 << 20, blocks: 64 << 20, graphs, staging: 8 << 20 };
+    let mut layout = CacheLayout::new(KvType::F16);
+    layout.add(CacheSpec::Kv { heads: 2, dim: 32 });
+    Ok(Gpu::new(card, Cpu::new(Isa::available()[0], Pool::new(1)?, layout, 0), budget)?)
 }
 
-fn batch(cuda: &Cuda, tokens: usize) -> Result<Batch> {
+fn batch(gpu: &Gpu, tokens: usize) -> Result<Batch> {
     let mut batch = Batch::default();
-    batch.push(0..tokens, [cuda.allocate(BlockKind::Page).ok_or("no room for a page")?], None, 0);
+    batch.push(0..tokens, [gpu.allocate(BlockKind::Page).ok_or("no room for a page")?], None, 0);
     Ok(batch)
 }
 
@@ -70,34 +74,34 @@ fn best_of(repeats: usize, mut pass: impl FnMut() -> Result<f64>) -> Result<f64>
     Ok(best)
 }
 
-fn launches(gpu: &Arc<Gpu>, sizes: &Sizes) -> Result {
-    let pass = |cuda: &Cuda, batch: &Batch, launches: usize| -> Result<f64> {
+fn launches(card: &Arc<Card>, sizes: &Sizes) -> Result {
+    let pass = |gpu: &Gpu, batch: &Batch, launches: usize| -> Result<f64> {
         let start = Instant::now();
-        cuda.begin(batch);
-        let mut x = cuda.input(32, &|_, values| values.fill(0.5));
+        gpu.begin(batch);
+        let mut x = gpu.input(32, &|_, values| values.fill(0.5));
         // Each differs, so that no two lists are the same graph.
         for number in 0..launches {
-            cuda.silu(&mut x, number as f32);
+            gpu.silu(&mut x, number as f32);
         }
-        cuda.read(Some(&x), &mut Vec::new())?;
+        gpu.read(Some(&x), &mut Vec::new())?;
         Ok(start.elapsed().as_secs_f64())
     };
-    let plain = device(gpu, 0)?;
+    let plain = device(card, 0)?;
     let one_token = batch(&plain, 1)?;
     let plain_seconds = best_of(sizes.repeats, || pass(&plain, &one_token, sizes.launches))?;
 
-    let graphs = device(gpu, 2 * sizes.launches)?;
+    let graphs = device(card, 2 * sizes.launches)?;
     let one_token = batch(&graphs, 1)?;
-    let (free_before, _) = gpu.memory();
+    let free_before = card.free_bytes();
     let graph_seconds = best_of(sizes.repeats, || pass(&graphs, &one_token, sizes.launches))?;
-    let (free_after, _) = gpu.memory();
+    let free_after = card.free_bytes();
     let result = json!({
         "name": "launches",
         "plain_kernel_microseconds": 1e6 * plain_seconds / sizes.launches as f64,
         "graph_kernel_microseconds": 1e6 * graph_seconds / sizes.launches as f64,
         "round_trip_microseconds": 1e6 * best_of(10 * sizes.repeats, || pass(&graphs, &one_token, 0))?,
         "graph_node_bytes": free_before.saturating_sub(free_after) / sizes.launches,
-        "budgeted_graph_node_bytes": gpu.graph_node_bytes(),
+        "budgeted_graph_node_bytes": card.limits().graph_node_bytes,
     });
     println!("{result}");
     Ok(())
@@ -105,12 +109,12 @@ fn launches(gpu: &Arc<Gpu>, sizes: &Sizes) -> Result {
 
 /// A layer's experts, each with a slot, and their three stacks.
 fn layer(
-    cuda: &Cuda,
+    gpu: &Gpu,
     sizes: &Sizes,
     distinct: usize,
     wide: Format,
     narrow: Format,
-) -> Result<(Residence, [Matrix; 3])> {
+) -> Result<(ExpertSlots, [Matrix; 3])> {
     let mut rng = fastrand::Rng::with_seed(1);
     let stacks = [
         Matrix::random(wide, distinct * sizes.width, sizes.hidden, &mut rng)?,
@@ -124,79 +128,80 @@ fn layer(
         });
         Expert { gate, up, down }
     };
-    let mut residence = Residence::new(cuda, vec![(0..sizes.experts).map(expert).collect()])?;
-    if !(0..sizes.experts).all(|_| residence.grow()) {
+    let mut slots =
+        ExpertSlots::new(gpu, Rc::new(vec![Vec::from_iter((0..sizes.experts).map(expert))]), 1, sizes.experts)?;
+    if !(0..sizes.experts).all(|_| slots.grow()) {
         return Err("no room for one layer's experts".into());
     }
-    Ok((residence, stacks))
+    Ok((slots, stacks))
 }
 
 /// In bytes per second.
-fn fill_slots(residence: &mut Residence) -> f64 {
-    let uploads: Vec<_> = (0..residence.slots()).map(|slot| Upload { layer: 0, slot, expert: slot }).collect();
-    let before = residence.uploaded_bytes();
+fn fill_slots(slots: &mut ExpertSlots) -> f64 {
+    let uploads: Vec<_> =
+        (0..slots.slots_per_layer()).map(|slot| Upload { expert: ExpertId { layer: 0, index: slot }, slot }).collect();
+    let before = slots.uploaded_bytes();
     let start = Instant::now();
-    residence.upload(&uploads);
-    residence.settle(true);
-    (residence.uploaded_bytes() - before) as f64 / start.elapsed().as_secs_f64()
+    slots.upload(&uploads);
+    slots.wait_for_uploads();
+    (slots.uploaded_bytes() - before) as f64 / start.elapsed().as_secs_f64()
 }
 
-fn uploads(gpu: &Arc<Gpu>, sizes: &Sizes) -> Result {
-    let cuda = device(gpu, 0)?;
-    let (mut residence, stacks) = layer(&cuda, sizes, sizes.experts / 2, Format::IQ3_S, Format::IQ4_NL)?;
-    let through_ring = fill_slots(&mut residence);
+fn uploads(card: &Arc<Card>, sizes: &Sizes) -> Result {
+    let gpu = device(card, 0)?;
+    let (mut slots, stacks) = layer(&gpu, sizes, sizes.experts / 2, Format::IQ3_S, Format::IQ4_NL)?;
+    let through_ring = fill_slots(&mut slots);
     let start = Instant::now();
     let mut pinned_bytes = 0;
-    residence.pin(&stacks.map(|stack| stack.bytes().clone()), &mut |bytes| pinned_bytes += bytes);
+    slots.pin(&stacks.map(|stack| stack.bytes().clone()), &mut |bytes| pinned_bytes += bytes);
     let pinning = pinned_bytes as f64 / start.elapsed().as_secs_f64();
     let result = json!({
         "name": "uploads",
         "unpinned_gb_per_second": through_ring / 1e9,
-        "pinned_gb_per_second": (pinned_bytes > 0).then(|| fill_slots(&mut residence) / 1e9),
+        "pinned_gb_per_second": (pinned_bytes > 0).then(|| fill_slots(&mut slots) / 1e9),
         "pinned_bytes": pinned_bytes,
         "pinning_gb_per_second": pinning / 1e9,
     });
-    gpu.fault()?;
+    card.fault()?;
     println!("{result}");
     Ok(())
 }
 
 /// Routing, gating and summing are included in the time.
-fn experts(gpu: &Arc<Gpu>, sizes: &Sizes, wide: Format, narrow: Format) -> Result {
-    let cuda = device(gpu, 1024)?;
-    let (mut residence, stacks) = layer(&cuda, sizes, 1, wide, narrow)?;
-    fill_slots(&mut residence);
-    let mut experts = Experts::new(&cuda, residence, ROUTING.used)?;
+fn experts(card: &Arc<Card>, sizes: &Sizes, wide: Format, narrow: Format) -> Result {
+    let gpu = device(card, 1024)?;
+    let (mut slots, stacks) = layer(&gpu, sizes, 1, wide, narrow)?;
+    fill_slots(&mut slots);
+    let mut moe = Moe::new(&gpu, slots, ROUTING.top_k)?;
     let mut seconds_per_layer = |tokens: usize| -> Result<f64> {
-        let batch = batch(&cuda, tokens)?;
+        let batch = batch(&gpu, tokens)?;
         best_of(sizes.repeats, || {
-            experts.residence.start_pass(&cuda, false);
-            cuda.begin(&batch);
-            let x = cuda.input(sizes.hidden, &|_, values| values.fill(0.5));
+            moe.slots.start_pass(&gpu, false);
+            gpu.begin(&batch);
+            let x = gpu.input(sizes.hidden, &|_, values| values.fill(0.5));
             let choose = |layer: usize| {
-                cuda.input(sizes.experts, &|row, logits| {
+                gpu.input(sizes.experts, &|row, logits| {
                     logits.fill(0.0);
-                    for choice in 0..ROUTING.used {
-                        logits[((layer * tokens + row) * ROUTING.used + choice) % sizes.experts] = 1.0;
+                    for choice in 0..ROUTING.top_k {
+                        logits[((layer * tokens + row) * ROUTING.top_k + choice) % sizes.experts] = 1.0;
                     }
                 })
             };
             let all_logits: Vec<_> = (0..sizes.layers).map(choose).collect();
             let start = Instant::now();
             for logits in &all_logits {
-                let pending = experts.begin(&cuda, 0, &x, logits, ROUTING);
-                experts.finish(&cuda, pending);
+                moe.forward(&gpu, 0, ROUTING, [&x, logits], &mut || ());
             }
-            cuda.read(None, &mut Vec::new())?;
+            gpu.read(None, &mut Vec::new())?;
             Ok(start.elapsed().as_secs_f64() / sizes.layers as f64)
         })
     };
     let expert_bytes: usize = stacks.iter().map(|stack| stack.bytes().len()).sum();
-    let bytes_per_second = (sizes.tokens * ROUTING.used * expert_bytes) as f64 / seconds_per_layer(sizes.tokens)?;
+    let bytes_per_second = (sizes.tokens * ROUTING.top_k * expert_bytes) as f64 / seconds_per_layer(sizes.tokens)?;
     let result = json!({
         "name": format!("experts in {wide} and {narrow}"),
         "gb_per_second": bytes_per_second / 1e9,
-        "share_of_bandwidth": bytes_per_second / gpu.card().bytes_per_second,
+        "share_of_bandwidth": bytes_per_second / card.limits().bytes_per_second,
         "one_token_microseconds": 1e6 * seconds_per_layer(1)?,
     });
     println!("{result}");

@@ -7,9 +7,10 @@ use strata_kernels::{Arena, Bytes, Device, Expert, Isa, Matrix, Packing};
 
 use super::LoadError;
 use super::plan::{HostPlan, Sizes};
-use crate::layers::{ExpertTensors, Table, Tower, Weights};
-use crate::model::Spec;
+use crate::layers::{ExpertTensors, Table, Weights};
+use crate::model::Model;
 use crate::store::Tensor;
+use crate::vision::Tower;
 
 /// What one thread reads at a time, and how many such pieces lie between two reports of progress.
 const PIECE_BYTES: usize = 4 << 20;
@@ -25,81 +26,95 @@ pub struct Loader<'a> {
     pub stays_in_ram: bool,
     /// Set if only this instruction set will read the weights.
     pub packed_for: Option<Isa>,
+    /// Those that experts were read into.
+    pub expert_arenas: Vec<Bytes>,
     progress: Progress<'a>,
     done: u64,
     total: u64,
 }
 
+/// What a tensor is to the kernels, which decides how it may be packed.
+#[derive(Clone, Copy)]
+enum Role {
+    Table,
+    Matrix,
+    /// So many matrices on top of each other.
+    Stack(usize),
+}
+
 impl<'a> Loader<'a> {
     pub fn new(pool: &'a Pool, plan: &'a HostPlan, sizes: &Sizes, progress: Progress<'a>) -> Self {
         let total = sizes.dense + sizes.embedding + if plan.experts_in_ram { sizes.experts } else { 0 };
-        Self { pool, plan, stays_in_ram: false, packed_for: None, progress, done: 0, total: total as u64 }
+        Self {
+            pool,
+            plan,
+            stays_in_ram: false,
+            packed_for: None,
+            expert_arenas: Vec::new(),
+            progress,
+            done: 0,
+            total: total as u64,
+        }
     }
 
-    pub fn dense<D: Device>(&mut self, spec: &Spec, device: &D) -> Result<Weights<D>, LoadError> {
-        let (manifest, tied) = (&spec.manifest, spec.tied_output.map(|output| output.0));
-        let embedding = self.read(&[&manifest.tables[spec.embedding.0]], tied.map(|_| 1))?.1.remove(0);
+    pub fn dense<D: Device>(&mut self, model: &Model, device: &D) -> Result<Weights<D>, LoadError> {
+        let manifest = &model.manifest;
+        let role = if model.tied_output.is_some() { Role::Matrix } else { Role::Table };
+        let (_, mut embedding) = self.read(&[&manifest.tables[model.embedding.0]], role)?;
+        let embedding = embedding.remove(0);
         let mut weights = Weights { matrices: Vec::new(), vectors: Vec::new(), tables: Vec::new() };
-        let tensors: Vec<_> = manifest
-            .matrices
-            .iter()
-            .enumerate()
-            .filter(|&(index, _)| Some(index) != tied)
-            .map(|(_, tensor)| tensor)
-            .collect();
+
+        let mut tensors = Vec::from_iter(&manifest.matrices);
+        if let Some(tied) = model.tied_output {
+            tensors.remove(tied.0);
+        }
         // What stays in RAM shares an arena, so that small matrices get huge pages too.
         for tensors in tensors.chunks(if self.stays_in_ram { usize::MAX } else { 1 }) {
-            for matrix in self.read(tensors, Some(1))?.1 {
-                weights.matrices.push(device.matrix(matrix)?);
-            }
+            weights.matrices.extend(self.matrices(tensors, device)?);
         }
-        if let Some(index) = tied {
-            weights.matrices.insert(index, device.matrix(embedding.clone())?);
+        if let Some(tied) = model.tied_output {
+            weights.matrices.insert(tied.0, device.matrix(embedding.clone())?);
         }
         for tensor in &manifest.vectors {
-            let (values, rows, cols) = (tensor.floats(0..tensor.rows())?, tensor.rows(), tensor.cols());
-            weights
-                .vectors
-                .push(device.vector((0..rows * cols).map(|at| values[at % rows * cols + at / rows]).collect())?);
+            let values = tensor.floats(0..tensor.rows())?;
+            weights.vectors.push(device.vector(transposed(&values, tensor.rows()))?);
             self.advance(4 * values.len());
         }
         for (index, tensor) in manifest.tables.iter().enumerate() {
-            weights.tables.push(Table(if index == spec.embedding.0 {
-                vec![embedding.clone()]
-            } else {
-                tensor.map()?
-            }));
+            let parts = if index == model.embedding.0 { vec![embedding.clone()] } else { tensor.map()? };
+            weights.tables.push(Table(parts));
         }
         Ok(weights)
     }
 
     pub fn encoder<D: Device>(&mut self, tower: &Tower, device: &D) -> Result<Weights<D>, LoadError> {
-        self.total += tower.weight_bytes() as u64;
-        let mut weights = Weights { matrices: Vec::new(), vectors: Vec::new(), tables: Vec::new() };
-        for matrix in self.read(&Vec::from_iter(&tower.manifest.matrices), Some(1))?.1 {
-            weights.matrices.push(device.matrix(matrix)?);
-        }
+        self.total += tower.manifest.dense_bytes() as u64;
+        let matrices = self.matrices(&Vec::from_iter(&tower.manifest.matrices), device)?;
+        let mut vectors = Vec::new();
         for tensor in &tower.manifest.vectors {
-            weights.vectors.push(device.vector(tensor.floats(0..tensor.rows())?)?);
+            vectors.push(device.vector(tensor.floats(0..tensor.rows())?)?);
             self.advance(4 * tensor.rows() * tensor.cols());
         }
-        Ok(weights)
+        Ok(Weights { matrices, vectors, tables: Vec::new() })
     }
 
-    /// Each layer's experts. `in_ram` is shown every arena that they are read into.
-    pub fn experts(&mut self, spec: &Spec, mut in_ram: impl FnMut(&Bytes)) -> Result<Vec<Vec<Expert>>, LoadError> {
-        spec.manifest.experts.iter().map(|layer| self.layer(layer, &mut in_ram)).collect()
+    /// By layer and index.
+    pub fn experts(&mut self, model: &Model) -> Result<Vec<Vec<Expert>>, LoadError> {
+        model.manifest.experts.iter().map(|layer| self.layer_experts(layer)).collect()
     }
 
-    fn layer(&mut self, layer: &ExpertTensors, show: &mut impl FnMut(&Bytes)) -> Result<Vec<Expert>, LoadError> {
-        let read =
-            self.plan.experts_in_ram.then(|| self.read(&layer.stacks.each_ref(), Some(layer.count))).transpose()?;
-        let stacks = read.inspect(|(arena, _)| show(arena)).map_or(Vec::new(), |(_, stacks)| stacks);
+    fn layer_experts(&mut self, layer: &ExpertTensors) -> Result<Vec<Expert>, LoadError> {
+        let mut in_ram = None;
+        if self.plan.experts_in_ram {
+            let (arena, stacks) = self.read(&layer.stacks.each_ref(), Role::Stack(layer.count))?;
+            self.expert_arenas.push(arena);
+            in_ram = Some(stacks);
+        }
         let matrix = |which: usize, expert: usize| -> Result<Matrix, LoadError> {
             let rows = layer.stacks[which].rows() / layer.count;
             let rows = expert * rows..(expert + 1) * rows;
-            Ok(match stacks.get(which) {
-                Some(stack) => stack.slice(rows),
+            Ok(match &in_ram {
+                Some(stacks) => stacks[which].slice(rows),
                 None => layer.stacks[which].select([rows]).map()?.remove(0),
             })
         };
@@ -107,24 +122,39 @@ impl<'a> Loader<'a> {
         (0..layer.count).map(expert).collect()
     }
 
-    /// An arena with the tensors, and their places in it. Each is this many matrices, or else a table to look up in.
-    fn read(&mut self, tensors: &[&Tensor], matrices: Option<usize>) -> Result<(Bytes, Vec<Matrix>), LoadError> {
-        let room = |tensor: &Tensor| tensor.bytes().next_multiple_of(CACHE_LINE_BYTES);
-        let mut arena = Arena::new(tensors.iter().map(|tensor| room(tensor)).sum()).map_err(LoadError::System)?;
-        let (mut places, mut start) = (Vec::new(), 0);
-        for &tensor in tensors {
-            let packing = self.packed_for.zip(matrices);
-            let packing =
-                packing.and_then(|(isa, count)| Packing::new(isa, tensor.format, tensor.rows() / count, count > 1));
-            self.fill(&mut arena[start..][..tensor.bytes()], tensor, packing)?;
-            places.push((tensor, start..start + tensor.bytes(), packing));
-            start += room(tensor);
+    fn matrices<D: Device>(&mut self, tensors: &[&Tensor], device: &D) -> Result<Vec<D::Matrix>, LoadError> {
+        let (_, matrices) = self.read(tensors, Role::Matrix)?;
+        matrices.into_iter().map(|matrix| Ok(device.matrix(matrix)?)).collect()
+    }
+
+    /// An arena with the tensors, and their places in it.
+    fn read(&mut self, tensors: &[&Tensor], role: Role) -> Result<(Bytes, Vec<Matrix>), LoadError> {
+        let mut places = Vec::new();
+        let mut end = 0;
+        for tensor in tensors {
+            places.push(end..end + tensor.bytes());
+            end += tensor.bytes().next_multiple_of(CACHE_LINE_BYTES);
+        }
+        let mut arena = Arena::new(end).map_err(LoadError::System)?;
+        for (tensor, place) in tensors.iter().zip(&places) {
+            self.fill(&mut arena[place.clone()], tensor, self.packing(tensor, role))?;
         }
         let arena = arena.freeze();
-        let matrices = places.into_iter().map(|(tensor, place, packing)| {
-            Matrix::new(tensor.format, tensor.rows(), tensor.cols(), arena.slice(place)).with_packing(packing)
-        });
-        Ok((arena.clone(), matrices.collect()))
+        let mut matrices = Vec::new();
+        for (tensor, place) in tensors.iter().zip(places) {
+            let matrix = Matrix::new(tensor.format, tensor.rows(), tensor.cols(), arena.slice(place));
+            matrices.push(matrix.with_packing(self.packing(tensor, role)));
+        }
+        Ok((arena, matrices))
+    }
+
+    fn packing(&self, tensor: &Tensor, role: Role) -> Option<Packing> {
+        let isa = self.packed_for?;
+        match role {
+            Role::Table => None,
+            Role::Matrix => Packing::new(isa, tensor.format, tensor.rows(), false),
+            Role::Stack(count) => Packing::new(isa, tensor.format, tensor.rows() / count, count > 1),
+        }
     }
 
     fn fill(&mut self, bytes: &mut [u8], tensor: &Tensor, packing: Option<Packing>) -> Result<(), LoadError> {
@@ -135,7 +165,9 @@ impl<'a> Loader<'a> {
                 if let Err(error) = tensor.read((round * PIECES_PER_REPORT + piece) * rows, bytes) {
                     *failure.lock().expect("no task panics") = Err(error);
                 }
-                packing.inspect(|packing| packing.apply(tensor.format, tensor.cols(), bytes));
+                if let Some(packing) = packing {
+                    packing.apply(tensor.format, tensor.cols(), bytes);
+                }
             });
             self.advance(bytes.len());
         }
@@ -149,4 +181,9 @@ impl<'a> Loader<'a> {
         self.done += bytes as u64;
         (self.progress)("reading weights", self.done, self.total);
     }
+}
+
+fn transposed(values: &[f32], rows: usize) -> Vec<f32> {
+    let cols = values.len() / rows;
+    (0..values.len()).map(|at| values[at % rows * cols + at / rows]).collect()
 }

@@ -1,14 +1,16 @@
 //! How much host memory a model needs, and what is done when there is less.
 
-use strata_kernels::{BlockKind, KvType, Layout, PAGE_TOKENS};
+use strata_kernels::{BlockKind, CacheLayout, KvType, PAGE_TOKENS};
 
-use crate::layers::{ExpertTensors, Tower};
-use crate::model::Spec;
-use crate::protocol::engine::{EngineConfig, KvFormat};
-use crate::store::{self, Error, Header, Tensor};
+use super::encoder;
+use crate::layers::ExpertTensors;
+use crate::model::{Model, converted, target_format};
+use crate::protocol::engine::EngineConfig;
+use crate::store::{Error, Header, Tensor};
+use crate::vision::Tower;
 
-const LEAST_CHUNK_TOKENS: usize = 512;
-pub const MOST_DRAFT_TOKENS: usize = 15;
+const MIN_CHUNK_TOKENS: usize = 512;
+pub const MAX_DRAFT_TOKENS: usize = 15;
 /// The program itself, the header and a grammar's tables.
 const OVERHEAD_BYTES: usize = 64 << 20;
 /// Pages are taken as they are needed, but a load makes sure of this much context.
@@ -24,13 +26,15 @@ pub struct MemoryNeed {
 }
 
 pub fn memory_need(header: &Header, config: &EngineConfig) -> Result<MemoryNeed, Error> {
-    let converted = config.quantize.as_ref().map(|to| Ok(header.converted(store::target_format(&to.format)?)));
-    let converted = converted.transpose()?;
-    let spec = Spec::for_engine(converted.as_ref().unwrap_or(header), config)?;
-    let sizes = Sizes::of(&spec, config.kv, config.parallel);
-    let tower = config.vision.as_ref().map(|vision| Tower::read(vision, spec.hidden)).transpose()?;
-    let required =
-        sizes.required(config.max_context.min(ASSURED_CONTEXT)) + tower.map_or(0, |tower| tower.host_bytes(false));
+    let model = match &config.quantize {
+        Some(quantize) => Model::for_engine(&converted(header, target_format(&quantize.format)?), config)?,
+        None => Model::for_engine(header, config)?,
+    };
+    let sizes = Sizes::of(&model, config.parallel);
+    let mut required = sizes.required(config.max_context.min(ASSURED_CONTEXT));
+    if let Some(vision) = &config.vision {
+        required += encoder::host_bytes(&Tower::read(vision, model.hidden, KvType::F32)?, false);
+    }
     Ok(MemoryNeed {
         required_bytes: required as u64,
         wanted_bytes: (required + if config.map_experts { 0 } else { sizes.experts }) as u64,
@@ -49,7 +53,7 @@ pub struct Sizes {
     /// One expert's gate, up and down in each layer, and how many experts a layer has.
     pub(crate) expert_matrices: Vec<[usize; 3]>,
     pub(crate) expert_count: usize,
-    pub(crate) experts_used: usize,
+    pub(crate) top_k: usize,
     pub(crate) attended_tokens: Option<usize>,
     /// Tables that are always read from disk.
     pub mapped: usize,
@@ -58,31 +62,26 @@ pub struct Sizes {
     pub logits: usize,
     /// The recurrent state of every running sequence. One that runs alone keeps a second for its drafts.
     pub states: usize,
-    pub(crate) layout: Layout,
+    pub(crate) layout: CacheLayout,
 }
 
 impl Sizes {
-    pub fn of(spec: &Spec, kv: KvFormat, parallel: usize) -> Self {
-        let kv = match kv {
-            KvFormat::F32 => KvType::F32,
-            KvFormat::F16 => KvType::F16,
-            KvFormat::Int8 => KvType::Int8,
-        };
-        let (manifest, layout) = (&spec.manifest, Layout { kv, ..spec.layout });
-        let embedding = manifest.tables[spec.embedding.0].bytes();
-        let vectors: usize = manifest.vectors.iter().map(|vector| 4 * vector.rows() * vector.cols()).sum();
+    pub fn of(model: &Model, parallel: usize) -> Self {
+        let manifest = &model.manifest;
+        let layout = model.layout;
+        let embedding = manifest.tables[model.embedding.0].bytes();
         Self {
-            dense: manifest.matrices.iter().map(Tensor::bytes).sum::<usize>() + vectors,
-            embedding: if spec.tied_output.is_some() { 0 } else { embedding },
+            dense: manifest.dense_bytes(),
+            embedding: if model.tied_output.is_some() { 0 } else { embedding },
             experts: manifest.experts.iter().map(|layer| layer.bytes()).sum(),
-            dense_tensors: manifest.matrices.len() + manifest.vectors.len(),
+            dense_tensors: manifest.dense_tensors(),
             expert_matrices: manifest.experts.iter().map(ExpertTensors::matrix_bytes).collect(),
             expert_count: manifest.experts.first().map_or(0, |layer| layer.count),
-            experts_used: manifest.experts.first().map_or(0, |layer| layer.used),
+            top_k: manifest.experts.first().map_or(0, |layer| layer.top_k),
             attended_tokens: manifest.attended_tokens,
             mapped: manifest.tables.iter().map(Tensor::bytes).sum::<usize>() - embedding,
-            token_buffers: 4 * spec.activation_floats(),
-            logits: 4 * spec.vocab_size * parallel.max(1 + MOST_DRAFT_TOKENS),
+            token_buffers: 4 * model.activation_floats(),
+            logits: 4 * model.vocab_size * parallel.max(1 + MAX_DRAFT_TOKENS),
             states: layout.bytes(BlockKind::State).saturating_mul(parallel.max(2)),
             layout,
         }
@@ -100,21 +99,22 @@ impl Sizes {
 
     /// The weights, keys, values and state that one token reads at this length.
     pub(crate) fn read_per_token(&self, tokens: usize) -> usize {
-        let experts = self.experts / self.expert_count.max(1) * self.experts_used;
+        let experts = self.experts / self.expert_count.max(1) * self.top_k;
         let attended = self.attended_tokens.unwrap_or(tokens).min(tokens);
         self.dense + experts + self.kv(attended) + self.layout.bytes(BlockKind::State)
     }
 
-    /// The most tokens in one pass on the CPU. A pass reads and unpacks every expert, which only pays if each gets many.
+    /// The most tokens in one pass on the CPU. A pass unpacks every expert, which only pays if each gets many.
     /// But its buffers should stay small beside the weights.
     pub(crate) fn cpu_chunk_tokens(&self) -> usize {
         let affordable = (self.dense + self.experts) / 20 / self.token_buffers;
-        (256 * self.expert_count / self.experts_used.max(1)).min(affordable).clamp(LEAST_CHUNK_TOKENS, 2048)
+        (256 * self.expert_count / self.top_k.max(1)).min(affordable).clamp(MIN_CHUNK_TOKENS, 2048)
     }
 
     /// Host memory for everything but experts, pages and states.
     pub(crate) fn fixed(&self, on_gpu: bool) -> usize {
-        let (dense, tokens) = if on_gpu { (0, LEAST_CHUNK_TOKENS) } else { (self.dense, self.cpu_chunk_tokens()) };
+        let dense = if on_gpu { 0 } else { self.dense };
+        let tokens = if on_gpu { MIN_CHUNK_TOKENS } else { self.cpu_chunk_tokens() };
         dense + self.embedding + tokens * self.token_buffers + 2 * self.logits + OVERHEAD_BYTES
     }
 }
@@ -131,14 +131,14 @@ pub struct HostPlan {
 
 impl HostPlan {
     pub fn new(sizes: &Sizes, on_gpu: bool, config: &EngineConfig, available: usize) -> Self {
-        let least =
+        let min_block_bytes =
             sizes.states + if on_gpu { 0 } else { sizes.kv(config.max_context.min(ASSURED_CONTEXT) + PAGE_TOKENS) };
         let spare = available.saturating_sub(sizes.fixed(on_gpu));
-        let experts_in_ram = sizes.experts == 0 || (spare >= sizes.experts + least && !config.map_experts);
+        let experts_in_ram = sizes.experts == 0 || (spare >= sizes.experts + min_block_bytes && !config.map_experts);
         Self {
             experts_in_ram,
             keep_file_cached: available >= 2 * (sizes.dense + sizes.embedding + sizes.experts),
-            block_bytes: if experts_in_ram { spare - sizes.experts } else { spare / 4 * 3 }.max(least),
+            block_bytes: if experts_in_ram { spare - sizes.experts } else { spare / 4 * 3 }.max(min_block_bytes),
         }
     }
 }

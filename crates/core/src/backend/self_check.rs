@@ -1,31 +1,27 @@
 //! The cases that a GPU must pass before it runs a model: every operation that the model uses, in its weight types and
 //! sizes of heads, but with few rows, heads and experts.
 
-use strata_kernels::check::{Case, Mixture, Operation};
-use strata_kernels::{Convolution, DeltaRule, Layout};
+use strata_kernels::check::{Attention, Case, Mixture, Operation, Sparse};
+use strata_kernels::{DeltaRule, KvType};
 
 use crate::layers::Manifest;
 
-/// Not 0, so that a kernel that ignores the offset shows.
-const STATE_OFFSET: usize = 16;
-
-pub fn cases(manifest: &Manifest, layout: Layout) -> Vec<Case> {
-    let layout = Layout { kv_heads: layout.kv_heads.min(2), ..layout };
-    let mut cases = vec![Case::new(Operation::Rows { width: 288 }, layout)];
+pub fn cases(manifest: &Manifest, kv_type: KvType) -> Vec<Case> {
+    let mut cases = vec![Case::new(Operation::Rows { width: 288 }, kv_type)];
     let mut add = |case: Case| {
         if cases.iter().all(|known| known.operation != case.operation) {
             cases.push(case);
         }
     };
     for matrix in &manifest.matrices {
-        add(Case::new(Operation::Linear { format: matrix.format, rows: 40, cols: 512 }, layout));
+        add(Case::new(Operation::Linear { format: matrix.format, rows: 40, cols: 512 }, kv_type));
         // As in a real model's decode: few tokens, and rows wide enough for several warps to share.
         let wide = Operation::Linear { format: matrix.format, rows: 3, cols: 4096 };
-        add(Case { passes: vec![[1, 0], [2, 1]], ..Case::new(wide, layout) });
+        add(Case { passes: vec![[1, 0], [2, 1]], ..Case::new(wide, kv_type) });
     }
     for &operation in &manifest.operations {
         for small in shrink(operation) {
-            add(Case::new(small, layout));
+            add(Case::new(small, kv_type));
         }
     }
     cases
@@ -33,24 +29,21 @@ pub fn cases(manifest: &Manifest, layout: Layout) -> Vec<Case> {
 
 fn shrink(operation: Operation) -> Vec<Operation> {
     match operation {
-        Operation::Attention { group, budget, .. } => {
-            let budget = budget.map(|blocks| blocks.min(3));
-            [false, true].map(|split| Operation::Attention { group, budget, split }).into()
+        Operation::Attention(attention) => {
+            let sparse = attention.sparse.map(|all| Sparse { budget_blocks: all.budget_blocks.min(3), ..all });
+            let small = Attention { kv_heads: attention.kv_heads.min(2), sparse, ..attention };
+            [false, true].map(|split| Operation::Attention(Attention { split, ..small })).into()
         }
-        Operation::Convolution(convolution) => {
-            vec![Operation::Convolution(Convolution { state_offset: STATE_OFFSET, ..convolution })]
-        }
-        Operation::DeltaRule(rule) => {
-            vec![Operation::DeltaRule(DeltaRule { key_heads: 2, value_heads: 4, state_offset: STATE_OFFSET, ..rule })]
-        }
+        Operation::Image { heads, head_dim } => vec![Operation::Image { heads: heads.min(2), head_dim }],
+        Operation::DeltaRule(rule) => vec![Operation::DeltaRule(DeltaRule { key_heads: 2, value_heads: 4, ..rule })],
         Operation::Experts(mixture) => {
-            let count = mixture.count.min(mixture.routing.used + 4);
+            let count = mixture.count.min(mixture.routing.top_k + 4);
             let few = Mixture { count, cached: count.div_ceil(2), streamed: false, ..mixture };
             // With none cached, the GPU only routes, so it can do that among all of them.
             let routed = Mixture { cached: 0, streamed: false, ..mixture };
             [routed, few, Mixture { streamed: true, ..few }].map(Operation::Experts).into()
         }
-        Operation::Streams { .. } => vec![Operation::Streams { width: 288 }],
-        Operation::Linear { .. } | Operation::Rows { .. } | Operation::Image { .. } => vec![operation],
+        Operation::HyperConnection { .. } => vec![Operation::HyperConnection { width: 288 }],
+        Operation::Linear { .. } | Operation::Rows { .. } | Operation::Convolution(_) => vec![operation],
     }
 }

@@ -1,27 +1,30 @@
 //! Chooses a device and loads a model onto it.
 
+use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use strata_kernels::cpu::{Cpu, Pool};
-use strata_kernels::cuda::{Cuda, Experts, Gpu, Residence, has_driver};
-use strata_kernels::{DeviceError, KvType};
+use strata_kernels::gpu::{Card, Gpu, cuda};
+use strata_kernels::{DeviceError, Isa, KvType};
 
-use super::Backend;
-use super::cpu::CpuBackend;
-use super::cuda::CudaBackend;
-use super::encoder::Encoder;
-use super::host::{choose_isa, physical_cores};
+use super::block_map::BlockMap;
+use super::cpu_stage::CpuStage;
+use super::encoder::{self, Encoder};
+use super::gpu_stage::GpuStage;
 use super::load::{Loader, Progress};
 use super::plan::{HostPlan, Sizes};
-use super::runner::{Model, Runner};
+use super::runner::ModelRunner;
 use super::self_check;
+use super::stage::{Layers, Stage};
 use super::vram::VramPlan;
-use crate::layers::{Tower, Weights};
-use crate::model::Spec;
-use crate::protocol::engine::{Device, EngineConfig, EngineInfo, ExpertCache};
+use crate::experts::ExpertStore;
+use crate::model::{Model, target_format};
+use crate::protocol::engine::{Device, EngineConfig, EngineInfo, ExpertCache, KvFormat};
 use crate::store::{self, Header, Sources};
-use crate::terminal::size;
+use crate::system::terminal::size;
+use crate::system::{memory, physical_cores};
+use crate::vision::Tower;
 
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
@@ -41,11 +44,11 @@ pub enum LoadError {
 }
 
 pub struct Started {
-    pub runner: Rc<dyn Runner>,
+    pub runner: Rc<ModelRunner>,
     pub info: EngineInfo,
     /// The most that the prefix cache should hold.
     pub cache_bytes: usize,
-    pub gpu: Option<Arc<Gpu>>,
+    pub card: Option<Arc<Card>>,
 }
 
 pub fn start(header: &Header, config: &EngineConfig, progress: Progress) -> Result<Started, LoadError> {
@@ -53,25 +56,25 @@ pub fn start(header: &Header, config: &EngineConfig, progress: Progress) -> Resu
     let number = match config.device {
         Device::Cpu => return load(false)?.onto_cpu(progress),
         Device::Cuda(number) => {
-            let gpu = Gpu::open(number, &config.gpu_bypass).map_err(LoadError::NoGpu)?;
-            return load(true)?.onto_gpu(&gpu, progress);
+            let card = cuda::open(number, &config.gpu_bypass).map_err(LoadError::NoGpu)?;
+            return load(true)?.onto_gpu(&card, progress);
         }
         Device::Auto => None,
         Device::Prefer(number) => Some(number),
     };
     let opened = match &config.gpu_failure {
         Some(failure) => Err(DeviceError(failure.clone())),
-        None => Gpu::open(number, &config.gpu_bypass),
+        None => cuda::open(number, &config.gpu_bypass),
     };
     match opened {
-        Ok(gpu) => match load(true)?.onto_gpu(&gpu, progress) {
+        Ok(card) => match load(true)?.onto_gpu(&card, progress) {
             Ok(started) => Ok(started.because("it passed its check")),
-            Err(LoadError::Device(error)) => Err(LoadError::GaveUpGpu(format!("{}: {error}", gpu.name()))),
+            Err(LoadError::Device(error)) => Err(LoadError::GaveUpGpu(format!("{}: {error}", card.limits().name))),
             Err(other) => Err(other),
         },
         Err(reason) => {
             let mut started = load(false)?.onto_cpu(progress)?.because(&reason.0);
-            if config.gpu_failure.is_some() || has_driver() {
+            if config.gpu_failure.is_some() || cuda::has_driver() {
                 started.info.warnings.push(format!("the GPU is not used: {reason}"));
             }
             Ok(started)
@@ -86,9 +89,10 @@ impl Started {
     }
 }
 
+/// A model with its plan for host memory.
 struct Load<'a> {
     config: &'a EngineConfig,
-    spec: Spec,
+    model: Rc<Model>,
     tower: Option<Tower>,
     sources: Sources,
     sizes: Sizes,
@@ -98,61 +102,103 @@ struct Load<'a> {
 
 impl<'a> Load<'a> {
     fn new(header: &Header, config: &'a EngineConfig, on_gpu: bool) -> Result<Self, LoadError> {
-        let mut spec = Spec::for_engine(header, config)?;
-        let sizes = Sizes::of(&spec, config.kv, config.parallel);
-        spec.layout = sizes.layout;
-        let available = crate::memory::available(&[]).map_or(usize::MAX, |memory| memory.bytes as usize);
-        let mut tower = config.vision.as_ref().map(|vision| Tower::read(vision, spec.hidden)).transpose()?;
-        if config.quantize.as_ref().is_some_and(|to| store::target_format(&to.format).is_ok_and(|to| !to.is_float())) {
-            tower.as_mut().map(Tower::quantize).transpose()?;
+        let model = Model::for_engine(header, config)?;
+        let sizes = Sizes::of(&model, config.parallel);
+        let mut available = memory::available(&[]).map_or(usize::MAX, |memory| memory.bytes as usize);
+        let tower = read_tower(config, &model, on_gpu)?;
+        if let Some(tower) = &tower {
+            available = available.saturating_sub(encoder::host_bytes(tower, on_gpu));
         }
-        if let Some(tower) = tower.as_mut().filter(|_| on_gpu && sizes.layout.kv != KvType::F32) {
-            tower.layout.kv = KvType::F16;
+        let plan = HostPlan::new(&sizes, on_gpu, config, available);
+        let mut warnings = Vec::new();
+        if !plan.experts_in_ram && !config.map_experts {
+            let experts = size(sizes.experts as u64);
+            warnings
+                .push(format!("{experts} of experts do not fit in RAM and are read from disk: expect slower answers"));
         }
-        let available = available.saturating_sub(tower.as_ref().map_or(0, |tower| tower.host_bytes(on_gpu)));
-        let (plan, experts) = (HostPlan::new(&sizes, on_gpu, config, available), size(sizes.experts as u64));
-        let on_disk = format!("{experts} of experts do not fit in RAM and are read from disk: expect slower answers");
         let encoder_tensors = tower.iter().flat_map(|tower| tower.manifest.tensors());
-        Ok(Self {
-            sources: Sources::of(spec.manifest.tensors().chain(encoder_tensors)),
-            config,
-            spec,
-            tower,
-            sizes,
-            warnings: Vec::from_iter((!plan.experts_in_ram && !config.map_experts).then_some(on_disk)),
-            plan,
-        })
+        let sources = Sources::of(model.manifest.tensors().chain(encoder_tensors));
+        Ok(Self { config, model: Rc::new(model), tower, sources, sizes, plan, warnings })
     }
 
-    /// With its description.
-    fn cpu(&self) -> Result<(Cpu, String), LoadError> {
-        let (isa, threads) =
-            (choose_isa(self.config.isa.as_deref())?, self.config.threads.unwrap_or_else(physical_cores));
-        let cpu =
-            Cpu::new(isa, Pool::new(threads).map_err(LoadError::System)?, self.sizes.layout, self.plan.block_bytes);
-        Ok((cpu, format!("CPU ({}, {threads} threads)", isa.name())))
+    fn cpu(&self) -> Result<Cpu, LoadError> {
+        let isa = choose_isa(self.config.isa.as_deref())?;
+        let pool = Pool::new(self.config.threads.unwrap_or_else(physical_cores)).map_err(LoadError::System)?;
+        Ok(Cpu::new(isa, pool, self.model.layout, self.plan.block_bytes))
     }
 
     fn onto_cpu(mut self, progress: Progress) -> Result<Started, LoadError> {
-        let (cpu, device) = self.cpu()?;
+        let cpu = self.cpu()?;
+        let device = describe(&cpu);
         let mut loader = Loader::new(cpu.pool(), &self.plan, &self.sizes, progress);
-        (loader.stays_in_ram, loader.packed_for) = (true, (!self.config.no_repack).then(|| cpu.isa()));
-        let encoder = self.tower.take().map(|tower| Encoder::on_cpu(tower, &cpu, &mut loader)).transpose()?;
-        let weights = loader.dense(&self.spec, &cpu)?;
-        let experts = loader.experts(&self.spec, |_| ())?;
-        let backend = CpuBackend::new(cpu, experts, self.sizes.cpu_chunk_tokens());
-        self.finish(backend, weights, encoder, device)
+        loader.stays_in_ram = true;
+        if !self.config.no_repack {
+            loader.packed_for = Some(cpu.isa());
+        }
+        let mut encoder = None;
+        if let Some(tower) = self.tower.take() {
+            encoder = Some(Encoder::on_cpu(tower, &cpu, &mut loader)?);
+        }
+        let weights = loader.dense(&self.model, &cpu)?;
+        let experts = Rc::new(RefCell::new(ExpertStore::new(loader.experts(&self.model)?)));
+        let range = 0..self.model.layers.len();
+        let layers = Layers { model: self.model.clone(), range, experts: experts.clone(), weights, device: cpu };
+        let stage = CpuStage { layers, chunk_tokens: self.sizes.cpu_chunk_tokens() };
+        self.finish(Box::new(stage), experts, encoder, device)
+    }
+
+    fn onto_gpu(mut self, card: &Arc<Card>, progress: Progress) -> Result<Started, LoadError> {
+        self.check(card, progress)?;
+        let cpu = self.cpu()?;
+        let limit = self.config.vram_limit_bytes.map_or(usize::MAX, |bytes| bytes as usize);
+        card.set_budget(card.free_bytes().min(limit).saturating_sub(self.config.vram_reserve_bytes as usize));
+        let host = cpu.sibling(self.model.layout, 0);
+        let mut loader = Loader::new(host.pool(), &self.plan, &self.sizes, progress);
+        let mut encoder = None;
+        if let Some(tower) = self.tower.take() {
+            encoder = Some(Encoder::on_gpu(tower, card, &host, &mut loader)?);
+        }
+        let vram = VramPlan::new(&self.sizes, self.config, card.spare_bytes(), card.limits().graph_node_bytes)?;
+        let gpu = Gpu::new(card, cpu, vram.budget)?;
+
+        let weights = loader.dense(&self.model, &gpu)?;
+        let mut store = ExpertStore::new(loader.experts(&self.model)?);
+        let arenas = loader.expert_arenas;
+        store.add_vram(&gpu, self.sizes.top_k)?;
+        let mut pinned = 0;
+        let unpinned = store.vram().moe.slots.pin(&arenas, &mut |bytes| {
+            pinned += bytes as u64;
+            progress("pinning experts", pinned, self.sizes.experts as u64);
+        });
+        self.warn_of_shortages(&vram, unpinned);
+
+        let expert_layers = self.sizes.expert_matrices.len();
+        let name = &card.limits().name;
+        let device = match expert_layers * self.sizes.expert_count {
+            0 => format!("CUDA ({name})"),
+            all => format!("CUDA ({name}, {} of {all} experts) and {}", expert_layers * vram.slots, describe(&host)),
+        };
+        let experts = Rc::new(RefCell::new(store));
+        let range = 0..self.model.layers.len();
+        let layers = Layers { model: self.model.clone(), range, experts: experts.clone(), weights, device: gpu };
+        let bytes = |experts: usize| (experts * self.slot_bytes() / expert_layers) as u64;
+        let mut filling = |done, total| progress("filling the expert cache", bytes(done), bytes(total));
+        let stage = GpuStage::new(layers, vram, &mut filling)?;
+        let started = self.finish(Box::new(stage), experts, encoder, device)?;
+        // A shape that the kernels cannot take, or a fault, should end the load and not the first request.
+        started.runner.try_one_token()?;
+        Ok(Started { card: Some(card.clone()), ..started })
     }
 
     /// Compares the GPU with the CPU. This also loads the kernels, so the VRAM that is free afterwards is ours.
-    fn check(&self, gpu: &Arc<Gpu>, progress: Progress) -> Result<(), DeviceError> {
-        let mut cases = self_check::cases(&self.spec.manifest, self.sizes.layout);
+    fn check(&self, card: &Arc<Card>, progress: Progress) -> Result<(), DeviceError> {
+        let mut cases = self_check::cases(&self.model.manifest, self.model.layout.kv_type());
         if let Some(tower) = &self.tower {
-            cases.extend(self_check::cases(&tower.manifest, tower.layout));
+            cases.extend(self_check::cases(&tower.manifest, tower.layout.kv_type()));
         }
         for case in cases {
             progress("checking the GPU", 0, 0);
-            case.check(gpu).map_err(|error| match self.config.device {
+            case.check(card).map_err(|error| match self.config.device {
                 Device::Cuda(_) => DeviceError(format!("{error}; try --gpu-bypass, or use --device cpu")),
                 _ => error,
             })?;
@@ -160,67 +206,64 @@ impl<'a> Load<'a> {
         Ok(())
     }
 
-    fn onto_gpu(mut self, gpu: &Arc<Gpu>, progress: Progress) -> Result<Started, LoadError> {
-        self.check(gpu, progress)?;
-        let (config, (cpu, helper)) = (self.config, self.cpu()?);
-        let free = gpu.memory().0.min(config.vram_limit_bytes.map_or(usize::MAX, |bytes| bytes as usize));
-        let available = free.saturating_sub(config.vram_reserve_bytes as usize);
-        gpu.set_budget(available);
-        let host = cpu.sibling(self.sizes.layout, 0);
-        let mut loader = Loader::new(host.pool(), &self.plan, &self.sizes, progress);
-        let on_gpu = |tower| Encoder::on_gpu(tower, gpu, &host, &mut loader);
-        let (used, encoder) = (gpu.used_bytes(), self.tower.take().map(on_gpu).transpose()?);
-        let available = available.saturating_sub(gpu.used_bytes() - used);
-        let vram = VramPlan::new(&self.sizes, config, available, gpu.graph_node_bytes())?;
-        let cuda = Cuda::new(gpu, cpu, vram.allotment)?;
-
-        let weights = loader.dense(&self.spec, &cuda)?;
-        let mut arenas = Vec::new();
-        let layers = loader.experts(&self.spec, |arena| arenas.push(arena.clone()))?;
-        let mut experts = Experts::new(&cuda, Residence::new(&cuda, layers)?, self.sizes.experts_used)?;
-        let mut pinned = 0;
-        let unpinned = experts.residence.pin(&arenas, &mut |bytes| {
-            pinned += bytes as u64;
-            progress("pinning experts", pinned, self.sizes.experts as u64);
-        });
-
-        let (slot_bytes, layers) =
-            (self.sizes.experts / self.sizes.expert_count.max(1), self.sizes.expert_matrices.len());
-        if unpinned > 0 {
-            let unpinned = size(unpinned as u64);
-            self.warnings.push(format!("the system refused to pin {unpinned} of experts: expect slower prompts"));
-        }
-        if config.expert_cache != ExpertCache::Auto && vram.slots < vram.wanted_slots {
-            let [fits, wanted] = [vram.slots, vram.wanted_slots].map(|slots| size((slots * slot_bytes) as u64));
-            self.warnings.push(format!("the expert cache is {fits} and not {wanted}, because VRAM has no more room"));
-        }
-        let device = match layers * self.sizes.expert_count {
-            0 => format!("CUDA ({})", gpu.name()),
-            all => format!("CUDA ({}, {} of {all} experts) and {helper}", gpu.name(), layers * vram.slots),
-        };
-        let bytes = |experts: usize| (experts * slot_bytes / layers) as u64;
-        let mut progress = |done, total| progress("filling the expert cache", bytes(done), bytes(total));
-        let started = self.finish(CudaBackend::new(cuda, experts, vram, &mut progress)?, weights, encoder, device)?;
-        // A shape that the kernels cannot take, or a fault, should end the load and not the first request.
-        started.runner.try_one_token()?;
-        Ok(Started { gpu: Some(gpu.clone()), ..started })
+    /// Of one expert in every layer.
+    fn slot_bytes(&self) -> usize {
+        self.sizes.experts / self.sizes.expert_count.max(1)
     }
 
-    fn finish<B: Backend + 'static>(
+    fn warn_of_shortages(&mut self, vram: &VramPlan, unpinned_bytes: usize) {
+        if unpinned_bytes > 0 {
+            let unpinned = size(unpinned_bytes as u64);
+            self.warnings.push(format!("the system refused to pin {unpinned} of experts: expect slower prompts"));
+        }
+        if self.config.expert_cache != ExpertCache::Auto && vram.slots < vram.wanted_slots {
+            let fits = size((vram.slots * self.slot_bytes()) as u64);
+            let wanted = size((vram.wanted_slots * self.slot_bytes()) as u64);
+            self.warnings.push(format!("the expert cache is {fits} and not {wanted}, because VRAM has no more room"));
+        }
+    }
+
+    fn finish(
         self,
-        backend: B,
-        weights: Weights<B::Device>,
-        encoder: Option<Encoder<B::Device>>,
+        stage: Box<dyn Stage>,
+        experts: Rc<RefCell<ExpertStore>>,
+        encoder: Option<Encoder>,
         device: String,
     ) -> Result<Started, LoadError> {
         self.sources.verify()?;
-        let mapped = self.sources.mapped();
+        let blocks = BlockMap::new(vec![stage]);
+        let runner = ModelRunner { model: self.model, mapped: self.sources.mapped(), encoder, experts, blocks };
         let spare = self.plan.block_bytes / if self.plan.experts_in_ram { 2 } else { 8 };
         Ok(Started {
-            runner: Rc::new(Model { spec: self.spec, mapped, weights, encoder, backend, batch: Default::default() }),
+            runner: Rc::new(runner),
             info: EngineInfo { device, warnings: self.warnings },
             cache_bytes: spare.min(self.config.cache_ram_bytes as usize),
-            gpu: None,
+            card: None,
         })
     }
+}
+
+fn read_tower(config: &EngineConfig, model: &Model, on_gpu: bool) -> Result<Option<Tower>, LoadError> {
+    let Some(vision) = &config.vision else { return Ok(None) };
+    let kv_type = if on_gpu && config.kv != KvFormat::F32 { KvType::F16 } else { KvType::F32 };
+    let mut tower = Tower::read(vision, model.hidden, kv_type)?;
+    if let Some(quantize) = &config.quantize
+        && !target_format(&quantize.format)?.is_float()
+    {
+        tower.quantize()?;
+    }
+    Ok(Some(tower))
+}
+
+fn choose_isa(wanted: Option<&str>) -> Result<Isa, LoadError> {
+    let available = Isa::available();
+    let Some(wanted) = wanted else { return Ok(available[0]) };
+    available.iter().copied().find(|isa| isa.name() == wanted).ok_or_else(|| LoadError::Isa {
+        wanted: wanted.into(),
+        available: available.iter().map(|isa| isa.name()).collect::<Vec<_>>().join(", "),
+    })
+}
+
+fn describe(cpu: &Cpu) -> String {
+    format!("CPU ({}, {} threads)", cpu.isa().name(), cpu.pool().threads())
 }

@@ -3,14 +3,14 @@
 //! Dense weights and a small workspace are fixed. The expert cache takes the rest, and yields it for as long as a long
 //! prompt needs a larger workspace, or conversations need pages.
 
-use strata_kernels::cuda::{Allotment, Cuda, Gpu, SHARED_ROWS, stream_buffer_bytes, tier_bytes};
+use strata_kernels::gpu::{Card, Gpu, SHARED_ROWS, VramBudget, footprint, padded, slot_bytes, stream_buffer_bytes};
 use strata_kernels::{BlockKind, DeviceError, PAGE_TOKENS};
 
 use super::plan::{ASSURED_CONTEXT, Sizes};
-use crate::model::Spec;
+use crate::model::Model;
 use crate::protocol::engine::{EngineConfig, ExpertCache};
 use crate::store::{Error, Header};
-use crate::terminal::size;
+use crate::system::terminal::size;
 
 /// The longer a pass, the more tokens share each upload of the missing experts.
 const CHUNKS: [usize; 5] = [8192, 4096, 2048, 1024, 512];
@@ -20,7 +20,7 @@ const MAX_GRAPH_BYTES: usize = 256 << 20;
 const MAX_STAGING_BYTES: usize = 32 << 20;
 
 pub struct VramPlan {
-    pub allotment: Allotment,
+    pub budget: VramBudget,
     pub chunk_tokens: usize,
     /// In each layer: as many as were asked for, and as many of those as fit.
     pub wanted_slots: usize,
@@ -42,7 +42,7 @@ pub struct Workspace {
 impl Workspace {
     pub fn bytes(&self, rows: usize) -> usize {
         // A quarter more, for the gaps between buffers.
-        let own = Cuda::own_workspace_bytes(rows, self.sequences, self.context, self.experts);
+        let own = Gpu::own_workspace_bytes(rows, self.sequences, self.context, self.experts);
         rows * self.token_bytes / 4 * 5 + self.logits_bytes + own
     }
 }
@@ -54,7 +54,8 @@ impl VramPlan {
         available: usize,
         graph_node_bytes: usize,
     ) -> Result<Self, DeviceError> {
-        let (layers, count) = (|| sizes.expert_matrices.iter().copied(), sizes.expert_count);
+        let layers = || sizes.expert_matrices.iter().copied();
+        let count = sizes.expert_count;
         let workspace = Workspace {
             token_bytes: sizes.token_buffers,
             logits_bytes: sizes.logits,
@@ -62,8 +63,8 @@ impl VramPlan {
             context: config.max_context,
             experts: count,
         };
-        let weights = sizes.dense + sizes.dense_tensors * Cuda::padded(4);
-        let mut allotment = Allotment {
+        let weights = sizes.dense + sizes.dense_tensors * padded(4);
+        let mut budget = VramBudget {
             weights,
             workspace: workspace.bytes(SHARED_ROWS),
             blocks: 0,
@@ -71,52 +72,63 @@ impl VramPlan {
             // A pass's inputs are a small part of its buffers.
             staging: (sizes.logits + SHARED_ROWS * sizes.token_buffers / 8).min(MAX_STAGING_BYTES),
         };
-        let fixed = Cuda::fixed_bytes(allotment) + Gpu::footprint(24 * layers().len() * count + 16);
+        let fixed = budget.fixed_bytes() + footprint(24 * layers().len() * count + 16);
 
-        let [page, state] = [BlockKind::Page, BlockKind::State].map(|kind| sizes.layout.bytes(kind));
-        let pages = |tokens: usize| Cuda::slab_bytes(tokens / PAGE_TOKENS + 2, page);
-        let states = Cuda::slab_bytes(sizes.states / state.max(1), state);
-        let least = states + pages(config.max_context.min(ASSURED_CONTEXT));
-        let Some(left) = available.checked_sub(fixed + least) else {
-            let [all, weights, buffers, least, available] =
-                [fixed + least, weights, fixed - weights, least, available].map(|bytes| size(bytes as u64));
+        let page = sizes.layout.bytes(BlockKind::Page);
+        let state = sizes.layout.bytes(BlockKind::State);
+        let pages = |tokens: usize| Gpu::slab_bytes(tokens / PAGE_TOKENS + 2, page);
+        let states = Gpu::slab_bytes(sizes.states / state.max(1), state);
+        let min_blocks = states + pages(config.max_context.min(ASSURED_CONTEXT));
+        let Some(left) = available.checked_sub(fixed + min_blocks) else {
+            let text = |bytes: usize| size(bytes as u64);
             return Err(DeviceError(format!(
-                "the model needs {all} of VRAM ({weights} of dense weights, {buffers} of buffers, {least} for its \
-                 context), but {available} is available; free some, lower --vram-reserve-mib or --parallel, or use \
-                 --device cpu"
+                "the model needs {} of VRAM ({} of dense weights, {} of buffers, {} for its context), but {} is \
+                 available; free some, lower --vram-reserve-mib or --parallel, or use --device cpu",
+                text(fixed + min_blocks),
+                text(weights),
+                text(fixed - weights),
+                text(min_blocks),
+                text(available),
             )));
         };
 
         // The longest context comes before the speed of prefill, unless it would not fit anyway.
-        let for_prefill = (left + least).saturating_sub(states + pages(config.max_context)).max(left * 3 / 10);
-        let streaming = 2 * Gpu::footprint(stream_buffer_bytes(layers(), count));
-        let chunks = CHUNKS.map(|rows| (rows, Gpu::footprint(workspace.bytes(rows)) + streaming));
-        let (chunk_tokens, borrowed) =
-            chunks.into_iter().find(|&(_, bytes)| bytes <= for_prefill).unwrap_or((SHARED_ROWS, 0));
-        allotment.blocks = least + left - borrowed;
+        let for_prefill = (left + min_blocks).saturating_sub(states + pages(config.max_context)).max(left * 3 / 10);
+        let streaming = 2 * footprint(stream_buffer_bytes(layers(), count));
+        let borrowed_bytes = |rows: usize| footprint(workspace.bytes(rows)) + streaming;
+        let long_chunk = CHUNKS.into_iter().find(|&rows| borrowed_bytes(rows) <= for_prefill);
+        let chunk_tokens = long_chunk.unwrap_or(SHARED_ROWS);
+        budget.blocks = min_blocks + left - long_chunk.map_or(0, borrowed_bytes);
 
-        let tier = Gpu::footprint(tier_bytes(layers())).max(1);
+        let slot = footprint(slot_bytes(layers())).max(1);
         let wanted_slots = match config.expert_cache {
             ExpertCache::Auto => count,
             ExpertCache::Off => 0,
-            ExpertCache::Bytes(bytes) => (bytes as usize / tier).min(count),
+            ExpertCache::Bytes(bytes) => (bytes as usize / slot).min(count),
             ExpertCache::Experts(experts) => experts.div_ceil(layers().len().max(1)).min(count),
         };
         let for_prefixes = (left / 10).min(config.cache_ram_bytes as usize);
-        let slots = wanted_slots.min((left - for_prefixes) / tier);
-        Ok(Self { allotment, chunk_tokens, wanted_slots, slots, assured_block_bytes: least + for_prefixes, workspace })
+        let slots = wanted_slots.min((left - for_prefixes) / slot);
+        Ok(Self {
+            budget,
+            chunk_tokens,
+            wanted_slots,
+            slots,
+            assured_block_bytes: min_blocks + for_prefixes,
+            workspace,
+        })
     }
 }
 
 /// The lowest `--vram-limit` under which this share of the experts is cached.
-pub fn vram_limit_for(share: f64, header: &Header, config: &EngineConfig, gpu: &Gpu) -> Result<u64, Error> {
-    let sizes = Sizes::of(&Spec::for_engine(header, config)?, config.kv, config.parallel);
+pub fn vram_limit_for(share: f64, header: &Header, config: &EngineConfig, card: &Card) -> Result<u64, Error> {
+    let sizes = Sizes::of(&Model::for_engine(header, config)?, config.parallel);
     let slots = (share * sizes.expert_count as f64).round() as usize;
     let mut too_low = 0;
     let mut enough = 1 << 50;
     while enough - too_low > 1 {
         let middle = usize::midpoint(too_low, enough);
-        if VramPlan::new(&sizes, config, middle, gpu.graph_node_bytes()).is_ok_and(|plan| plan.slots >= slots) {
+        if VramPlan::new(&sizes, config, middle, card.limits().graph_node_bytes).is_ok_and(|plan| plan.slots >= slots) {
             enough = middle;
         } else {
             too_low = middle;
@@ -127,7 +139,7 @@ pub fn vram_limit_for(share: f64, header: &Header, config: &EngineConfig, gpu: &
 
 #[cfg(test)]
 mod tests {
-    use strata_kernels::{KvType, Layout};
+    use strata_kernels::{CacheLayout, CacheSpec, KvType};
 
     use super::*;
 
@@ -135,14 +147,12 @@ mod tests {
 
     /// About Qwen3.8-Flash-Next in three bits, at its full context.
     fn plan(available: usize, expert_cache: ExpertCache) -> Result<VramPlan, DeviceError> {
-        let layout = Layout {
-            kv: KvType::Int8,
-            attention_layers: 12,
-            kv_heads: 2,
-            head_dim: 256,
-            index_dim: 128,
-            state_floats: 29 << 20,
-        };
+        let mut layout = CacheLayout::new(KvType::Int8);
+        for _ in 0..12 {
+            layout.add(CacheSpec::Kv { heads: 2, dim: 256 });
+            layout.add(CacheSpec::IndexKeys { dim: 128 });
+        }
+        layout.add(CacheSpec::State { floats: 29 << 20 });
         let sizes = Sizes {
             dense: 3 * GIB,
             dense_tensors: 1200,
@@ -150,7 +160,7 @@ mod tests {
             experts: 47 * GIB,
             expert_matrices: vec![[704_000, 704_000, 921_600]; 48],
             expert_count: 512,
-            experts_used: 10,
+            top_k: 10,
             attended_tokens: None,
             mapped: 0,
             token_buffers: 330_000,
@@ -166,7 +176,7 @@ mod tests {
     fn a_12_gb_card_caches_experts_and_still_reaches_the_full_context() {
         let plan = plan(11 * GIB, ExpertCache::Auto).unwrap();
         assert_eq!((plan.chunk_tokens, plan.slots), (4096, 68));
-        assert!(plan.allotment.blocks > 262_144 * 14_000 + 4 * (116 << 20));
+        assert!(plan.budget.blocks > 262_144 * 14_000 + 4 * (116 << 20));
     }
 
     #[test]
@@ -180,16 +190,18 @@ mod tests {
 
     #[test]
     fn less_memory_shrinks_the_cache_until_the_refusal_gives_the_figures() {
-        let mut most = usize::MAX;
+        let mut previous = usize::MAX;
         for available in (4 * GIB..80 * GIB).step_by(GIB / 3).rev() {
             let plan = plan(available, ExpertCache::Auto).unwrap();
-            let fixed = Cuda::fixed_bytes(plan.allotment);
-            assert!(plan.slots <= most && fixed + plan.assured_block_bytes + plan.slots * 48 * 2_329_600 <= available);
+            let fixed = plan.budget.fixed_bytes();
+            assert!(
+                plan.slots <= previous && fixed + plan.assured_block_bytes + plan.slots * 48 * 2_329_600 <= available
+            );
             assert!(
                 plan.chunk_tokens == SHARED_ROWS
-                    || fixed + plan.allotment.blocks + plan.workspace.bytes(plan.chunk_tokens) < available
+                    || fixed + plan.budget.blocks + plan.workspace.bytes(plan.chunk_tokens) < available
             );
-            most = plan.slots;
+            previous = plan.slots;
         }
         let refusal = plan(3 * GIB, ExpertCache::Auto).err().unwrap().0;
         assert!(

@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use crate::vision::ImageFile;
+use crate::protocol::ImageFile;
 
 #[derive(Debug, Clone, Default)]
 pub struct Conversation {
@@ -117,7 +117,9 @@ impl Conversation {
 impl Content {
     pub fn labelled(mut self, label: &str) -> Self {
         self.text.insert_str(0, label);
-        self.pictures.iter_mut().for_each(|(at, _)| *at += label.len());
+        for (at, _) in &mut self.pictures {
+            *at += label.len();
+        }
         self
     }
 
@@ -125,7 +127,9 @@ impl Content {
     pub fn append(&mut self, other: Self) {
         let ends_in_text = self.text.len() > self.pictures.last().map_or(0, |&(at, _)| at);
         let starts_with_text = other.pictures.first().map_or(other.text.len(), |&(at, _)| at) > 0;
-        self.text += if ends_in_text && starts_with_text { "\n" } else { "" };
+        if ends_in_text && starts_with_text {
+            self.text.push('\n');
+        }
         self.pictures.extend(other.pictures.into_iter().map(|(at, picture)| (self.text.len() + at, picture)));
         self.text += &other.text;
     }
@@ -191,7 +195,8 @@ impl Thinking {
         });
         let effort = self.effort.or(by_budget);
         let enabled = if effort == Some(Effort::None) { Some(false) } else { self.enabled.or(effort.map(|_| true)) };
-        Self { enabled, effort: effort.filter(|_| enabled == Some(true)), ..self }
+        let effort = if enabled == Some(true) { effort } else { None };
+        Self { enabled, effort, ..self }
     }
 }
 

@@ -6,6 +6,7 @@
 use std::borrow::Cow;
 
 use aho_corasick::{AhoCorasick, BuildError};
+use serde_json::{Map, Value};
 
 use crate::store::vocab::{Kind, Vocab};
 
@@ -53,7 +54,8 @@ fn mark(spellings: &AhoCorasick, text: &str) -> String {
     let found = spellings.find_overlapping_iter(&text);
     let mut breaks: Vec<_> = found.map(|found| text.ceil_char_boundary(found.start() + 1)).collect();
     breaks.sort_unstable();
-    let (mut marked, mut done) = (String::with_capacity(text.len()), 0);
+    let mut marked = String::with_capacity(text.len());
+    let mut done = 0;
     for at in breaks {
         marked.push_str(&text[done..at]);
         marked.push(MARK);
@@ -70,4 +72,18 @@ pub(super) fn remove(text: &str) -> Cow<'_, str> {
         plain.push_str(piece.strip_prefix(KEEP).unwrap_or(piece));
     }
     Cow::Owned(plain)
+}
+
+/// With `guard` applied to every string and key.
+pub(super) fn guarded(value: &Value, guard: &impl Fn(&str) -> String) -> Value {
+    match value {
+        Value::String(text) => guard(text).into(),
+        Value::Array(items) => items.iter().map(|item| guarded(item, guard)).collect(),
+        Value::Object(members) => guarded_members(members, guard).into(),
+        plain => plain.clone(),
+    }
+}
+
+pub(super) fn guarded_members(members: &Map<String, Value>, guard: &impl Fn(&str) -> String) -> Map<String, Value> {
+    members.iter().map(|(key, value)| (guard(key), guarded(value, guard))).collect()
 }

@@ -7,15 +7,17 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use sha2::{Digest, Sha256};
+use strata_kernels::KvType;
+
 use super::guard::IMAGE;
 use super::{Conversation, Error, Picture, Tokenizer};
-use crate::layers::Tower;
 use crate::protocol::engine::{Image, Token, VisionConfig};
 use crate::store;
-use crate::vision::{ImageError, Layout, Processor};
+use crate::vision::{self, ImageError, Processor, Tower, Views};
 
-const MOST_IMAGES: usize = 1024;
-const MOST_KEYS: usize = 1 << 14;
+const MAX_IMAGES: usize = 1024;
+const MAX_KEYS: usize = 1 << 14;
 
 /// Far above any vocabulary. No key is given twice, whatever models come and go.
 static NEXT_KEY: AtomicU32 = AtomicU32::new(1 << 31);
@@ -28,7 +30,7 @@ pub struct Vision {
 }
 
 /// The images of a rendered prompt, in order.
-pub(super) type Shown<'a> = Vec<(&'a Picture, Layout)>;
+pub(super) type Shown<'a> = Vec<(&'a Picture, Views)>;
 
 pub(super) fn mark(number: usize) -> String {
     format!("{IMAGE}{number};")
@@ -50,9 +52,10 @@ impl Picture {
 impl Vision {
     /// Checks the whole encoder, so that the engine need not start to find it wrong.
     pub(super) fn read(config: &VisionConfig, hidden: usize, tokenizer: &Tokenizer) -> Result<Self, store::Error> {
-        let processor = Tower::read(config, hidden)?.processor;
+        let processor = Tower::read(config, hidden, KvType::F32)?.processor;
         let pad = tokenizer.token(processor.pad()).ok_or_else(|| {
-            let (encoder, pad) = (config.encoder.display(), processor.pad());
+            let encoder = config.encoder.display();
+            let pad = processor.pad();
             store::Error::Unsupported(format!("{encoder} is the encoder of another model: this one has no token {pad}"))
         })?;
         Ok(Self { processor, pad, keys: Mutex::default() })
@@ -60,14 +63,17 @@ impl Vision {
 
     /// Writes each image's tokens in place of its mark. Reads only the files' headers.
     pub(super) fn expand<'a>(&self, text: &str, conversation: &'a Conversation) -> Result<(String, Shown<'a>), Error> {
-        let (pictures, (first, marks)) = (Vec::from_iter(conversation.pictures()), split(text));
-        if pictures.len() > MOST_IMAGES {
-            return Err(Error::TooManyImages { images: pictures.len(), limit: MOST_IMAGES });
+        let pictures = Vec::from_iter(conversation.pictures());
+        let (first, marks) = split(text);
+        if pictures.len() > MAX_IMAGES {
+            return Err(Error::TooManyImages { images: pictures.len(), limit: MAX_IMAGES });
         }
-        let (mut text, mut shown) = (String::from(first), Vec::new());
+        let mut text = String::from(first);
+        let mut shown = Vec::new();
         for (number, rest) in marks {
             if let Some(&picture) = pictures.get(number) {
-                let layout = self.processor.layout(picture.file.size().map_err(|problem| picture.error(problem))?);
+                let layout =
+                    self.processor.layout(vision::dimensions(&picture.file).map_err(|problem| picture.error(problem))?);
                 text.truncate(text.strip_suffix(self.processor.placeholder()).unwrap_or(&text).len());
                 text += &self.processor.text(layout);
                 shown.push((picture, layout));
@@ -86,7 +92,7 @@ impl Vision {
         let mut images = Vec::new();
         for (picture, layout) in shown {
             let mut start = || runs.find(|(_, run)| run[0] == self.pad && run.len() == layout.view_tokens());
-            let starts: Option<_> = (0..layout.views()).map(|_| Some(start()?.0)).collect();
+            let starts: Option<_> = (0..layout.count()).map(|_| Some(start()?.0)).collect();
             let starts = starts.ok_or_else(|| Error::Refused("it breaks up an image's tokens".into()))?;
             images.push(Image {
                 key: self.key(picture, scope)?,
@@ -100,14 +106,14 @@ impl Vision {
 
     /// Decodes a file that is new, so that a broken one is refused before it reaches the engine.
     fn key(&self, picture: &Picture, scope: &str) -> Result<Token, Error> {
-        let digest = (scope.to_owned(), picture.file.digest());
+        let digest = (scope.to_owned(), Sha256::digest(picture.file.bytes()).into());
         // The lock also bounds the memory: one image is decoded at a time.
         let mut keys = self.keys.lock().unwrap_or_else(|error| error.into_inner());
         if let Some(&key) = keys.get(&digest) {
             return Ok(key);
         }
-        picture.file.decode().map_err(|problem| picture.error(problem))?;
-        if keys.len() == MOST_KEYS {
+        vision::decode(&picture.file).map_err(|problem| picture.error(problem))?;
+        if keys.len() == MAX_KEYS {
             keys.clear();
         }
         Ok(*keys.entry(digest).or_insert(NEXT_KEY.fetch_add(1, Ordering::Relaxed)))

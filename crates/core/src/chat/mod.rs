@@ -8,7 +8,9 @@ mod interest;
 mod jinja;
 mod output;
 mod promise;
-pub(crate) mod schema;
+mod reasoning;
+mod schema;
+mod shaper;
 mod syntax;
 mod template;
 mod tokenizer;
@@ -20,29 +22,26 @@ pub use conversation::{
 };
 pub use grammar::regex_grammar;
 pub use interest::Interest;
-pub use output::{Decoder, Event, Halt};
+pub use output::{Event, Halt, OutputParser};
 pub use promise::{Promises, Violation};
 pub use tokenizer::Tokenizer;
 
 use self::grammar::Grammars;
 use self::images::Vision;
 use self::output::{Calls, Opening, Rules};
-use self::syntax::{CALL, END_THINK, Syntax, THINK};
+use self::syntax::SYNTAXES;
 use self::template::Template;
 use crate::protocol::engine::{Grammar, Image, Sampling, Token, VisionConfig};
 use crate::store::vocab::{self, Vocab};
 use crate::store::{self, Header, Metadata};
 use crate::vision::ImageError;
 
-/// Closes reasoning as the models that reason do.
-const AFTER_REASONING: &str = "\n</think>\n\n";
-
 /// Tokenizing takes about a second for this much, so a longer text is first weighed by its bytes.
 const ALWAYS_COUNTED_BYTES: usize = 4 << 20;
 const ALWAYS_COUNTED_MESSAGES: usize = 4096;
 const USUAL_TOKENS_PER_MESSAGE: usize = 5;
 const USUAL_BYTES_PER_TOKEN: usize = 4;
-const MOST_BYTES_PER_TOKEN: usize = 32;
+const MAX_BYTES_PER_TOKEN: usize = 32;
 
 /// Everything about a model that requests need and that takes no weights.
 pub struct ChatModel {
@@ -87,7 +86,7 @@ pub struct Prompt {
     pub promises: Promises,
     /// A token that the model must not choose.
     pub banned: Option<Token>,
-    pub decoder: Decoder,
+    pub parser: OutputParser,
     pub budget: Option<Budget>,
 }
 
@@ -108,7 +107,7 @@ impl ChatModel {
 
     fn from_keys(keys: &Metadata, template_override: Option<&str>) -> Result<Self, store::Error> {
         let vocab = Vocab::read(keys)?;
-        let tokenizer = Tokenizer::new(keys, &vocab)?;
+        let tokenizer = Tokenizer::new(keys, &vocab, &markers())?;
         let mut special_tokens = Map::new();
         for (name, role) in [("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")] {
             let token: Option<i64> = keys.get(&format!("tokenizer.ggml.{role}_token_id"))?;
@@ -140,7 +139,7 @@ impl ChatModel {
     }
 
     /// Turns on images. `hidden` is the width of the model's embeddings, and `None` says that it has no encoder.
-    pub fn see(&mut self, config: Option<&VisionConfig>, hidden: usize) -> Result<(), store::Error> {
+    pub fn enable_vision(&mut self, config: Option<&VisionConfig>, hidden: usize) -> Result<(), store::Error> {
         let vision = config.map(|config| Vision::read(config, hidden, &self.tokenizer)).transpose()?;
         self.vision = vision.ok_or(ImageError::NoEncoder);
         Ok(())
@@ -177,17 +176,20 @@ impl ChatModel {
             return Err(Error::ConstrainedPrefill);
         }
         let answer = self.grammars.get(conversation, template.syntax, interest)?;
-        let grammar = |opening| answer.as_ref().map(|answer| answer.grammar(opening));
-        let budget = conversation.thinking.budget_tokens.filter(|_| opening != Opening::Answer);
+        let grammar = |opening| answer.as_ref().map(|answer| answer.grammar(opening, template.reasoning));
+        let budget = if opening == Opening::Answer { None } else { conversation.thinking.budget_tokens };
         let budget = budget.map(|reasoning_tokens| Budget {
             reasoning_tokens,
-            closing: self.tokenizer.encode(AFTER_REASONING),
+            closing: self.tokenizer.encode(template.reasoning.closing),
             grammar: grammar(Opening::Answer),
         });
         let grammar = grammar(opening);
+        let has_tools = !conversation.tools.is_empty();
         let rules = Rules {
             opening,
-            syntax: (!conversation.tools.is_empty()).then_some(template.syntax),
+            reasoning: template.reasoning,
+            markup: has_tools.then(|| template.syntax.parser()),
+            dropped: if has_tools { Vec::new() } else { hidden_openers() },
             tools: conversation.tools.as_slice().into(),
             constrained: grammar.is_some(),
             json_text: conversation.format.is_some(),
@@ -198,9 +200,9 @@ impl ChatModel {
             _ if conversation.single_call => Calls::One,
             _ => Calls::Many,
         };
-        let banned = self.call_token(template).filter(|_| calls == Calls::None && rules.syntax.is_some());
+        let banned = if calls == Calls::None && has_tools { self.call_token(template) } else { None };
         let promises = Promises::new(conversation.format.clone(), rules.tools.clone());
-        Ok(Prompt { tokens, images, grammar, promises, banned, decoder: Decoder::new(rules, calls), budget })
+        Ok(Prompt { tokens, images, grammar, promises, banned, parser: OutputParser::new(rules, calls), budget })
     }
 
     /// The prompt lengths at which a turn ends.
@@ -226,14 +228,16 @@ impl ChatModel {
         let guard = &self.tokenizer.guard;
         let mut text = template.render(conversation, tools, guard, interest)?;
         let opening = match text.trim_end() {
-            end if end.ends_with(THINK) => Opening::Reasoning,
-            end if template.caps.reasoning && !end.ends_with(END_THINK) => Opening::Either,
+            end if end.ends_with(template.reasoning.start) => Opening::Reasoning,
+            end if template.caps.reasoning && !end.ends_with(template.reasoning.end) => Opening::Either,
             _ => Opening::Answer,
         };
         if conversation.prefill.is_empty() {
             return Ok((text, opening));
         }
-        text.push_str(if opening == Opening::Reasoning { AFTER_REASONING } else { "" });
+        if opening == Opening::Reasoning {
+            text.push_str(template.reasoning.closing);
+        }
         Ok((text + &guard.model(&conversation.prefill), Opening::Answer))
     }
 
@@ -257,7 +261,7 @@ impl ChatModel {
     }
 
     fn call_token(&self, template: &Template) -> Option<Token> {
-        self.tokenizer.token(CALL).filter(|_| matches!(template.syntax, Syntax::Xml | Syntax::Hermes))
+        self.tokenizer.token(template.syntax.call_token()?)
     }
 }
 
@@ -273,15 +277,32 @@ impl Prompt {
             grammar: None,
             promises: Promises::default(),
             banned: None,
-            decoder: Decoder::default(),
+            parser: OutputParser::new(Rules { dropped: hidden_openers(), ..Rules::default() }, Calls::Many),
             budget: None,
         })
     }
 }
 
+/// All that marks reasoning and calls. A control token that is spelled so counts as its text, and any other as none.
+pub fn markers() -> Vec<String> {
+    let mut markers = Vec::new();
+    for known in reasoning::KNOWN {
+        markers.extend([known.start, known.end]);
+    }
+    for markup in SYNTAXES.map(|syntax| syntax.parser()) {
+        markers.extend(markup.openers.iter().chain(markup.closers));
+    }
+    markers.into_iter().map(String::from).collect()
+}
+
+/// A model may write one of these although it has no tools.
+fn hidden_openers() -> Vec<&'static str> {
+    SYNTAXES.iter().flat_map(|syntax| syntax.parser().hidden).copied().collect()
+}
+
 /// Refuses a text that is far past the context, with an estimate of its tokens.
 fn weigh(text: &str, context: usize) -> Result<(), Error> {
-    if text.len() > ALWAYS_COUNTED_BYTES.max(context * MOST_BYTES_PER_TOKEN) {
+    if text.len() > ALWAYS_COUNTED_BYTES.max(context * MAX_BYTES_PER_TOKEN) {
         return Err(Error::TooLong { tokens: text.len() / USUAL_BYTES_PER_TOKEN, limit: context });
     }
     Ok(())

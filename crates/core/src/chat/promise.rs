@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::schema::{self, Allowance, Checker, with_deep_stack};
+use super::schema::{self, Allowance, Checker};
 use super::{Event, Interest, Tool, ToolInput};
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
@@ -15,6 +15,7 @@ pub struct Violation {
     subject: String,
     problem: String,
 }
+use crate::system::with_deep_stack;
 
 /// Follows one answer. The default promises nothing.
 #[derive(Default)]
@@ -46,8 +47,16 @@ impl Promises {
         for event in events {
             match event {
                 Event::Reasoning(_) => {}
-                Event::Text(text) => self.text.iter_mut().for_each(|claim| claim.json += text),
-                Event::Arguments(text) => self.call.iter_mut().for_each(|claim| claim.json += text),
+                Event::Text(text) => {
+                    if let Some(claim) = &mut self.text {
+                        claim.json += text;
+                    }
+                }
+                Event::Arguments(text) => {
+                    if let Some(claim) = &mut self.call {
+                        claim.json += text;
+                    }
+                }
                 Event::CallEnd => finished.extend(self.call.take()),
                 Event::Call(name) => {
                     finished.extend(self.call.take());

@@ -5,14 +5,17 @@
 
 use serde_json::{Map, Value, json};
 
-use super::guard::{Guard, IMAGE};
+use super::guard::{Guard, guarded, guarded_members};
 use super::jinja::{Jinja, is_out_of_fuel};
-use super::syntax::{END_THINK, Syntax, THINK};
-use super::{Call, Content, Conversation, Error, Interest, Message, Thinking, Tool, Turn, images};
+use super::reasoning::ReasoningMarkers;
+use super::shaper::Shaper;
+use super::syntax::{self, FALLBACK, SYNTAXES, Syntax};
+use super::{Call, Conversation, Error, Interest, Message, Thinking, Tool, Turn};
 
 pub(super) struct Template {
     pub source: String,
     pub syntax: Syntax,
+    pub reasoning: ReasoningMarkers,
     pub caps: Caps,
     /// How many messages of the user's a conversation may have before the template leaves one out.
     pub shown_turns: usize,
@@ -41,10 +44,16 @@ pub(super) struct Caps {
 
 impl Template {
     pub fn new(source: &str, special_tokens: Map<String, Value>, guard: &Guard) -> Result<Self, minijinja::Error> {
-        let known = Syntax::of_template(source);
-        let (syntax, jinja) = (known.unwrap_or(Syntax::Hermes), Jinja::compile(source)?);
-        let mut template =
-            Self { source: source.into(), syntax, caps: Caps::default(), shown_turns: 0, jinja, special_tokens };
+        let known = SYNTAXES.into_iter().find(|syntax| syntax.detect(source));
+        let mut template = Self {
+            source: source.into(),
+            syntax: known.unwrap_or(FALLBACK),
+            reasoning: ReasoningMarkers::of_template(source).unwrap_or_default(),
+            caps: Caps::default(),
+            shown_turns: 0,
+            jinja: Jinja::compile(source)?,
+            special_tokens,
+        };
         template.caps = template.probe(guard, known.is_some());
         template.shown_turns = template.probe_turns(guard);
         Ok(template)
@@ -101,10 +110,12 @@ impl Template {
 
     fn variables(&self, messages: &[Message], tools: &[Tool], caps: Caps, guard: &Guard) -> Map<String, Value> {
         let tools: Vec<_> = tools.iter().map(|tool| guarded(&definition(tool), &|text| guard.user(text))).collect();
-        let mut shaped = Shaper { caps, syntax: self.syntax, guard, messages: Vec::new(), images: 0 };
-        messages.iter().for_each(|message| shaped.add(message));
+        let mut shaped = Shaper::new(caps, self.syntax, guard);
+        for message in messages.iter() {
+            shaped.add(message);
+        }
         if !caps.tools && !tools.is_empty() {
-            shaped.instruct(&self.syntax.instructions(&tools));
+            shaped.instruct(&syntax::instructions(self.syntax, &tools));
         }
         let mut variables = self.special_tokens.clone();
         variables.insert("messages".into(), shaped.finish().into());
@@ -170,127 +181,9 @@ impl Template {
             calls,
             // Some templates show a result only beside a call that they rendered themselves.
             results: shows(Caps { calls, ..all }, &[user(), turn(vec![call(3)]), result()], &[], &[5]),
-            reasoning: self.source.contains(THINK) || self.source.contains(END_THINK),
+            reasoning: ReasoningMarkers::of_template(&self.source).is_some(),
             ..all
         }
-    }
-}
-
-/// Turns messages into the `messages` variable of a template with these abilities.
-struct Shaper<'a> {
-    caps: Caps,
-    syntax: Syntax,
-    guard: &'a Guard,
-    messages: Vec<Value>,
-    /// How many have been marked so far.
-    images: usize,
-}
-
-impl Shaper<'_> {
-    fn add(&mut self, message: &Message) {
-        let guard = self.guard;
-        match message {
-            Message::System(text) if self.caps.late_system => self.push("system", guard.user(text)),
-            Message::System(text) if self.messages.iter().all(|earlier| earlier["role"] == "system") => {
-                self.instruct(&guard.user(text));
-            }
-            Message::System(text) => self.push("user", guard.user(text)),
-            Message::User(content) => {
-                let text = self.marked(content);
-                self.push("user", text);
-            }
-            Message::Assistant(turn) => self.add_turn(turn),
-            Message::ToolResult { call_id, content } if self.caps.results => {
-                let (content, id) = (self.marked(content), guard.user(call_id));
-                self.messages.push(json!({ "role": "tool", "content": content, "tool_call_id": id }));
-            }
-            Message::ToolResult { content, .. } => {
-                let text = self.marked(content);
-                self.push("user", format!("<tool_response>\n{text}\n</tool_response>"));
-            }
-        }
-    }
-
-    /// The guarded text, with a mark for each image.
-    fn marked(&mut self, content: &Content) -> String {
-        let (mut text, mut done) = (String::new(), 0);
-        for &(at, _) in &content.pictures {
-            text += &(self.guard.user(&content.text[done..at]) + &images::mark(self.images));
-            (done, self.images) = (at, self.images + 1);
-        }
-        text + &self.guard.user(&content.text[done..])
-    }
-
-    fn add_turn(&mut self, turn: &Turn) {
-        let guard = |text: &str| self.guard.model(text);
-        let guard_call = |call: &Call| Call {
-            id: guard(&call.id),
-            name: guard(&call.name),
-            arguments: guarded_members(&call.arguments, &guard),
-        };
-        let calls: Vec<_> = turn.calls.iter().map(guard_call).collect();
-        let mut message = json!({ "role": "assistant", "content": guard(&turn.text) });
-        if !turn.reasoning.is_empty() {
-            message["reasoning_content"] = guard(&turn.reasoning).into();
-        }
-        if !calls.is_empty() && self.caps.calls {
-            let entry = |Call { id, name, arguments }| json!({ "id": id, "type": "function", "function": { "name": name, "arguments": arguments } });
-            message["tool_calls"] = calls.into_iter().map(entry).collect();
-        } else if !calls.is_empty() {
-            append(&mut message, &self.syntax.write(&calls));
-        }
-        self.messages.push(message);
-    }
-
-    fn push(&mut self, role: &str, content: String) {
-        self.messages.push(json!({ "role": role, "content": content }));
-    }
-
-    /// Adds to the leading system message.
-    fn instruct(&mut self, text: &str) {
-        match self.messages.first_mut().filter(|first| first["role"] == "system") {
-            Some(first) => append(first, text),
-            None => self.messages.insert(0, json!({ "role": "system", "content": text })),
-        }
-    }
-
-    fn finish(mut self) -> Vec<Value> {
-        if let Some(first) = self.messages.first_mut().filter(|first| first["role"] == "system" && !self.caps.system) {
-            first["role"] = "user".into();
-        }
-        if !self.caps.any_order {
-            let start = self.messages.iter().take_while(|message| message["role"] == "system").count();
-            self.messages.insert(start, json!({ "role": "user", "content": "" }));
-            self.messages.dedup_by(|next, kept| {
-                let same = next["role"] == kept["role"];
-                if same {
-                    append(kept, next["content"].as_str().unwrap_or_default());
-                }
-                same
-            });
-        }
-        for message in self.messages.iter_mut().filter(|_| self.caps.parts) {
-            let text = message["content"].as_str().unwrap_or_default();
-            if !self.caps.strings || (message["role"] == "user" && text.contains(IMAGE)) {
-                message["content"] = parts(text);
-            }
-        }
-        self.messages
-    }
-}
-
-/// An image's mark follows its part, to say which image the template's placeholder stands for.
-fn parts(text: &str) -> Value {
-    let (part, (first, marks)) = (|text: String| json!({ "type": "text", "text": text }), images::split(text));
-    let first = (!text.starts_with(IMAGE)).then(|| part(first.into()));
-    let later = marks.flat_map(|(number, rest)| [json!({ "type": "image" }), part(images::mark(number) + rest)]);
-    first.into_iter().chain(later).collect()
-}
-
-fn append(message: &mut Value, text: &str) {
-    if let Value::String(content) = &mut message["content"] {
-        content.push_str(if content.is_empty() || text.is_empty() { "" } else { "\n\n" });
-        content.push_str(text);
     }
 }
 
@@ -299,17 +192,4 @@ fn definition(tool: &Tool) -> Value {
     function.extend(tool.description.as_deref().map(|text| ("description".into(), text.into())));
     function.insert("parameters".into(), tool.parameters());
     json!({ "type": "function", "function": function })
-}
-
-fn guarded(value: &Value, guard: &impl Fn(&str) -> String) -> Value {
-    match value {
-        Value::String(text) => guard(text).into(),
-        Value::Array(items) => items.iter().map(|item| guarded(item, guard)).collect(),
-        Value::Object(members) => guarded_members(members, guard).into(),
-        plain => plain.clone(),
-    }
-}
-
-fn guarded_members(members: &Map<String, Value>, guard: &impl Fn(&str) -> String) -> Map<String, Value> {
-    members.iter().map(|(key, value)| (guard(key), guarded(value, guard))).collect()
 }

@@ -14,7 +14,7 @@ use unicode_normalization::{UnicodeNormalization, is_nfc};
 
 use super::guard::{self, Guard};
 use crate::protocol::engine::Token;
-use crate::store::vocab::{Kind, Scheme, Vocab, byte_char, wrong_length};
+use crate::store::vocab::{Kind, Scheme, Vocab, byte_char, invalid_length};
 use crate::store::{Error, Metadata};
 
 /// A longer word is merged in pieces, which bounds the memory that one word takes.
@@ -42,7 +42,7 @@ enum Cutter {
 }
 
 impl Tokenizer {
-    pub(super) fn new(keys: &Metadata, vocab: &Vocab) -> Result<Self, Error> {
+    pub(super) fn new(keys: &Metadata, vocab: &Vocab, markers: &[String]) -> Result<Self, Error> {
         let regex = |pattern: &str| Regex::new(pattern).expect("a pattern of ours");
         let (cutter, merges, whole_words) = match vocab.scheme {
             Scheme::ByteLevel(splitter) => {
@@ -65,7 +65,7 @@ impl Tokenizer {
         // Files from before the key existed follow their family's habit, as in llama.cpp.
         let habit = whole_words || matches!(vocab.scheme, Scheme::SentencePiece);
         let adds_bos = keys.get("tokenizer.ggml.add_bos_token")?.unwrap_or(habit);
-        let piece = |token| Piece { bytes: vocab.bytes(token).into(), silent: vocab.is_silent(token) };
+        let piece = |token| Piece { bytes: vocab.bytes(token).into(), silent: vocab.is_silent(token, markers) };
         Ok(Self {
             bpe,
             cutter,
@@ -73,7 +73,7 @@ impl Tokenizer {
             added,
             added_tokens,
             pieces: (0..vocab.spellings.len()).map(piece).collect(),
-            bos: keys.get("tokenizer.ggml.bos_token_id")?.filter(|_| adds_bos),
+            bos: if adds_bos { keys.get("tokenizer.ggml.bos_token_id")? } else { None },
             guard: Guard::new(vocab).map_err(too_many)?,
         })
     }
@@ -105,7 +105,7 @@ impl Tokenizer {
     }
 
     /// What the token adds to an answer.
-    pub(super) fn spoken(&self, token: Token) -> &[u8] {
+    pub(super) fn token_bytes(&self, token: Token) -> &[u8] {
         self.pieces.get(token as usize).filter(|piece| !piece.silent).map_or(&[], |piece| &piece.bytes)
     }
 
@@ -119,7 +119,8 @@ impl Tokenizer {
     }
 
     fn encode_between_added<'a>(&self, text: &'a str, clean: impl Fn(&'a str) -> Cow<'a, str>) -> Vec<Token> {
-        let (mut tokens, mut done) = (Vec::new(), 0);
+        let mut tokens = Vec::new();
+        let mut done = 0;
         for found in self.added.find_iter(text) {
             self.encode_plain(&clean(&text[done..found.start()]), &mut tokens);
             tokens.push(self.added_tokens[found.pattern()]);
@@ -204,7 +205,7 @@ fn listed_merges(keys: &Metadata, vocab: &Vocab) -> Result<Merges, Error> {
 fn scored_merges(keys: &Metadata, vocab: &Vocab) -> Result<Merges, Error> {
     let scores: Vec<f32> = keys.require("tokenizer.ggml.scores")?;
     if scores.len() != vocab.spellings.len() {
-        return Err(wrong_length("tokenizer.ggml.scores", scores.len(), vocab.spellings.len()));
+        return Err(invalid_length("tokenizer.ggml.scores", scores.len(), vocab.spellings.len()));
     }
     let mut normal: Vec<_> = (0..scores.len()).filter(|&token| vocab.kinds[token] == Kind::Normal).collect();
     normal.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
@@ -218,6 +219,7 @@ fn scored_merges(keys: &Metadata, vocab: &Vocab) -> Result<Merges, Error> {
 }
 
 fn bad_merge(problem: impl std::fmt::Display) -> Error {
-    let (found, expected) = (format!("corrupt ({problem})"), "pairs of tokens that join to a token".into());
+    let found = format!("corrupt ({problem})");
+    let expected = "pairs of tokens that join to a token".into();
     Error::Setting { key: "tokenizer.ggml.merges".into(), found, expected }
 }

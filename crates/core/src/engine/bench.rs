@@ -6,12 +6,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use serde::Serialize;
-use strata_kernels::cuda::{Gpu, KernelTimes};
+use strata_kernels::gpu::{Card, KernelTimes};
 use strata_kernels::{BlockId, BlockKind, PAGE_TOKENS};
 
 use super::sampler::Sampler;
-use crate::backend::{self, LoadError, Outputs, Progress, Runner, Sizes, Step};
-use crate::model::Spec;
+use crate::backend::{self, LoadError, Outputs, Progress, Runner, SequenceInput, Sizes};
+use crate::hub::conversions;
+use crate::model::Model;
 use crate::protocol::engine::{EngineConfig, EngineInfo, GpuStats, Sampling, Token};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -24,7 +25,7 @@ pub struct Bench {
     /// On a GPU, measurements also time each kernel, which slows them.
     pub profile: bool,
     runner: Rc<dyn Runner>,
-    gpu: Option<Arc<Gpu>>,
+    card: Option<Arc<Card>>,
     sizes: Sizes,
     tokens: Vec<Token>,
     pages: Vec<BlockId>,
@@ -53,32 +54,34 @@ pub struct Measurement {
 
 impl Bench {
     pub fn load(config: &EngineConfig, progress: Progress) -> Result<Self> {
-        let header = super::prepare(config, progress)?;
-        let spec = Spec::read(&header)?;
-        if config.max_context > spec.context_length {
+        let header = conversions::open(&config.model, config.quantize.as_ref(), progress)?;
+        let model = Model::with_kv(&header, config.kv)?;
+        if config.max_context > model.context_length {
             return Err(format!(
                 "this needs {} tokens, but the model's context is {}",
-                config.max_context, spec.context_length
+                config.max_context, model.context_length
             )
             .into());
         }
-        let backend::Started { runner, info, gpu, .. } = match backend::start(&header, config, progress) {
+        let backend::Started { runner, info, card, .. } = match backend::start(&header, config, progress) {
             Err(LoadError::GaveUpGpu(reason)) => {
                 backend::start(&header, &EngineConfig { gpu_failure: Some(reason), ..config.clone() }, progress)?
             }
             started => started?,
         };
-        let (sizes, bandwidth, rng) =
-            (Sizes::of(&spec, config.kv, 1), runner.bandwidth()?, fastrand::Rng::with_seed(1));
-        let state = (sizes.states > 0)
-            .then(|| runner.allocate(BlockKind::State).ok_or("no memory for the state"))
-            .transpose()?;
+        let sizes = Sizes::of(&model, 1);
+        let bandwidth = runner.bandwidth()?;
+        let rng = fastrand::Rng::with_seed(1);
+        let mut state = None;
+        if sizes.states > 0 {
+            state = Some(runner.blocks().allocate(BlockKind::State).ok_or("no memory for the state")?);
+        }
         Ok(Self {
             info,
             bandwidth,
             profile: false,
             runner,
-            gpu,
+            card,
             sizes,
             tokens: Vec::new(),
             pages: Vec::new(),
@@ -115,17 +118,18 @@ impl Bench {
     }
 
     pub fn is_on_gpu(&self) -> bool {
-        self.gpu.is_some()
+        self.card.is_some()
     }
 
     /// In seconds.
     fn time(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<(f64, Option<KernelTimes>)> {
         let start = Instant::now();
-        let Some(gpu) = self.gpu.clone().filter(|_| self.profile) else {
+        let profiled = if self.profile { self.card.clone() } else { None };
+        let Some(card) = profiled else {
             work(self)?;
             return Ok((start.elapsed().as_secs_f64(), None));
         };
-        let (result, kernels) = gpu.time_kernels(|| work(self));
+        let (result, kernels) = card.time_kernels(|| work(self));
         result?;
         Ok((start.elapsed().as_secs_f64(), Some(kernels)))
     }
@@ -141,27 +145,30 @@ impl Bench {
 
     fn prefill(&mut self, count: usize) -> Result<()> {
         let tokens: Vec<_> = (0..count).map(|_| self.rng.u32(..self.runner.vocab_size() as u32)).collect();
-        tokens.chunks(self.runner.chunk_tokens()).try_for_each(|chunk| self.pass(chunk))
+        for chunk in tokens.chunks(self.runner.chunk_tokens()) {
+            self.pass(chunk)?;
+        }
+        Ok(())
     }
 
     fn pass(&mut self, new: &[Token]) -> Result<()> {
         let computed = self.tokens.len();
         self.tokens.extend(new);
         while self.pages.len() * PAGE_TOKENS < self.tokens.len() {
-            match self.runner.allocate(BlockKind::Page) {
+            match self.runner.blocks().allocate(BlockKind::Page) {
                 Some(page) => self.pages.push(page),
                 None if self.runner.make_room() => {}
                 None => return Err(format!("no memory for a context of {} tokens", self.tokens.len()).into()),
             }
         }
-        let step = Step {
+        let input = SequenceInput {
             tokens: &self.tokens,
             computed,
             pages: &self.pages,
             state: self.state,
             logit_rows: 1,
-            ..Step::default()
+            ..SequenceInput::default()
         };
-        Ok(self.runner.forward(&[step], None, &mut self.outputs, &mut || ControlFlow::Continue(())).map(drop)?)
+        Ok(self.runner.forward(&[input], None, &mut self.outputs, &mut || ControlFlow::Continue(())).map(drop)?)
     }
 }

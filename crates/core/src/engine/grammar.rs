@@ -7,9 +7,9 @@ use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
-use crate::chat::schema::with_deep_stack;
 use crate::protocol::engine::{Grammar, JobError, Token};
 use crate::store::vocab::Vocab;
+use crate::system::with_deep_stack;
 
 /// An agent's grammar changes only with its tools.
 const KEPT_GRAMMARS: usize = 4;
@@ -40,14 +40,16 @@ pub struct Constraint {
 }
 
 impl Grammars {
-    pub fn new(vocab: &Vocab, logits_width: usize) -> Self {
-        let word = |token| match token < vocab.spellings.len() && !vocab.is_silent(token) {
-            true => vocab.bytes(token),
-            false => Vec::new(),
-        };
-        let mut words: Vec<_> = (0..logits_width).map(word).collect();
-        // llguidance takes a leading 0xFF for a special token, and no text holds that byte.
-        words.iter_mut().filter(|word| word.first() == Some(&TokTrie::SPECIAL_TOKEN_MARKER)).for_each(Vec::clear);
+    /// Of the control tokens, only the `markers` count as text.
+    pub fn new(vocab: &Vocab, markers: &[String], logits_width: usize) -> Self {
+        let mut words = vec![Vec::new(); logits_width];
+        for (token, word) in words.iter_mut().enumerate().take(vocab.spellings.len()) {
+            let bytes = vocab.bytes(token);
+            // llguidance takes a leading 0xFF for a special token, and no text holds that byte.
+            if !vocab.is_silent(token, markers) && bytes.first() != Some(&TokTrie::SPECIAL_TOKEN_MARKER) {
+                *word = bytes;
+            }
+        }
         words.push([&[TokTrie::SPECIAL_TOKEN_MARKER], b"<end>".as_slice()].concat());
         let model_stop_tokens = vocab.stop_tokens.clone();
         Self { words, factory: None, end: logits_width as Token, model_stop_tokens, kept: VecDeque::new() }
@@ -104,7 +106,9 @@ impl Constraint {
     pub fn mask(&mut self, logits: &mut [f32]) -> Result<(), JobError> {
         match self.allowed() {
             Ok(Some(allowed)) => allowed.iter_unset_entries(|token| {
-                logits.get_mut(token).into_iter().for_each(|logit| *logit = f32::NEG_INFINITY);
+                if let Some(logit) = logits.get_mut(token) {
+                    *logit = f32::NEG_INFINITY;
+                }
             }),
             Ok(None) => {}
             Err(cause) => self.give_up(cause)?,
@@ -114,10 +118,13 @@ impl Constraint {
 
     pub fn accept(&mut self, token: Token) -> Result<(), JobError> {
         self.ended |= self.stop_tokens.contains(&token);
-        match self.matcher.as_mut().filter(|_| !self.ended).map(|matcher| matcher.consume_token(token)) {
-            Some(Err(error)) => self.give_up(Grammar::summary(error)),
-            _ => Ok(()),
+        if !self.ended
+            && let Some(matcher) = &mut self.matcher
+            && let Err(error) = matcher.consume_token(token)
+        {
+            return self.give_up(Grammar::summary(error));
         }
+        Ok(())
     }
 
     fn allowed(&mut self) -> Result<Option<SimpleVob>, String> {

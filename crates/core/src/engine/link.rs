@@ -47,7 +47,9 @@ pub struct Link {
 /// Without its daemon the engine has no use, whatever it is doing.
 #[allow(clippy::exit)]
 fn leave(error: Option<std::io::Error>) -> ! {
-    error.iter().for_each(|error| tracing::error!("lost the connection to the daemon: {error}"));
+    if let Some(error) = &error {
+        tracing::error!("lost the connection to the daemon: {error}");
+    }
     std::process::exit(error.is_some().into())
 }
 
@@ -114,7 +116,7 @@ impl Client for Link {
         self.tell(&FromEngine::Job(job, event));
     }
 
-    fn proceed(&mut self, jobs: &[JobId]) -> ControlFlow<()> {
+    fn should_continue(&mut self, jobs: &[JobId]) -> ControlFlow<()> {
         lock(&self.outbox).heartbeat.work_done += 1;
         self.held.extend(self.incoming.try_iter());
         let cancelled = |job: &JobId| {

@@ -1,8 +1,9 @@
 //! The engine process: loads one model, then turns jobs into tokens until its socket closes.
 
 mod bench;
-mod context;
+mod blocks;
 pub(crate) mod grammar;
+mod grammar_compiler;
 mod link;
 mod prefix_cache;
 mod sampler;
@@ -11,7 +12,6 @@ mod sequence;
 mod speculation;
 #[cfg(test)]
 mod tests;
-mod workshop;
 
 use std::error::Error;
 use std::os::unix::net::UnixStream;
@@ -20,17 +20,17 @@ use std::time::Instant;
 
 pub use bench::{Bench, Measurement};
 use grammar::Grammars;
+use grammar_compiler::GrammarCompiler;
 use link::{Incoming, Link};
 use scheduler::{Client, Scheduler};
 use sequence::Sequence;
-use workshop::Workshop;
 
 use crate::backend::{self, LoadError, Progress};
-pub use crate::backend::{MemoryNeed, Sizes, memory_need, physical_cores, vram_limit_for};
-use crate::model::Spec;
-use crate::protocol::engine::{EngineConfig, FromEngine, HEARTBEAT_INTERVAL, JobEvent, ToEngine};
+pub use crate::backend::{MemoryNeed, Sizes, memory_need, vram_limit_for};
+use crate::hub::conversions;
+use crate::model::Model;
+use crate::protocol::engine::{FromEngine, HEARTBEAT_INTERVAL, JobEvent, ToEngine};
 use crate::store::vocab::{self, Vocab};
-use crate::store::{Header, conversions};
 
 /// Returns only after a failure, which the daemon has been told of.
 pub fn run(socket: UnixStream) -> ExitCode {
@@ -52,11 +52,12 @@ fn serve(link: &mut Link) -> Result<std::convert::Infallible, Box<dyn Error>> {
         return Err("the first message must be a load".into());
     };
     let progress: Progress = &mut |stage, done, total| link.progress(stage, done, total);
-    let header = prepare(&config, progress)?;
-    let grammars = Grammars::new(&Vocab::read(&*vocab::keys(&header)?)?, Spec::read(&header)?.vocab_size);
+    let header = conversions::open(&config.model, config.quantize.as_ref(), progress)?;
+    let vocab_size = Model::read(&header)?.vocab_size;
+    let grammars = Grammars::new(&Vocab::read(&*vocab::keys(&header)?)?, &config.markers, vocab_size);
     let started = backend::start(&header, &config, progress)?;
     drop(header);
-    let mut workshop = Workshop::open(grammars, link.inbox.clone())?;
+    let mut compiler = GrammarCompiler::open(grammars, link.inbox.clone())?;
     let mut scheduler = Scheduler::new(started.runner.clone(), &config, started.cache_bytes);
     link.tell(&FromEngine::Ready(started.info));
     let mut last_map = Instant::now();
@@ -69,19 +70,19 @@ fn serve(link: &mut Link) -> Result<std::convert::Infallible, Box<dyn Error>> {
         loop {
             // A built grammar can take many megabytes, so few wait for a slot.
             if scheduler.constrained_jobs() <= config.parallel {
-                workshop.work();
+                compiler.work();
             }
             let Some(message) = link.receive(scheduler.is_idle()) else { break };
             match message {
-                Incoming::Message(ToEngine::Generate(id, job)) if job.grammar.is_some() => workshop.add(id, *job),
+                Incoming::Message(ToEngine::Generate(id, job)) if job.grammar.is_some() => compiler.add(id, *job),
                 Incoming::Message(ToEngine::Generate(id, job)) => scheduler.submit(Sequence::new(id, *job, None)),
-                Incoming::Built(id, built) => match workshop.finish(id, built) {
+                Incoming::Built(id, built) => match compiler.finish(id, built) {
                     Some(Ok(sequence)) => scheduler.submit(sequence),
                     Some(Err(error)) => link.send(id, JobEvent::Failed(error)),
                     None => {}
                 },
                 Incoming::Message(ToEngine::Cancel(id)) => {
-                    workshop.cancel(id);
+                    compiler.cancel(id);
                     scheduler.cancel(id);
                     link.publish(scheduler.stats(), false);
                 }
@@ -92,11 +93,4 @@ fn serve(link: &mut Link) -> Result<std::convert::Infallible, Box<dyn Error>> {
         link.publish(scheduler.stats(), false);
         scheduler.step(link)?;
     }
-}
-
-/// The header to load from, after converting the model if that is asked for and not yet done.
-fn prepare(config: &EngineConfig, progress: Progress) -> Result<Header, LoadError> {
-    let Some(quantize) = &config.quantize else { return Ok(Header::read(&config.model)?) };
-    let stage = format!("quantizing to {}", quantize.format);
-    Ok(conversions::open(&config.model, quantize, &mut |done, total| progress(&stage, done, total))?)
 }

@@ -51,7 +51,9 @@ impl Sampler {
     }
 
     fn bias(&self, logits: &mut [f32]) {
-        self.settings.logit_bias.iter().for_each(|&(token, bias)| logits[token as usize] += bias);
+        for &(token, bias) in &self.settings.logit_bias {
+            logits[token as usize] += bias;
+        }
     }
 
     /// The token that will most likely be drawn, judged by a draft's logits.
@@ -78,28 +80,36 @@ impl Sampler {
         // Whole stretches of the vocabulary can be passed over by their highest logit.
         let peaks: Vec<f32> = logits.chunks(STRETCH).map(highest).collect();
         let best = highest(&peaks);
-        let from = |floor: f32| {
-            let stretches = (0..).step_by(STRETCH).zip(logits.chunks(STRETCH)).zip(&peaks);
-            let tokens = stretches
-                .filter(move |&(_, &peak)| peak >= floor)
-                .flat_map(|((first, logits), _)| (first..).zip(logits));
-            tokens.filter_map(move |(token, &logit)| (logit >= floor).then_some((token, logit)))
+        let greedy = || {
+            let start = peaks.iter().position(|&peak| peak >= best).unwrap_or(0) * STRETCH;
+            logits[start..].iter().position(|&logit| logit >= best).map_or(0, |offset| (start + offset) as Token)
         };
-        let greedy = || from(best).next().map_or(0, |(token, _)| token);
         if temperature <= 0.0 || !best.is_finite() {
             return greedy();
         }
-        let (candidates, top_k) = (&mut self.candidates, top_k.filter(|&k| k > 0));
+        let candidates = &mut self.candidates;
+        let top_k = top_k.filter(|&k| k > 0);
         let mut floor = best - NEGLIGIBLE * temperature;
         if let Some(k) = top_k.filter(|&k| k <= peaks.len()) {
             floor = floor.max(*peaks.clone().select_nth_unstable_by(k - 1, |a, b| b.total_cmp(a)).1);
         }
         candidates.clear();
-        from(floor).for_each(|candidate| candidates.push(candidate));
+        for (number, stretch) in logits.chunks(STRETCH).enumerate() {
+            if peaks[number] < floor {
+                continue;
+            }
+            for (offset, &logit) in stretch.iter().enumerate() {
+                if logit >= floor {
+                    candidates.push(((number * STRETCH + offset) as Token, logit));
+                }
+            }
+        }
         if let Some(k) = top_k {
             keep_best(candidates, k);
         }
-        candidates.iter_mut().for_each(|(_, value)| *value = ((*value - best) / temperature).exp());
+        for (_, value) in candidates.iter_mut() {
+            *value = ((*value - best) / temperature).exp();
+        }
         if top_p < 1.0 {
             keep_nucleus(candidates, top_p);
         }
@@ -146,9 +156,12 @@ fn keep_nucleus(candidates: &mut Vec<(Token, f32)>, top_p: f32) {
 }
 
 fn highest(logits: &[f32]) -> f32 {
-    let ((chunks, rest), mut lanes) = (logits.as_chunks::<16>(), [f32::NEG_INFINITY; 16]);
+    let (chunks, rest) = logits.as_chunks::<16>();
+    let mut lanes = [f32::NEG_INFINITY; 16];
     for chunk in chunks {
-        lanes.iter_mut().zip(chunk).for_each(|(lane, &logit)| *lane = if logit > *lane { logit } else { *lane });
+        for (lane, &logit) in lanes.iter_mut().zip(chunk) {
+            *lane = if logit > *lane { logit } else { *lane };
+        }
     }
     lanes.iter().chain(rest).copied().fold(f32::NEG_INFINITY, f32::max)
 }
@@ -170,8 +183,11 @@ mod tests {
     const ODDS: [f32; 5] = [0.1, 0.4, 0.05, 0.3, 0.15];
 
     fn assert_shares(settings: Sampling, expected: [f32; 5]) {
-        let (mut sampler, mut counts) = (Sampler::new(settings, 0), [0.0; 5]);
-        (0..20_000).for_each(|_| counts[sampler.sample(&ODDS.map(f32::ln)) as usize] += 1.0 / 20_000.0);
+        let mut sampler = Sampler::new(settings, 0);
+        let mut counts = [0.0; 5];
+        for _ in 0..20_000 {
+            counts[sampler.sample(&ODDS.map(f32::ln)) as usize] += 1.0 / 20_000.0;
+        }
         for (share, odds) in counts.into_iter().zip(expected) {
             let wanted = odds / expected.iter().sum::<f32>();
             assert!((share - wanted).abs() < 0.015 && (share == 0.0) == (odds == 0.0), "{counts:?}, not {expected:?}");
@@ -196,7 +212,9 @@ mod tests {
         for (size, k) in [(1, 1), (700, 2), (700, 3), (700, 9), (5000, 8)] {
             let mut logits: Vec<f32> = (0..size).map(|_| rng.f32()).collect();
             let best = std::collections::BTreeSet::from_iter(rng.choose_multiple(0..size, k));
-            best.iter().for_each(|&token| logits[token as usize] += 1.0);
+            for &token in best.iter() {
+                logits[token as usize] += 1.0;
+            }
             let mut sampler = Sampler::new(Sampling { top_k: Some(k), ..Default::default() }, 0);
             assert_eq!(best, (0..300).map(|_| sampler.sample(&logits)).collect());
         }

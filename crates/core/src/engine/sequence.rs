@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::context::Context;
+use super::blocks::BlockTable;
 use super::grammar::Constraint;
 use super::sampler::{self, Sampler};
 use super::speculation::Drafts;
@@ -16,8 +16,8 @@ pub struct Sequence {
     pub turn_ends: Vec<usize>,
     pub images: Vec<Image>,
     pub cache_scope: String,
-    pub context: Context,
-    /// The lengths at which the context is offered to the prefix cache. A pass never runs across one.
+    pub blocks: BlockTable,
+    /// The lengths at which the blocks are offered to the prefix cache. A pass never runs across one.
     pub checkpoints: Vec<usize>,
     pub announced: bool,
     pub drafts: Drafts,
@@ -38,7 +38,7 @@ impl Sequence {
             turn_ends: job.turn_ends,
             images: job.images,
             cache_scope: job.cache_scope,
-            context: Context::default(),
+            blocks: BlockTable::default(),
             checkpoints: Vec::new(),
             announced: false,
             drafts: Drafts::default(),
@@ -53,14 +53,16 @@ impl Sequence {
     pub fn key(&self, len: usize) -> Cow<'_, [Token]> {
         let mut key = Cow::from(&self.tokens[..len]);
         for image in &self.images {
-            image.views().for_each(|view| key.to_mut()[view.start.min(len)..view.end.min(len)].fill(image.key));
+            for view in image.views() {
+                key.to_mut()[view.start.min(len)..view.end.min(len)].fill(image.key);
+            }
         }
         key
     }
 
     /// Tokens that the model has yet to see.
     pub fn pending(&self) -> usize {
-        self.tokens.len() - self.context.len
+        self.tokens.len() - self.blocks.len
     }
 
     pub fn tokens_left(&self) -> usize {
@@ -69,7 +71,7 @@ impl Sequence {
 
     /// The most tokens that the next pass may take.
     pub fn until_checkpoint(&self) -> usize {
-        let ahead = self.checkpoints.iter().filter_map(|&at| at.checked_sub(self.context.len));
+        let ahead = self.checkpoints.iter().filter_map(|&at| at.checked_sub(self.blocks.len));
         ahead.filter(|&tokens| tokens > 0).fold(self.pending(), usize::min)
     }
 
@@ -95,7 +97,7 @@ impl Sequence {
             if finish.is_some() || draft.get(row) != self.tokens.last() {
                 return finish.map(JobEvent::Finished);
             }
-            self.context.len += 1;
+            self.blocks.len += 1;
         }
         None
     }

@@ -10,7 +10,7 @@ use strata_kernels::{BlockId, BlockKind, DeviceError, PAGE_TOKENS};
 
 use super::scheduler::{Client, Scheduler};
 use super::sequence::Sequence;
-use crate::backend::{Outputs, Runner, Step};
+use crate::backend::{Blocks, Outputs, Runner, SequenceInput};
 use crate::protocol::engine::*;
 
 const VOCAB: usize = 3;
@@ -20,15 +20,37 @@ const CHUNK: usize = 64;
 #[derive(Default)]
 struct Fake {
     is_recurrent: bool,
-    most_blocks: usize,
+    max_blocks: usize,
     blocks: RefCell<HashMap<BlockId, Vec<Token>>>,
-    /// The rows of each step of each pass.
+    /// The rows of each sequence of each pass.
     passes: RefCell<Vec<Vec<usize>>>,
 }
 
 /// Mostly a cycle, so that drafts are tried, and often right.
 fn next_token(tokens: &[Token]) -> Token {
     (tokens[tokens.len() - 1] + 1 + Token::from(tokens.iter().sum::<Token>().is_multiple_of(17))) % VOCAB as Token
+}
+
+impl Blocks for Fake {
+    fn bytes(&self, kind: BlockKind) -> usize {
+        usize::from(kind == BlockKind::Page || self.is_recurrent)
+    }
+
+    fn allocate(&self, _: BlockKind) -> Option<BlockId> {
+        let mut blocks = self.blocks.borrow_mut();
+        let id = (0..self.max_blocks as BlockId).find(|id| !blocks.contains_key(id))?;
+        blocks.insert(id, Vec::new());
+        Some(id)
+    }
+
+    fn free(&self, block: BlockId) {
+        self.blocks.borrow_mut().remove(&block).unwrap();
+    }
+
+    fn copy(&self, from: BlockId, to: BlockId) {
+        let contents = self.blocks.borrow()[&from].clone();
+        self.blocks.borrow_mut().insert(to, contents).unwrap();
+    }
 }
 
 impl Runner for Fake {
@@ -40,36 +62,12 @@ impl Runner for Fake {
         CHUNK
     }
 
-    fn bandwidth(&self) -> std::io::Result<f64> {
-        unreachable!()
-    }
-
-    fn block_bytes(&self, kind: BlockKind) -> usize {
-        usize::from(kind == BlockKind::Page || self.is_recurrent)
-    }
-
-    fn allocate(&self, _: BlockKind) -> Option<BlockId> {
-        let mut blocks = self.blocks.borrow_mut();
-        (0..self.most_blocks as BlockId)
-            .find(|id| !blocks.contains_key(id))
-            .inspect(|&id| _ = blocks.insert(id, Vec::new()))
-    }
-
-    fn free(&self, block: BlockId) {
-        self.blocks.borrow_mut().remove(&block).unwrap();
-    }
-
-    fn copy(&self, from: BlockId, to: BlockId) {
-        let contents = self.blocks.borrow()[&from].clone();
-        self.blocks.borrow_mut().insert(to, contents).unwrap();
+    fn blocks(&self) -> &dyn Blocks {
+        self
     }
 
     fn make_room(&self) -> bool {
         false
-    }
-
-    fn expert_use(&self) -> ExpertUse {
-        ExpertUse::default()
     }
 
     fn gpu_stats(&self) -> Option<GpuStats> {
@@ -82,15 +80,15 @@ impl Runner for Fake {
 
     fn forward(
         &self,
-        steps: &[Step],
+        sequences: &[SequenceInput],
         _: Option<&[f32]>,
         outputs: &mut Outputs,
-        proceed: &mut dyn FnMut() -> ControlFlow<()>,
+        should_continue: &mut dyn FnMut() -> ControlFlow<()>,
     ) -> Result<ControlFlow<()>, DeviceError> {
         let mut blocks = self.blocks.borrow_mut();
-        self.passes.borrow_mut().push(steps.iter().map(|step| step.tokens.len() - step.computed).collect());
+        self.passes.borrow_mut().push(sequences.iter().map(|input| input.tokens.len() - input.computed).collect());
         outputs.logits.clear();
-        for &Step { tokens, computed, pages, state, logit_rows, .. } in steps {
+        for &SequenceInput { tokens, computed, pages, state, logit_rows, .. } in sequences {
             for (position, &token) in tokens.iter().enumerate() {
                 let page = blocks.get_mut(&pages[position / PAGE_TOKENS]).unwrap();
                 if position >= computed {
@@ -99,12 +97,14 @@ impl Runner for Fake {
                 }
                 assert_eq!(page[position % PAGE_TOKENS], token);
             }
-            state.inspect(|&state| assert_eq!(blocks.insert(state, tokens.into()).unwrap(), tokens[..computed]));
+            if let Some(state) = state {
+                assert_eq!(blocks.insert(state, tokens.into()).unwrap(), tokens[..computed]);
+            }
             for len in tokens.len() + 1 - logit_rows..=tokens.len() {
                 outputs.logits.extend((0..VOCAB as Token).map(|token| f32::from(token == next_token(&tokens[..len]))));
             }
         }
-        Ok(proceed())
+        Ok(should_continue())
     }
 }
 
@@ -116,7 +116,7 @@ impl Client for Events {
         self.0.entry(job).or_default().push(event);
     }
 
-    fn proceed(&mut self, _: &[JobId]) -> ControlFlow<()> {
+    fn should_continue(&mut self, _: &[JobId]) -> ControlFlow<()> {
         ControlFlow::Continue(())
     }
 }
@@ -130,8 +130,8 @@ struct Rig {
 }
 
 impl Rig {
-    fn new(is_recurrent: bool, most_blocks: usize, cache_blocks: usize) -> Self {
-        let model = Rc::new(Fake { is_recurrent, most_blocks, ..Fake::default() });
+    fn new(is_recurrent: bool, max_blocks: usize, cache_blocks: usize) -> Self {
+        let model = Rc::new(Fake { is_recurrent, max_blocks, ..Fake::default() });
         let config = EngineConfig { speculation: Speculation::Auto, ..EngineConfig::new("") };
         Self {
             scheduler: Scheduler::new(model.clone(), &config, cache_blocks),
@@ -142,8 +142,11 @@ impl Rig {
     }
 
     fn submit(&mut self, prompt: Vec<Token>, max_tokens: usize) -> JobId {
-        let (id, mut all) = (self.jobs.len() as JobId, prompt.clone());
-        (0..max_tokens).for_each(|_| all.push(next_token(&all)));
+        let id = self.jobs.len() as JobId;
+        let mut all = prompt.clone();
+        for _ in 0..max_tokens {
+            all.push(next_token(&all));
+        }
         self.jobs.push((prompt.len(), all));
         let sampling = Sampling { temperature: 0.0, ..Sampling::default() };
         let job =
@@ -182,13 +185,16 @@ fn text(seed: u64, len: usize) -> Vec<Token> {
 fn every_job_gets_its_own_answer_whatever_else_happens() {
     for seed in 0..60 {
         let mut rng = Rng::with_seed(seed);
-        let (mut rig, mut cancelled) = (Rig::new(rng.bool(), rng.usize(6..40), rng.usize(..30)), Vec::new());
+        let mut rig = Rig::new(rng.bool(), rng.usize(6..40), rng.usize(..30));
+        let mut cancelled = Vec::new();
         for _ in 0..40 {
             let mut prompt =
                 rng.choice(&rig.jobs).map_or(Vec::new(), |(_, all)| all[..rng.usize(..=all.len().min(200))].into());
             prompt.extend(text(rng.u64(..), rng.usize(1..60)));
             let id = rig.submit(prompt, rng.usize(1..70));
-            (0..rng.usize(..50)).for_each(|_| rig.step());
+            for _ in 0..rng.usize(..50) {
+                rig.step();
+            }
             if rng.u8(..5) == 0 {
                 cancelled.push(rng.u64(..=id));
                 rig.scheduler.cancel(cancelled[cancelled.len() - 1]);
@@ -203,7 +209,7 @@ fn every_job_gets_its_own_answer_whatever_else_happens() {
             match events.last() {
                 Some(JobEvent::Finished(Finish::MaxTokens)) => assert_eq!(events.len(), all.len() - prompt_tokens + 2),
                 Some(JobEvent::Failed(JobError::OutOfMemory(_))) => {
-                    assert!(all.len().div_ceil(PAGE_TOKENS) + 1 > rig.model.most_blocks, "seed {seed}: job {id} fits");
+                    assert!(all.len().div_ceil(PAGE_TOKENS) + 1 > rig.model.max_blocks, "seed {seed}: job {id} fits");
                 }
                 _ => assert!(cancelled.contains(&id), "seed {seed}: job {id} got no answer"),
             }
@@ -230,6 +236,8 @@ fn a_long_prompt_leaves_room_for_the_answers_beside_it() {
     rig.submit(text(0, 5), 1000);
     rig.step();
     rig.submit(text(1, 1000), 1);
-    (0..20).for_each(|_| rig.step());
+    for _ in 0..20 {
+        rig.step();
+    }
     assert!(rig.model.passes.borrow()[1..].iter().all(|rows| rows == &[1, CHUNK / 8]));
 }

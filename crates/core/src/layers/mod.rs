@@ -1,24 +1,27 @@
-//! The parts that models are made of. Each names its tensors, and is written once for every backend.
+//! The parts that models are made of. Each names its tensors and its cache, and is written once for every device.
 
 mod attention;
+mod builder;
+mod context;
+mod conv1d;
 mod deltanet;
-mod feed_forward;
+mod image_input;
 mod indexer;
+mod manifest;
+mod mlp;
+mod moe;
 mod ngram;
-mod pass;
 mod residual;
 mod rope;
-mod sight;
-mod vision;
-mod wiring;
 
 pub(crate) use attention::{Attention, AttentionOptions};
+pub(crate) use builder::Builder;
+pub(crate) use context::{BatchTokens, ForwardContext};
 pub(crate) use deltanet::DeltaNet;
-pub(crate) use feed_forward::FeedForward;
+pub(crate) use image_input::ImageInput;
+pub(crate) use manifest::{ExpertTensors, Manifest, MatrixId, RmsNorm, Table, TableId, VectorId, Weights};
+pub(crate) use mlp::Mlp;
+pub(crate) use moe::{Experts, Moe, MoeSpec};
 pub(crate) use ngram::NGrams;
-pub(crate) use pass::{Pass, Table, Weights};
 pub(crate) use residual::Residual;
-pub(crate) use rope::Rope;
-pub(crate) use sight::Sight;
-pub(crate) use vision::Tower;
-pub(crate) use wiring::{ExpertTensors, Manifest, MatrixId, Norm, TableId, Wiring};
+pub(crate) use rope::RopeSpec;

@@ -3,79 +3,93 @@
 use strata_kernels::Device;
 use strata_kernels::check::Operation;
 
-use super::wiring::{MatrixId, Norm};
-use super::{Pass, Wiring};
-use crate::backend::{Backend, Buffer};
+use super::{Builder, ForwardContext, MatrixId, RmsNorm};
 use crate::store::Error;
 
 pub enum Residual {
-    /// `x += factor * block(norm(x))`
-    Plain { norm: Norm, factor: f32 },
-    /// Hyper-connections: several streams, read through low-rank gates. The head only reads, so it has no `inject`.
-    Streams { norm: Norm, down: MatrixId, up: MatrixId, inject: Option<MatrixId>, streams: usize },
+    /// `x += factor * block(rms_norm(x))`
+    PreNorm { norm: RmsNorm, factor: f32 },
+    /// Several streams, read through low-rank gates. A head only reads, so it has no `inject`.
+    HyperConnection { norm: RmsNorm, down: MatrixId, up: MatrixId, inject: Option<MatrixId>, streams: usize },
 }
 
 impl Residual {
-    pub fn plain(w: &mut Wiring, norm: &str) -> Result<Self, Error> {
-        Ok(Self::Plain { norm: w.norm(norm, w.hidden, 1)?, factor: w.get("residual_scale")?.unwrap_or(1.0) })
+    pub fn pre_norm(builder: &mut Builder, norm: &str) -> Result<Self, Error> {
+        let norm = builder.rms_norm(norm, builder.hidden, 1)?;
+        Ok(Self::PreNorm { norm, factor: builder.get("residual_scale")?.unwrap_or(1.0) })
     }
 
-    /// A layer's blocks have prefixes that start with `hc_`. Others are for a head.
-    pub fn streams(w: &mut Wiring, prefix: &str) -> Result<Self, Error> {
-        let (streams, rank) = (w.size("hyper_connection.count")?, w.size("hyper_connection.low_rank")?);
-        let [norm, down, up, inject, fused] =
-            ["norm", "down", "up", "inject", "down_inject"].map(|n| format!("{prefix}_{n}"));
-        let width = streams * w.hidden;
-        let (down, inject) = match prefix.starts_with("hc_") {
-            true => w.matrices(&fused, [(&down, rank), (&inject, streams)], width).map(|[a, b]| (a, Some(b)))?,
-            false => (w.matrix(&down, rank, width)?, None),
-        };
-        w.uses(Operation::Streams { width: w.hidden });
-        w.scratch(2 * width + rank + streams);
-        Ok(Self::Streams {
-            norm: w.norm(&norm, w.hidden, streams)?,
-            down,
-            up: w.matrix(&up, width, rank)?,
-            inject,
-            streams,
-        })
+    /// For a layer's block. `prefix` starts the names of its tensors.
+    pub fn hyper_connection(builder: &mut Builder, prefix: &str) -> Result<Self, Error> {
+        Self::streams(builder, prefix, true)
+    }
+
+    pub fn hyper_connection_head(builder: &mut Builder, prefix: &str) -> Result<Self, Error> {
+        Self::streams(builder, prefix, false)
+    }
+
+    fn streams(builder: &mut Builder, prefix: &str, injects: bool) -> Result<Self, Error> {
+        let streams = builder.size("hyper_connection.count")?;
+        let rank = builder.size("hyper_connection.low_rank")?;
+        let width = streams * builder.hidden;
+        let name = |part: &str| format!("{prefix}_{part}");
+        let mut inject = None;
+        let down;
+        if injects {
+            let parts = [(&*name("down"), rank), (&*name("inject"), streams)];
+            let [first, second] = builder.matrices(&name("down_inject"), parts, width)?;
+            down = first;
+            inject = Some(second);
+        } else {
+            down = builder.matrix(&name("down"), rank, width)?;
+        }
+        builder.uses(Operation::HyperConnection { width: builder.hidden });
+        builder.scratch(2 * width + rank + streams);
+        let norm = builder.rms_norm(&name("norm"), builder.hidden, streams)?;
+        let up = builder.matrix(&name("up"), width, rank)?;
+        Ok(Self::HyperConnection { norm, down, up, inject, streams })
     }
 
     pub fn stream_count(&self) -> usize {
         match self {
-            Self::Plain { .. } => 1,
-            Self::Streams { streams, .. } => *streams,
+            Self::PreNorm { .. } => 1,
+            Self::HyperConnection { streams, .. } => *streams,
         }
     }
 
     /// The block's input, and the gates for its output.
-    pub fn read<B: Backend>(&self, pass: &Pass<B>, x: &Buffer<B>) -> (Buffer<B>, Option<Buffer<B>>) {
+    pub fn read<D: Device>(&self, cx: &ForwardContext<D>, x: &D::Buffer) -> (D::Buffer, Option<D::Buffer>) {
         match *self {
-            Self::Plain { norm, .. } => (pass.norm(norm, x), None),
-            Self::Streams { norm, down, up, inject, streams } => {
-                let normed = pass.norm(norm, x);
-                let mut low = pass.linear(down, &normed);
-                pass.device.silu(&mut low, (streams as f32).recip());
-                let input = pass.device.mix_streams(&normed, &pass.linear(up, &low), streams);
-                (input, inject.map(|inject| pass.linear(inject, &normed)))
+            Self::PreNorm { norm, .. } => (cx.rms_norm(norm, x), None),
+            Self::HyperConnection { norm, down, up, inject, streams } => {
+                let normed = cx.rms_norm(norm, x);
+                let mut low = cx.linear(down, &normed);
+                cx.device.silu(&mut low, (streams as f32).recip());
+                let input = cx.device.mix_streams(&normed, &cx.linear(up, &low), streams);
+                (input, inject.map(|inject| cx.linear(inject, &normed)))
             }
         }
     }
 
     /// What a head hands on to an MTP layer: a single stream after its norm, or several as they are.
-    pub fn hidden_state<B: Backend>(&self, pass: &Pass<B>, x: Buffer<B>) -> Buffer<B> {
+    pub fn hidden_state<D: Device>(&self, cx: &ForwardContext<D>, x: D::Buffer) -> D::Buffer {
         match *self {
-            Self::Plain { norm, .. } => pass.norm(norm, &x),
-            Self::Streams { .. } => x,
+            Self::PreNorm { norm, .. } => cx.rms_norm(norm, &x),
+            Self::HyperConnection { .. } => x,
         }
     }
 
-    pub fn apply<B: Backend>(&self, pass: &Pass<B>, x: &mut Buffer<B>, block: impl FnOnce(&Buffer<B>) -> Buffer<B>) {
-        let (input, gates) = self.read(pass, x);
+    pub fn apply<D: Device>(
+        &self,
+        cx: &ForwardContext<D>,
+        x: &mut D::Buffer,
+        block: impl FnOnce(&D::Buffer) -> D::Buffer,
+    ) {
+        let (input, gates) = self.read(cx, x);
         let output = block(&input);
         match self {
-            Self::Plain { factor, .. } => pass.device.add(x, &output, *factor),
-            Self::Streams { .. } => pass.device.inject(x, &output, &gates.expect("a layer's streams have gates")),
+            Self::PreNorm { factor, .. } => cx.device.add(x, &output, *factor),
+            Self::HyperConnection { .. } => cx.device.inject(x, &output, &gates.expect("a layer's streams have gates")),
         }
     }
 }

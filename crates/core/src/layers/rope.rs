@@ -2,76 +2,140 @@
 
 use std::f32::consts::TAU;
 
-use super::{Sight, Wiring};
+use strata_kernels::Device;
+
+use super::{BatchTokens, Builder};
 use crate::store::Error;
 
-pub struct Rope {
-    frequencies: Vec<f32>,
-    magnitude: f32,
-    /// How many frequencies follow time, the row and the column, if an image's tokens have such positions.
-    sections: Option<[usize; 3]>,
-    /// The context that scaling extends the model to.
-    pub scaled_context: Option<usize>,
+#[derive(Clone, Copy)]
+pub struct RopeId(pub(super) usize);
+
+#[derive(Clone, PartialEq)]
+pub struct RopeSpec {
+    /// The values at the start of a head that are rotated.
+    pub dim: usize,
+    pub base: f32,
+    /// One for each frequency, or none.
+    pub divisors: Vec<f32>,
+    pub scaling: Scaling,
+    /// M-RoPE: how many frequencies follow time, the row and the column of an image's token.
+    pub sections: Option<[usize; 3]>,
+    /// Each block of this many tokens has the position of its first.
+    pub block: usize,
 }
 
-impl Rope {
-    pub fn new(w: &mut Wiring) -> Result<Self, Error> {
-        let dim = w.size_or("rope.dimension_count", w.layout.head_dim)?;
-        let smallest_head =
-            Some(w.layout.index_dim).filter(|&dim| dim > 0).unwrap_or(usize::MAX).min(w.layout.head_dim);
-        if dim % 2 == 1 || dim > smallest_head {
-            return Err(w.wrong("rope.dimension_count", dim, "even, and no larger than a head"));
-        }
-        let base = w.get("rope.freq_base")?.unwrap_or(10_000f32);
-        let frequencies = (0..dim / 2).map(|pair| base.powf((2 * pair) as f32 / dim as f32).recip()).collect();
-        let sections = w.get::<Vec<usize>>("rope.dimension_sections")?.and_then(|all| all.first_chunk().copied());
-        let mut rope = Self { frequencies, magnitude: 1.0, sections, scaled_context: None };
-        if w.find("rope_freqs").is_some() {
-            let divisors = w.tensor("rope_freqs", &[dim / 2])?.floats(0..1)?;
-            rope.frequencies.iter_mut().zip(divisors).for_each(|(frequency, divisor)| *frequency /= divisor);
-        }
-        let factor = w.get("rope.scaling.factor")?.filter(|&factor| factor > 0.0).unwrap_or(1f32);
-        match w.get("rope.scaling.type")?.unwrap_or("linear") {
-            "none" => {}
-            "linear" => rope.frequencies.iter_mut().for_each(|frequency| *frequency /= factor),
-            "yarn" => rope.apply_yarn(w, base, factor)?,
-            other => return Err(w.wrong("rope.scaling.type", other, "none, linear or yarn")),
-        }
-        Ok(rope)
+#[derive(Clone, PartialEq)]
+pub enum Scaling {
+    None,
+    Linear { factor: f32 },
+    Yarn(Yarn),
+}
+
+/// YaRN (Peng et al., 2023): waves that turn often within the original context are kept, slow ones are stretched.
+#[derive(Clone, PartialEq)]
+pub struct Yarn {
+    factor: f32,
+    original_context: f32,
+    beta_fast: f32,
+    beta_slow: f32,
+    truncate: bool,
+    attention_factor: f32,
+}
+
+impl RopeSpec {
+    /// From the model's `rope.*` settings.
+    pub fn read(builder: &mut Builder, head_dim: usize) -> Result<Self, Error> {
+        let dim = builder.size_or("rope.dimension_count", head_dim)?;
+        Self::check_dim(builder, dim, head_dim)?;
+        let base = builder.get("rope.freq_base")?.unwrap_or(10_000.0);
+        let sections = builder.get::<Vec<usize>>("rope.dimension_sections")?.and_then(|all| all.first_chunk().copied());
+        let divisors = builder.outside_layer(|builder| match builder.find("rope_freqs") {
+            Some(_) => builder.tensor("rope_freqs", &[dim / 2])?.floats(0..1),
+            None => Ok(Vec::new()),
+        })?;
+        let factor = builder.get("rope.scaling.factor")?.filter(|&factor| factor > 0.0).unwrap_or(1.0);
+        let scaling = match builder.get("rope.scaling.type")?.unwrap_or("linear") {
+            "none" => Scaling::None,
+            "linear" => Scaling::Linear { factor },
+            "yarn" => Scaling::Yarn(Yarn::read(builder, factor)?),
+            other => return Err(builder.invalid("rope.scaling.type", other, "none, linear or yarn")),
+        };
+        Ok(Self { dim, base, divisors, scaling, sections, block: 1 })
     }
 
-    /// YaRN (Peng et al., 2023): waves that turn often within the original context are kept, slow ones are stretched.
-    fn apply_yarn(&mut self, w: &Wiring, base: f32, factor: f32) -> Result<(), Error> {
-        let original = w.size("rope.scaling.original_context_length")? as f32;
-        let pairs = self.frequencies.len() as f32;
-        let pair_with_turns = |turns: f32| pairs * (original / (turns * TAU)).ln() / base.ln();
-        let mut low = pair_with_turns(w.get("rope.scaling.yarn_beta_fast")?.unwrap_or(32.0));
-        let mut high = pair_with_turns(w.get("rope.scaling.yarn_beta_slow")?.unwrap_or(1.0));
-        if w.get("rope.scaling.yarn_truncate")?.unwrap_or(true) {
-            (low, high) = (low.floor(), high.ceil());
+    pub(super) fn check_dim(builder: &Builder, dim: usize, head_dim: usize) -> Result<(), Error> {
+        if dim % 2 == 1 || dim > head_dim {
+            return Err(builder.invalid("rope.dimension_count", dim, "even, and no larger than a head"));
         }
-        (low, high) = (low.max(0.0), high.min(2.0 * pairs - 1.0));
-        for (pair, frequency) in self.frequencies.iter_mut().enumerate() {
-            let stretched = ((pair as f32 - low) / (high - low).max(0.001)).clamp(0.0, 1.0);
-            *frequency *= stretched / factor + (1.0 - stretched);
-        }
-        self.magnitude = w.get("rope.scaling.yarn_attn_factor")?.unwrap_or(1.0 + 0.1 * factor.max(1.0).ln());
-        self.scaled_context = Some((original * factor) as usize);
         Ok(())
     }
 
-    pub fn width(&self) -> usize {
-        2 * self.frequencies.len()
+    /// The context that scaling extends the model to.
+    pub fn scaled_context(&self) -> Option<usize> {
+        match &self.scaling {
+            Scaling::Yarn(yarn) => Some((yarn.original_context * yarn.factor) as usize),
+            Scaling::None | Scaling::Linear { .. } => None,
+        }
     }
 
-    /// Cosines, then sines, for the token at `index` of its sequence. The axes take turns until their sections end.
-    pub fn angles(&self, index: usize, sight: &Sight, row: &mut [f32]) {
-        let (sections, axes) = self.sections.map_or(([0; 3], [index; 3]), |sections| (sections, sight.position(index)));
-        let (cosines, sines) = row.split_at_mut(self.frequencies.len());
-        for (pair, ((cosine, sine), frequency)) in cosines.iter_mut().zip(sines).zip(&self.frequencies).enumerate() {
-            let position = axes[if pair / 3 < sections[pair % 3] { pair % 3 } else { 0 }];
-            let (sin, cos) = (position as f32 * frequency).sin_cos();
-            (*cosine, *sine) = (self.magnitude * cos, self.magnitude * sin);
+    /// Cosines, then sines, for each row. The axes take turns until their sections end.
+    pub(super) fn angles<D: Device>(&self, device: &D, tokens: &BatchTokens) -> D::Buffer {
+        let frequencies = self.frequencies();
+        let magnitude = if let Scaling::Yarn(yarn) = &self.scaling { yarn.attention_factor } else { 1.0 };
+        let sections = self.sections.unwrap_or_default();
+        device.input(self.dim, &|row, angles| {
+            let index = (tokens.histories[row].len() - 1) / self.block * self.block;
+            let axes = if self.sections.is_some() { tokens.images[row].position(index) } else { [index; 3] };
+            let (cosines, sines) = angles.split_at_mut(frequencies.len());
+            for (pair, frequency) in frequencies.iter().enumerate() {
+                let axis = if pair / 3 < sections[pair % 3] { pair % 3 } else { 0 };
+                let (sin, cos) = (axes[axis] as f32 * frequency).sin_cos();
+                cosines[pair] = magnitude * cos;
+                sines[pair] = magnitude * sin;
+            }
+        })
+    }
+
+    fn frequencies(&self) -> Vec<f32> {
+        let mut frequencies = Vec::new();
+        for pair in 0..self.dim / 2 {
+            let unscaled = self.base.powf((2 * pair) as f32 / self.dim as f32).recip();
+            let frequency = unscaled / self.divisors.get(pair).unwrap_or(&1.0);
+            frequencies.push(match &self.scaling {
+                Scaling::None => frequency,
+                Scaling::Linear { factor } => frequency / factor,
+                Scaling::Yarn(yarn) => frequency * yarn.scale(pair, self.dim / 2, self.base),
+            });
         }
+        frequencies
+    }
+}
+
+impl Yarn {
+    fn read(builder: &Builder, factor: f32) -> Result<Self, Error> {
+        let usual_attention_factor = 1.0 + 0.1 * factor.max(1.0).ln();
+        Ok(Self {
+            factor,
+            original_context: builder.size("rope.scaling.original_context_length")? as f32,
+            beta_fast: builder.get("rope.scaling.yarn_beta_fast")?.unwrap_or(32.0),
+            beta_slow: builder.get("rope.scaling.yarn_beta_slow")?.unwrap_or(1.0),
+            truncate: builder.get("rope.scaling.yarn_truncate")?.unwrap_or(true),
+            attention_factor: builder.get("rope.scaling.yarn_attn_factor")?.unwrap_or(usual_attention_factor),
+        })
+    }
+
+    /// What a pair's frequency is multiplied by.
+    fn scale(&self, pair: usize, pairs: usize, base: f32) -> f32 {
+        let pair_with_turns = |turns: f32| pairs as f32 * (self.original_context / (turns * TAU)).ln() / base.ln();
+        let mut low = pair_with_turns(self.beta_fast);
+        let mut high = pair_with_turns(self.beta_slow);
+        if self.truncate {
+            low = low.floor();
+            high = high.ceil();
+        }
+        low = low.max(0.0);
+        high = high.min(2.0 * pairs as f32 - 1.0);
+        let stretched = ((pair as f32 - low) / (high - low).max(0.001)).clamp(0.0, 1.0);
+        stretched / self.factor + (1.0 - stretched)
     }
 }

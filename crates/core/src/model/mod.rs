@@ -1,80 +1,70 @@
-//! The architectures. Each file says which layers a model has; none holds arithmetic or device code.
+//! The model families. Each is one file with its settings, tensor names and layer, and no arithmetic or device code.
 
+mod convert;
+mod decoder;
+mod granite;
+mod import;
 mod llama;
 mod mtp;
+mod mtp_file;
 mod qwen3;
 mod qwen3_5;
 mod qwen4;
-mod spec;
+mod transformer;
 
-pub use spec::Spec;
-pub(crate) use spec::{Inputs, Results};
+use std::path::Path;
 
-use crate::backend::{Backend, Buffer};
-use crate::layers::{Attention, DeltaNet, FeedForward, NGrams, Pass, Residual, Wiring};
-use crate::store::Error;
+pub use convert::{convert, converted, target_format};
+use import::Import;
+pub(crate) use import::check_family;
+use strata_kernels::Device;
+use strata_kernels::cpu::Cpu;
+use strata_kernels::gpu::Gpu;
+pub use transformer::Model;
 
-const ARCHITECTURES: &[Architecture] =
-    &[llama::LLAMA, llama::GRANITE_MOE, qwen3::DENSE, qwen3::MOE, qwen3_5::MOE, qwen4::EXP];
+use crate::layers::{Builder, ForwardContext, Residual};
+use crate::store::{Error, Header, gguf};
 
-pub(crate) struct Architecture {
-    /// GGUF's name for it, and transformers'.
-    pub name: &'static str,
-    pub model_type: &'static str,
-    /// Its GGUFs reorder the rows of queries and keys, so that rope turns neighbouring elements.
-    pub adjacent_rope: bool,
-    layer: fn(&mut Wiring) -> Result<Layer, Error>,
+const FAMILIES: &[Family] = &[llama::LLAMA, granite::MOE, qwen3::DENSE, qwen3::MOE, qwen3_5::MOE, qwen4::EXP];
+
+struct Family {
+    gguf_name: &'static str,
+    /// Its name in transformers.
+    model_type: &'static str,
+    /// From a Hugging Face folder to GGUF. A file with only an MTP layer has tensors but no settings.
+    import_settings: fn(&mut Import) -> Result<(), Error>,
+    import_tensors: fn(&mut Import) -> Result<(), Error>,
+    layer: fn(&mut Builder) -> Result<Box<dyn AnyLayer>, Error>,
     head: Head,
     mtp_head: Option<Head>,
 }
 
-/// Wires what comes between the last layer and the output matrix.
-type Head = fn(&mut Wiring) -> Result<Residual, Error>;
+/// Builds what comes between the last layer and the output matrix.
+type Head = fn(&mut Builder) -> Result<Residual, Error>;
 
-impl Architecture {
-    pub fn find(name: &str, name_of: impl Fn(&Self) -> &'static str) -> Result<&'static Self, Error> {
-        ARCHITECTURES.iter().find(|known| name_of(known) == name).ok_or_else(|| {
-            let known = ARCHITECTURES.iter().map(name_of).collect::<Vec<_>>().join(", ");
+pub(crate) trait Layer<D: Device> {
+    fn forward(&self, cx: &ForwardContext<D>, x: &mut D::Buffer);
+}
+
+/// A layer for every device.
+pub(crate) trait AnyLayer: Layer<Cpu> + Layer<Gpu> {}
+
+impl<T: Layer<Cpu> + Layer<Gpu>> AnyLayer for T {}
+
+impl Family {
+    fn of(header: &Header) -> Result<&'static Self, Error> {
+        Self::find(header.metadata.require("general.architecture")?, |family| family.gguf_name)
+    }
+
+    fn find(name: &str, name_of: impl Fn(&Self) -> &'static str) -> Result<&'static Self, Error> {
+        FAMILIES.iter().find(|known| name_of(known) == name).ok_or_else(|| {
+            let known = FAMILIES.iter().map(name_of).collect::<Vec<_>>().join(", ");
             Error::Unsupported(format!("the architecture {name:?} is not supported; Strata runs {known}"))
         })
     }
 }
 
-struct Layer {
-    ngrams: Option<NGrams>,
-    mixer: (Residual, Mixer),
-    feed_forward: (Residual, FeedForward),
-}
-
-/// What lets a token see those before it.
-enum Mixer {
-    Attention(Attention),
-    DeltaNet(DeltaNet),
-}
-
-impl Layer {
-    /// The usual layer, with a norm before each of its two blocks.
-    fn plain(w: &mut Wiring, mixer: Mixer, second_norm: &str) -> Result<Self, Error> {
-        Ok(Self {
-            ngrams: None,
-            mixer: (Residual::plain(w, "attn_norm")?, mixer),
-            feed_forward: (Residual::plain(w, second_norm)?, FeedForward::new(w)?),
-        })
-    }
-
-    fn forward<B: Backend>(&self, pass: &Pass<B>, x: &mut Buffer<B>) {
-        let Self { ngrams, mixer, feed_forward } = self;
-        if let Some(ngrams) = ngrams {
-            ngrams.forward(pass, x);
-        }
-        mixer.0.apply(pass, x, |x| match &mixer.1 {
-            Mixer::Attention(attention) => attention.forward(pass, x),
-            Mixer::DeltaNet(deltanet) => deltanet.forward(pass, x),
-        });
-        feed_forward.0.apply(pass, x, |x| feed_forward.1.forward(pass, x));
-    }
-}
-
-fn final_norm(w: &mut Wiring) -> Result<Residual, Error> {
-    Residual::plain(w, "output_norm")
+/// The header of a Hugging Face folder, a GGUF file, or the first file of a split GGUF.
+pub fn open(path: &Path) -> Result<Header, Error> {
+    if path.is_dir() { import::read(path) } else { gguf::read(path) }
 }

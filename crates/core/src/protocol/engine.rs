@@ -9,12 +9,13 @@ use std::time::Duration;
 
 use llguidance::api::ParserLimits;
 use serde::{Deserialize, Serialize};
+use strata_kernels::ExpertId;
+pub use strata_kernels::gpu::Bypass;
 
-pub use strata_kernels::cuda::Bypass;
+use super::ImageFile;
 
-use crate::vision::ImageFile;
-
-pub const VERSION: u32 = 3;
+/// Goes up with every change to these messages. The daemon refuses an engine of another version.
+pub const VERSION: u32 = 4;
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 
 pub type Token = u32;
@@ -68,10 +69,8 @@ pub struct EngineConfig {
     /// Treats the card as if it had no more memory than this.
     pub vram_limit_bytes: Option<u64>,
     /// Leaves the experts on disk even if they would fit in RAM.
-    #[serde(default)]
     pub map_experts: bool,
     /// Keeps weights in the file's order, as they are beside a GPU.
-    #[serde(default)]
     pub no_repack: bool,
     pub speculation: Speculation,
     /// A GGUF or safetensors file with the model's MTP layer.
@@ -79,6 +78,8 @@ pub struct EngineConfig {
     /// The length of that layer's drafts. `None` follows how often they are right.
     pub mtp_tokens: Option<usize>,
     pub vision: Option<VisionConfig>,
+    /// The control tokens that mark reasoning and tool calls, which grammars treat as their text.
+    pub markers: Vec<String>,
 }
 
 impl EngineConfig {
@@ -105,6 +106,7 @@ impl EngineConfig {
             mtp_file: None,
             mtp_tokens: None,
             vision: None,
+            markers: Vec::new(),
         }
     }
 }
@@ -196,9 +198,7 @@ pub struct EngineStats {
     pub kv_bytes: u64,
     pub prefix_cache_bytes: u64,
     /// Tokens that speculation guessed, and those of them that were right.
-    #[serde(default)]
     pub drafted_tokens: u64,
-    #[serde(default)]
     pub accepted_tokens: u64,
     pub gpu: Option<GpuStats>,
 }
@@ -229,8 +229,8 @@ impl ExpertUse {
         Self(experts_by_layer.into_iter().map(|experts| vec![0; experts]).collect())
     }
 
-    pub fn count(&mut self, layer: usize, chosen: impl IntoIterator<Item = u32>) {
-        chosen.into_iter().for_each(|expert| self.0[layer][expert as usize] += 1);
+    pub fn count(&mut self, expert: ExpertId) {
+        self.0[expert.layer][expert.index] += 1;
     }
 }
 
@@ -252,7 +252,6 @@ pub struct Job {
     pub logprobs: Option<usize>,
     pub grammar: Option<Grammar>,
     /// In the prompt's order.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub images: Vec<Image>,
 }
 

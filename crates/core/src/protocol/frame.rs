@@ -49,7 +49,8 @@ mod tests {
     fn a_stream_cut_anywhere_yields_its_whole_frames_and_says_whether_it_was_cut() {
         let mut random = fastrand::Rng::with_seed(1);
         let messages: Vec<String> = (0..20).map(|n| (0..n).map(|_| random.char(..)).collect()).collect();
-        let (mut bytes, mut ends) = (Vec::new(), vec![0]);
+        let mut bytes = Vec::new();
+        let mut ends = vec![0];
         for message in &messages {
             write(&mut bytes, message).unwrap();
             ends.push(bytes.len());

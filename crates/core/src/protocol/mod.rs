@@ -2,6 +2,11 @@
 
 pub mod admin;
 pub mod engine;
+mod flags;
 pub mod frame;
+mod image;
 pub mod runtime;
 pub mod values;
+
+pub use flags::EngineFlags;
+pub use image::ImageFile;

@@ -2,6 +2,8 @@
 
 use super::engine::{Bypass, Device, ExpertCache, KvFormat, Speculation};
 
+const MAX_SIZE_BYTES: u64 = 1 << 60;
+
 pub const ISAS: [&str; 5] = ["auto", "avx512-vnni", "avx2-vnni", "avx2", "portable"];
 
 #[derive(Debug, Clone)]
@@ -24,14 +26,14 @@ pub fn kv(text: &str) -> Result<Kv, &'static str> {
 
 pub fn device(text: &str) -> Result<Device, &'static str> {
     match text.to_lowercase().as_str() {
-        "auto" => Some(Device::Auto),
-        "cpu" => Some(Device::Cpu),
-        "cuda" => Some(Device::Cuda(None)),
-        other => {
-            other.strip_prefix("cuda:").and_then(|index| index.parse().ok()).map(|index| Device::Cuda(Some(index)))
-        }
+        "auto" => Ok(Device::Auto),
+        "cpu" => Ok(Device::Cpu),
+        "cuda" => Ok(Device::Cuda(None)),
+        other => match other.strip_prefix("cuda:").map(str::parse) {
+            Some(Ok(number)) => Ok(Device::Cuda(Some(number))),
+            _ => Err("use auto, cpu, cuda or cuda:N"),
+        },
     }
-    .ok_or("use auto, cpu, cuda or cuda:N")
 }
 
 pub fn bypass(text: &str) -> Result<Bypass, &'static str> {
@@ -64,17 +66,10 @@ pub fn expert_cache(text: &str) -> Result<ExpertCache, &'static str> {
 
 /// In bytes. `G`, `GB` and `GiB` are all powers of 1,024, as memory is sold. A bare number could be bytes or MiB.
 pub fn size(text: &str) -> Result<u64, &'static str> {
-    let text = text.trim().to_lowercase();
-    let number = text.trim_end_matches(char::is_alphabetic);
-    let power = match &text[number.len()..] {
-        "" if number == "0" => Some(0),
-        "b" => Some(0),
-        "k" | "kb" | "kib" => Some(1),
-        "m" | "mb" | "mib" => Some(2),
-        "g" | "gb" | "gib" => Some(3),
-        "t" | "tb" | "tib" => Some(4),
-        _ => None,
-    };
-    let bytes = number.trim().parse::<f64>().ok().zip(power).map(|(number, power)| number * 1024_f64.powi(power));
-    bytes.filter(|bytes| (0.0..1e18).contains(bytes)).map(|bytes| bytes as u64).ok_or("use a size such as 512M or 1.5G")
+    let text = text.trim();
+    match parse_size::Config::new().with_binary().parse_size(text) {
+        Ok(0) => Ok(0),
+        Ok(bytes @ ..MAX_SIZE_BYTES) if text.ends_with(char::is_alphabetic) => Ok(bytes),
+        _ => Err("use a size such as 512M or 1.5G"),
+    }
 }

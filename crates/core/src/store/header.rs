@@ -1,9 +1,9 @@
 //! One description of a model, whichever way it is stored.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use super::{Error, Metadata, Tensor, checkpoint, gguf};
+use super::{Metadata, Tensor};
 
 /// A model's settings and tensors under their GGUF names. Reading one touches no weights.
 #[derive(Clone, Default)]
@@ -14,9 +14,11 @@ pub struct Header {
     pub folder: Option<PathBuf>,
 }
 
-impl Header {
-    /// Reads a Hugging Face folder, a GGUF file, or the first file of a split GGUF.
-    pub fn read(path: &Path) -> Result<Self, Error> {
-        if path.is_dir() { checkpoint::read(path) } else { gguf::read(path) }
+/// GGUF's name for a tensor. One that is no weight, such as a bias, has its ending in `stem`.
+pub(crate) fn tensor_name(layer: Option<usize>, stem: &str) -> String {
+    let ending = if stem == "ssm_a" || stem.ends_with(".bias") { "" } else { ".weight" };
+    match layer {
+        Some(layer) => format!("blk.{layer}.{stem}{ending}"),
+        None => format!("{stem}{ending}"),
     }
 }

@@ -31,8 +31,8 @@ impl Metadata {
     }
 
     pub fn get<'a, T: Setting<'a>>(&'a self, key: &str) -> Result<Option<T>, Error> {
-        let wrong = |value| mismatch::<T>(key, format!("{value:?}").chars().take(60).collect());
-        self.0.get(key).map(|value| T::read(value).ok_or_else(|| wrong(value))).transpose()
+        let invalid = |value| mismatch::<T>(key, format!("{value:?}").chars().take(60).collect());
+        self.0.get(key).map(|value| T::read(value).ok_or_else(|| invalid(value))).transpose()
     }
 
     pub fn require<'a, T: Setting<'a>>(&'a self, key: &str) -> Result<T, Error> {

@@ -1,29 +1,25 @@
-//! Models on disk: finding, reading and converting them.
+//! The file formats that models are stored in.
 
-mod checkpoint;
-pub mod conversions;
-mod convert;
-mod encoder;
-mod gguf;
+pub mod gguf;
 mod header;
-mod hub;
+mod json;
 mod metadata;
-mod mtp;
-pub mod name;
+mod safetensors;
 mod source;
 mod tensor;
 pub(crate) mod vocab;
 
 use std::path::{Path, PathBuf};
 
-pub use convert::{convert, target_format};
-pub use gguf::{Entry, write as write_gguf};
 pub use header::Header;
-pub use hub::inventory;
+pub(crate) use header::tensor_name;
+pub(crate) use json::read_json;
 pub(crate) use metadata::Setting;
 pub use metadata::{Metadata, Value};
+pub(crate) use safetensors::Checkpoint;
 pub(crate) use source::Sources;
 use strata_kernels::Format;
+pub(crate) use tensor::Edit;
 pub use tensor::Tensor;
 
 /// Why a model cannot be used, in words for the user.

@@ -90,7 +90,10 @@ impl Sources {
 
     /// A write moves a file's time before its bytes, so all that was read before this passes was from one version.
     pub fn verify(&self) -> Result<(), Error> {
-        self.0.iter().try_for_each(|source| source.verify())
+        for source in &self.0 {
+            source.verify()?;
+        }
+        Ok(())
     }
 
     /// Those that are still read after the load.

@@ -24,7 +24,7 @@ struct Extent {
 
 /// How a checkpoint's values differ from their GGUF form.
 #[derive(Clone)]
-pub(super) enum Edit {
+pub(crate) enum Edit {
     /// Each row is equal pieces, to be taken in this order.
     Columns(Vec<usize>),
     /// Only for the small tensors that are read with [`Tensor::floats`].
@@ -84,7 +84,7 @@ impl Tensor {
     }
 
     /// The parts' rows, one part after the other. `None` unless there are some, all of one format and row length.
-    pub(super) fn join(parts: &[Self]) -> Option<Self> {
+    pub(crate) fn join(parts: &[Self]) -> Option<Self> {
         let first = parts.first()?;
         parts.iter().all(|part| (part.format, part.cols()) == (first.format, first.cols())).then(|| Self {
             shape: vec![parts.iter().map(Self::rows).sum(), first.cols()],
@@ -93,8 +93,18 @@ impl Tensor {
         })
     }
 
-    pub(super) fn edited(self, edit: Edit) -> Self {
+    pub(crate) fn edited(self, edit: Edit) -> Self {
         Self { edit: Some(edit), ..self }
+    }
+
+    /// `None` unless the shape has as many values.
+    pub(crate) fn reshaped(self, shape: &[usize]) -> Option<Self> {
+        (self.rows() * self.cols() == shape.iter().product::<usize>()).then(|| Self { shape: shape.into(), ..self })
+    }
+
+    /// Every second run of `rows` rows, starting with the first (0) or the second (1).
+    pub(crate) fn alternate(&self, which: usize, rows: usize) -> Self {
+        self.select((which * rows..self.rows()).step_by(2 * rows).map(|start| start..start + rows))
     }
 
     pub fn cols(&self) -> usize {
@@ -122,7 +132,8 @@ impl Tensor {
     }
 
     fn extents_of(&self, rows: Range<usize>) -> impl Iterator<Item = Extent> {
-        let (wanted, mut passed) = (rows.start * self.row_bytes()..rows.end * self.row_bytes(), 0);
+        let wanted = rows.start * self.row_bytes()..rows.end * self.row_bytes();
+        let mut passed = 0;
         self.extents.iter().filter_map(move |Extent { origin, range }| {
             let within = |at: usize| range.start + at.saturating_sub(passed).min(range.len());
             let part = within(wanted.start)..within(wanted.end);
@@ -152,7 +163,8 @@ impl Tensor {
         }
         if let Some(Edit::Columns(order)) = &self.edit {
             for row in bytes.chunks_exact_mut(self.row_bytes()) {
-                let (stored, piece) = (row.to_vec(), row.len() / order.len());
+                let stored = row.to_vec();
+                let piece = row.len() / order.len();
                 for (to, from) in row.chunks_exact_mut(piece).zip(order) {
                     to.copy_from_slice(&stored[from * piece..][..piece]);
                 }
@@ -162,11 +174,14 @@ impl Tensor {
     }
 
     pub(crate) fn floats(&self, rows: Range<usize>) -> Result<Vec<f32>, Error> {
-        let (mut bytes, mut values) = (vec![0; rows.len() * self.row_bytes()], vec![0.0; rows.len() * self.cols()]);
+        let mut bytes = vec![0; rows.len() * self.row_bytes()];
+        let mut values = vec![0.0; rows.len() * self.cols()];
         self.read(rows.start, &mut bytes)?;
         self.format.decode(&bytes, &mut values);
         if let Some(Edit::Values(edit)) = self.edit {
-            values.iter_mut().for_each(|value| *value = edit(*value));
+            for value in values.iter_mut() {
+                *value = edit(*value);
+            }
         }
         Ok(values)
     }

@@ -14,9 +14,6 @@ use crate::protocol::engine::Token;
 const TURN_ENDS: [&str; 6] =
     ["<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>"];
 
-/// The control tokens that are part of an answer's syntax. The output parser and grammars treat them as their text.
-const SPOKEN: [&str; 6] = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>"];
-
 /// The values of `tokenizer.ggml.token_type`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -91,7 +88,7 @@ impl<'a> Vocab<'a> {
         let spellings: Vec<&str> = keys.require("tokenizer.ggml.tokens")?;
         let types = keys.get("tokenizer.ggml.token_type")?.unwrap_or_else(|| vec![1_u32; spellings.len()]);
         if types.len() != spellings.len() {
-            return Err(wrong_length("tokenizer.ggml.token_type", types.len(), spellings.len()));
+            return Err(invalid_length("tokenizer.ggml.token_type", types.len(), spellings.len()));
         }
         let all = [Kind::Unknown, Kind::Control, Kind::Added, Kind::Unused, Kind::Byte];
         let kind = |number| all.into_iter().find(|&kind| kind as u32 == number).unwrap_or(Kind::Normal);
@@ -115,10 +112,10 @@ impl<'a> Vocab<'a> {
         (0..).zip(self.spellings.iter().copied()).filter(move |&(token, spelling)| whole(token) && !spelling.is_empty())
     }
 
-    /// Whether the token adds nothing to an answer's text.
-    pub fn is_silent(&self, token: usize) -> bool {
+    /// Whether the token adds nothing to an answer's text. A control token does only if it is one of the `markers`.
+    pub fn is_silent(&self, token: usize, markers: &[String]) -> bool {
         match self.kinds[token] {
-            Kind::Control => !SPOKEN.contains(&self.spellings[token]),
+            Kind::Control => !markers.iter().any(|marker| marker == self.spellings[token]),
             Kind::Unknown | Kind::Unused => true,
             Kind::Normal | Kind::Added | Kind::Byte => false,
         }
@@ -150,7 +147,7 @@ fn unsupported(what: &str, found: &str, known: &str) -> Error {
     Error::Unsupported(format!("the model's {what} `{found}` is not supported; Strata has {known}"))
 }
 
-pub(crate) fn wrong_length(key: &str, found: usize, tokens: usize) -> Error {
+pub(crate) fn invalid_length(key: &str, found: usize, tokens: usize) -> Error {
     Error::Setting {
         key: key.into(),
         found: format!("{found} long"),

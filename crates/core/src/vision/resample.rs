@@ -41,7 +41,8 @@ impl Filter {
     /// In shrinking, the filter widens to cover every old pixel.
     fn taps(self, from: usize, to: usize) -> impl Iterator<Item = Taps> {
         let step = from as f64 / to as f64;
-        let (stretch, reach) = (step.max(1.0), step.max(1.0) * self.radius());
+        let stretch = step.max(1.0);
+        let reach = step.max(1.0) * self.radius();
         (0..to).map(move |new| {
             let centre = (new as f64 + 0.5) * step;
             let near = (centre - reach + 0.5) as usize..from.min((centre + reach + 0.5) as usize);
@@ -53,7 +54,8 @@ impl Filter {
     }
 
     pub fn resize(self, image: &RgbImage, [width, height]: [usize; 2]) -> RgbImage {
-        let (old_width, old_height) = (image.width() as usize, image.height() as usize);
+        let old_width = image.width() as usize;
+        let old_height = image.height() as usize;
         // The order shows in the rounding. Pillow 13 goes down first if that drops many more rows than columns.
         let bytes = if old_height.saturating_sub(height) > 2 * old_width.saturating_sub(width) {
             self.across(&self.down(image, 3 * old_width, height), old_width, width)
@@ -67,12 +69,15 @@ impl Filter {
         if from == to {
             return bytes.into();
         }
-        let (all_taps, mut new) = (Vec::from_iter(self.taps(from, to)), Vec::with_capacity(bytes.len() / from * to));
+        let all_taps = Vec::from_iter(self.taps(from, to));
+        let mut new = Vec::with_capacity(bytes.len() / from * to);
         for row in bytes.as_chunks::<3>().0.chunks_exact(from) {
             for Taps { first, weights } in &all_taps {
                 let mut sums = [HALF; 3];
                 for (pixel, weight) in row[*first..].iter().zip(weights) {
-                    sums.iter_mut().zip(pixel).for_each(|(sum, &old)| *sum += i32::from(old) * weight);
+                    for (sum, &old) in sums.iter_mut().zip(pixel) {
+                        *sum += i32::from(old) * weight;
+                    }
                 }
                 new.extend_from_slice(&sums.map(byte));
             }
@@ -84,11 +89,14 @@ impl Filter {
         if bytes.len() == row_bytes * to {
             return bytes.into();
         }
-        let (mut sums, mut new) = (vec![0; row_bytes], Vec::with_capacity(row_bytes * to));
+        let mut sums = vec![0; row_bytes];
+        let mut new = Vec::with_capacity(row_bytes * to);
         for Taps { first, weights } in self.taps(bytes.len() / row_bytes, to) {
             sums.fill(HALF);
             for (row, weight) in bytes.chunks_exact(row_bytes).skip(first).zip(weights) {
-                sums.iter_mut().zip(row).for_each(|(sum, &old)| *sum += i32::from(old) * weight);
+                for (sum, &old) in sums.iter_mut().zip(row) {
+                    *sum += i32::from(old) * weight;
+                }
             }
             new.extend(sums.iter().copied().map(byte));
         }

@@ -3,8 +3,9 @@ use std::path::{Path, PathBuf};
 
 use http_body_util::BodyExt;
 use serde_json::{Value, json};
-use strata_core::terminal::printable;
-use strata_core::vision::ImageFile;
+use strata_core::protocol::ImageFile;
+use strata_core::system::terminal::printable;
+use strata_core::vision::data_url;
 
 use crate::daemon::{Daemon, lost, reported};
 use crate::error::Error;
@@ -86,7 +87,7 @@ fn image(path: &Path) -> Result<Value, Error> {
     let bytes =
         std::fs::read(path).map_err(|error| Error::Failed(format!("cannot read {}: {error}", path.display())))?;
     let url =
-        ImageFile::new(bytes).data_url().map_err(|problem| Error::Failed(format!("{} {problem}", path.display())))?;
+        data_url(&ImageFile::new(bytes)).map_err(|problem| Error::Failed(format!("{} {problem}", path.display())))?;
     Ok(json!({"type": "image_url", "image_url": {"url": url}}))
 }
 
@@ -95,7 +96,8 @@ async fn answer(daemon: &Daemon, arguments: &Arguments, messages: &[Value]) -> R
     let Arguments { max_tokens, temperature, .. } = arguments;
     let request = json!({"messages": messages, "stream": true, "max_tokens": max_tokens, "temperature": temperature});
     let mut body = daemon.post("/v1/chat/completions", &request).await?;
-    let (mut unread, mut reply) = (Vec::new(), Reply::default());
+    let mut unread = Vec::new();
+    let mut reply = Reply::default();
     while let Some(frame) = body.frame().await {
         unread.extend_from_slice(&frame.map_err(lost)?.into_data().unwrap_or_default());
         let whole = unread.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
@@ -120,7 +122,8 @@ struct Reply {
 impl Reply {
     /// Returns whether the answer is complete.
     fn show(&mut self, event: &Value) -> Result<bool, Error> {
-        let (choice, error) = (&event["choices"][0], reported(event));
+        let choice = &event["choices"][0];
+        let error = reported(event);
         let piece = |name| choice["delta"][name].as_str().filter(|piece| !piece.is_empty());
         let over = error.is_some() || choice["finish_reason"].is_string();
         if let Some(thought) = piece("reasoning_content") {

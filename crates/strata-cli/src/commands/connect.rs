@@ -3,7 +3,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use serde_json::json;
 use strata_core::protocol::admin::Status;
 
-use super::{say, say_json};
+use super::{say, say_json, say_lines};
 use crate::daemon::Daemon;
 use crate::error::Error;
 
@@ -42,7 +42,8 @@ enum Client {
 pub async fn run(daemon: &Daemon, arguments: Arguments) -> Result<(), Error> {
     let status = daemon.status().await?;
     let root = root_url(&status.address);
-    let (base, model) = (format!("{root}/v1"), status.model.as_str());
+    let base = format!("{root}/v1");
+    let model = status.model.as_str();
     let context = status.max_context.map(|tokens| tokens.to_string());
     let export = |key_name: &str, variables: &[(&str, Option<&str>)]| {
         for (name, value) in variables.iter().filter_map(|&(name, value)| Some((name, value?))) {
@@ -63,10 +64,10 @@ pub async fn run(daemon: &Daemon, arguments: Arguments) -> Result<(), Error> {
                 ("CLAUDE_CODE_MAX_CONTEXT_TOKENS", context.as_deref()),
             ],
         ),
-        Client::Codex => codex(&status, &base).iter().try_for_each(say),
+        Client::Codex => say_lines(codex(&status, &base)),
         Client::Opencode => say_json(&opencode(&status, &base)),
         Client::OpenWebui => export("OPENAI_API_KEY", &[("OPENAI_API_BASE_URL", Some(&base))]),
-        Client::Cline => cline(&status, &base).iter().try_for_each(say),
+        Client::Cline => say_lines(cline(&status, &base)),
         Client::Aider => export(
             "OPENAI_API_KEY",
             &[("OPENAI_API_BASE", Some(&base)), ("AIDER_MODEL", Some(&format!("openai/{model}")))],

@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
-use strata_core::store::{Header, convert, target_format};
-use strata_core::terminal::size;
+use strata_core::model::{self, convert, target_format};
+use strata_core::system::terminal::size;
 
 use super::model::{failed, fetch, progress};
 use super::say;
@@ -31,7 +31,8 @@ pub fn run(Arguments { model, output, format, force }: Arguments) -> Result<(), 
     if let Some(format) = format.filter(|&format| files.quantize.is_some() && format != named) {
         return Err(Error::Usage(format!("the model's name says {named} and --type says {format}; give only one")));
     }
-    let (header, format) = (Header::read(&files.path).map_err(failed)?, format.unwrap_or(named));
+    let header = model::open(&files.path).map_err(failed)?;
+    let format = format.unwrap_or(named);
     let mut show = progress();
     convert(&header, format, &output, &mut move |done, total| show("converting", done, total)).map_err(failed)?;
     say(format!("wrote {}: {format}, {}", output.display(), size(output.metadata()?.len())))

@@ -2,10 +2,10 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 use strata_core::engine::Sizes;
-use strata_core::model::Spec;
+use strata_core::model::{self, Model, converted, target_format};
 use strata_core::protocol::values::{self, Kv};
-use strata_core::store::{Header, target_format};
-use strata_core::terminal::size;
+use strata_core::store::Header;
+use strata_core::system::terminal::size;
 
 use super::model::{failed, fetch};
 use super::{say, say_json};
@@ -45,7 +45,7 @@ struct Report<'a> {
     kv_bytes: usize,
     /// For that conversation on the CPU, with the experts in RAM and with them read from disk.
     memory_bytes: usize,
-    least_memory_bytes: usize,
+    min_memory_bytes: usize,
 }
 
 #[derive(Default, Serialize)]
@@ -56,9 +56,9 @@ struct Share {
 
 pub fn run(arguments: Arguments) -> Result<(), Error> {
     let files = fetch(&arguments.model)?;
-    let mut header = Header::read(&files.path).map_err(failed)?;
+    let mut header = model::open(&files.path).map_err(failed)?;
     if let Some(quantize) = files.quantize {
-        header = header.converted(target_format(&quantize.format).map_err(failed)?);
+        header = converted(&header, target_format(&quantize.format).map_err(failed)?);
     }
     let report = report(&header, &arguments).map_err(failed)?;
     if arguments.json {
@@ -67,7 +67,8 @@ pub fn run(arguments: Arguments) -> Result<(), Error> {
     let Report { layers, experts, experts_used, vocab_size, context_length, max_context, .. } = report;
     let bytes = |bytes: usize| size(bytes as u64);
     let types = report.weight_types.iter().map(|(name, share)| format!("{name} {}", bytes(share.bytes)));
-    let [all, least] = [report.memory_bytes, report.least_memory_bytes].map(bytes);
+    let memory = bytes(report.memory_bytes);
+    let min_memory = bytes(report.min_memory_bytes);
     let rows = [
         (
             "architecture",
@@ -80,28 +81,36 @@ pub fn run(arguments: Arguments) -> Result<(), Error> {
         ("experts", (experts > 0).then(|| format!("{}, {experts_used} of {experts} used", bytes(report.expert_bytes)))),
         ("on disk only", (report.mapped_bytes > 0).then(|| bytes(report.mapped_bytes))),
         ("KV", Some(format!("{} for {max_context} tokens", bytes(report.kv_bytes)))),
-        ("memory", Some(format!("{all} on the CPU, with that KV"))),
-        ("at the least", (experts > 0).then(|| format!("{least}, with the experts read from disk"))),
+        ("memory", Some(format!("{memory} on the CPU, with that KV"))),
+        ("at the least", (experts > 0).then(|| format!("{min_memory}, with the experts read from disk"))),
     ];
-    rows.into_iter().filter_map(|(name, text)| Some(format!("{name:<14}{}", text?))).try_for_each(say)
+    for (name, text) in rows {
+        if let Some(text) = text {
+            say(format!("{name:<14}{text}"))?;
+        }
+    }
+    Ok(())
 }
 
 fn report<'a>(header: &'a Header, arguments: &Arguments) -> Result<Report<'a>, strata_core::store::Error> {
-    let (spec, architecture) = (Spec::read(header)?, header.metadata.require("general.architecture")?);
+    let model = Model::with_kv(header, arguments.kv.format)?;
+    let architecture = header.metadata.require("general.architecture")?;
     let count = |key: &str| header.metadata.get(&format!("{architecture}.{key}")).map(|count| count.unwrap_or(0usize));
-    let (sizes, mut weight_types) = (Sizes::of(&spec, arguments.kv.format, 1), BTreeMap::<_, Share>::new());
+    let sizes = Sizes::of(&model, 1);
+    let mut weight_types = BTreeMap::<_, Share>::new();
     for tensor in header.tensors.values() {
         let share = weight_types.entry(tensor.format.name()).or_default();
-        *share = Share { tensors: share.tensors + 1, bytes: share.bytes + tensor.bytes() };
+        share.tensors += 1;
+        share.bytes += tensor.bytes();
     }
-    let max_context = arguments.max_context.map_or(spec.context_length, |tokens| tokens as usize);
+    let max_context = arguments.max_context.map_or(model.context_length, |tokens| tokens as usize);
     Ok(Report {
         architecture,
         layers: count("block_count")? - count("nextn_predict_layers")?,
         experts: count("expert_count")?,
         experts_used: count("expert_used_count")?,
-        vocab_size: spec.vocab_size,
-        context_length: spec.context_length,
+        vocab_size: model.vocab_size,
+        context_length: model.context_length,
         parameters: header.tensors.values().map(|tensor| tensor.rows() * tensor.cols()).sum(),
         weight_types,
         dense_bytes: sizes.dense + sizes.embedding,
@@ -110,6 +119,6 @@ fn report<'a>(header: &'a Header, arguments: &Arguments) -> Result<Report<'a>, s
         max_context,
         kv_bytes: sizes.kv(max_context),
         memory_bytes: sizes.required(max_context) + sizes.experts,
-        least_memory_bytes: sizes.required(max_context),
+        min_memory_bytes: sizes.required(max_context),
     })
 }

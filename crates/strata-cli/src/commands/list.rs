@@ -1,7 +1,8 @@
 use serde::Serialize;
-use strata_core::model::Spec;
-use strata_core::store::{Header, inventory};
-use strata_core::terminal::size;
+use strata_core::hub::inventory;
+use strata_core::model::{self, Model};
+use strata_core::store::Header;
+use strata_core::system::terminal::size;
 
 use super::model::failed;
 use super::{Output, local_time};
@@ -23,7 +24,7 @@ pub struct Listed {
 pub fn models() -> Result<Vec<Listed>, Error> {
     let listed = |entry: inventory::Entry| {
         let header = match &entry.path {
-            Some(path) => Some(Header::read(path).ok().filter(|header| Spec::read(header).is_ok())?),
+            Some(path) => Some(model::open(path).ok().filter(|header| Model::read(header).is_ok())?),
             None => None,
         };
         let architecture =

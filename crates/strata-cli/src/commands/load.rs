@@ -1,5 +1,5 @@
+use strata_core::hub::name::anchor;
 use strata_core::protocol::admin::Order;
-use strata_core::store::name::anchor;
 
 use super::Output;
 use crate::daemon::Daemon;
@@ -18,7 +18,8 @@ pub struct Arguments {
 }
 
 pub async fn run(daemon: &Daemon, Arguments { model, force, output }: Arguments) -> Result<(), Error> {
-    let (served, here) = (daemon.status().await?.model, std::env::current_dir()?);
+    let served = daemon.status().await?.model;
+    let here = std::env::current_dir()?;
     let model = model.filter(|model| *model != served).map(|model| anchor(&model, &here));
     let status = daemon.order("load", &Order { model, force }).await?;
     output.show(&status, [format!("loaded {}", status.model)])

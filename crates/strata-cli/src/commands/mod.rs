@@ -21,7 +21,7 @@ mod unload;
 
 use std::io::{Write, stdout};
 
-use strata_core::terminal::printable;
+use strata_core::system::terminal::printable;
 
 use crate::daemon::Target;
 use crate::error::Error;
@@ -107,7 +107,7 @@ impl Command {
 
 impl Output {
     fn show(&self, value: &impl serde::Serialize, lines: impl IntoIterator<Item = String>) -> Result<(), Error> {
-        if self.json { say_json(value) } else { lines.into_iter().try_for_each(say) }
+        if self.json { say_json(value) } else { say_lines(lines) }
     }
 }
 
@@ -120,6 +120,13 @@ fn local_time(time: &str, format: &str) -> String {
 /// Prints one line. Unlike `println!`, a closed pipe is no panic.
 fn say(line: impl AsRef<str>) -> Result<(), Error> {
     Ok(writeln!(stdout(), "{}", printable(line.as_ref(), &[]))?)
+}
+
+fn say_lines(lines: impl IntoIterator<Item = impl AsRef<str>>) -> Result<(), Error> {
+    for line in lines {
+        say(line)?;
+    }
+    Ok(())
 }
 
 fn say_json(value: &impl serde::Serialize) -> Result<(), Error> {

@@ -2,9 +2,9 @@
 
 use std::ops::ControlFlow;
 
+use strata_core::hub::name::{Located, Network, locate};
 use strata_core::protocol::engine::Progress;
-use strata_core::store::name::{Located, Network, locate};
-use strata_core::terminal::Bar;
+use strata_core::system::terminal::Bar;
 
 use crate::error::Error;
 

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 use strata_core::protocol::admin::{LoggedRequest, Status, Totals};
-use strata_core::terminal::printable;
+use strata_core::system::terminal::printable;
 
 use super::{Output, requests, say, status};
 use crate::daemon::Daemon;
@@ -15,7 +15,8 @@ const SAMPLES: usize = 48;
 const REQUESTS: usize = 6;
 
 pub async fn run(daemon: &Daemon, output: Output) -> Result<(), Error> {
-    let (mut speeds, mut before) = (VecDeque::new(), None::<(Instant, Totals)>);
+    let mut speeds = VecDeque::new();
+    let mut before = None::<(Instant, Totals)>;
     loop {
         let (status, requests) = match look(daemon).await {
             Ok(seen) => seen,
@@ -38,7 +39,9 @@ pub async fn run(daemon: &Daemon, output: Output) -> Result<(), Error> {
                     .chain(requests::table(&requests).take(1 + REQUESTS)),
             )?;
         } else {
-            let (time, running, queued) = (jiff::Zoned::now().strftime("%T"), status.running.len(), status.queued);
+            let time = jiff::Zoned::now().strftime("%T");
+            let running = status.running.len();
+            let queued = status.queued;
             say(format!("{time} {}, {running} running, {queued} waiting, {speed:.1} tokens/s", status.state.name()))?;
         }
         tokio::time::sleep(INTERVAL).await;

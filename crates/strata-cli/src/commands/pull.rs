@@ -1,9 +1,10 @@
 use std::path::PathBuf;
 
 use serde_json::json;
-use strata_core::model::Spec;
-use strata_core::store::name::{Located, Network};
-use strata_core::store::{self, Header, conversions};
+use strata_core::hub::conversions;
+use strata_core::hub::name::{Located, Network};
+use strata_core::model::{self, Model};
+use strata_core::store;
 
 use super::Output;
 use super::model::{failed, find, progress};
@@ -27,10 +28,7 @@ pub fn run(Arguments { model, output }: Arguments) -> Result<(), Error> {
 
 /// Checks that the model can run, and converts it now so that its first start need not.
 fn prepare(files: Located) -> Result<PathBuf, store::Error> {
-    Spec::read(&Header::read(&files.path)?)?;
-    let Some(quantize) = files.quantize else { return Ok(files.path) };
-    let mut show = progress();
-    let stage = format!("quantizing to {}", quantize.format);
-    conversions::open(&files.path, &quantize, &mut |done, total| show(&stage, done, total))?;
-    Ok(quantize.file)
+    Model::read(&model::open(&files.path)?)?;
+    conversions::open(&files.path, files.quantize.as_ref(), &mut progress())?;
+    Ok(files.quantize.map_or(files.path, |quantize| quantize.file))
 }

@@ -1,6 +1,6 @@
 use serde_json::json;
-use strata_core::store::inventory;
-use strata_core::terminal::size;
+use strata_core::hub::inventory;
+use strata_core::system::terminal::size;
 
 use super::Output;
 use super::model::failed;

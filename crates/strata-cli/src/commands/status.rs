@@ -1,6 +1,6 @@
 use strata_core::protocol::admin::{Status, Totals};
 use strata_core::protocol::engine::GpuStats;
-use strata_core::terminal::{describe, size};
+use strata_core::system::terminal::{describe, size};
 
 use super::Output;
 use crate::daemon::Daemon;

@@ -42,14 +42,15 @@ async fn generate<D: Dialect>(
 ) -> Result<Response, ApiError> {
     let lease = body.lease.clone();
     let read = lease.run(move |_| {
-        let (mut ask, dialect) = read_body(&body, D::read)?;
-        ask.scope_cache(&caller);
-        Ok((ask, dialect))
+        let (mut generation, dialect) = read_body(&body, D::read)?;
+        generation.scope_cache(&caller);
+        Ok((generation, dialect))
     });
-    let (ask, dialect) = read.await?;
-    let is_streamed = ask.stream;
-    let run = Run::start(service, record, lease.clone(), ask).await?;
-    let (mut reply, mut updates) = (Reply::new(run.model.clone(), run.usage()), run.updates());
+    let (generation, dialect) = read.await?;
+    let is_streamed = generation.stream;
+    let run = Run::start(service, record, lease.clone(), generation).await?;
+    let mut reply = Reply::new(run.model.clone(), run.usage());
+    let mut updates = run.updates();
     if !is_streamed {
         while let Some(update) = updates.next().await {
             reply.apply(update?, &mut |_, _| {});
@@ -82,7 +83,8 @@ struct Streaming<D> {
 impl<D: Dialect> Streaming<D> {
     /// The next bytes to send. The keep-alive's clock runs on while tokens arrive that show nothing yet.
     async fn next(mut self) -> Option<(Frames, Self)> {
-        let (mut out, deadline) = (Frames::default(), Instant::now() + KEEP_ALIVE);
+        let mut out = Frames::default();
+        let deadline = Instant::now() + KEEP_ALIVE;
         while out.0.is_empty() {
             let mut send = |moment: Moment, reply: &Reply| self.dialect.stream(moment, reply, &mut out);
             match timeout_at(deadline, self.updates.next()).await {

@@ -118,7 +118,7 @@ pub fn openai(declaration: &Field) -> Option<&'static ClientTool> {
         "tool_search" => declaration.value["execution"] != "client",
         _ => false,
     };
-    find(&KNOWN.openai, declaration).filter(|_| !is_hosted)
+    if is_hosted { None } else { find(&KNOWN.openai, declaration) }
 }
 
 /// The tool that a Responses item is a call of.

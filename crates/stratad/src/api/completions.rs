@@ -4,11 +4,12 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
-use super::ask::{Ask, Input, MAX_TOP_LOGPROBS, token_ids};
 use super::field::Field;
+use super::generation::{GenerationRequest, Input, MAX_TOP_LOGPROBS};
 use super::openai::{Choice, Envelope, raw};
 use super::reply::{Dialect, Frames, Kind, Moment, Reply};
 use super::run::Score;
+use super::token_ids::token_ids;
 use super::{COMPLETIONS, foreign, tools};
 use crate::error::ApiError;
 
@@ -28,22 +29,22 @@ struct Logprobs {
 }
 
 impl Dialect for Completions {
-    fn read(request: &Field) -> Result<(Ask, Self), ApiError> {
+    fn read(request: &Field) -> Result<(GenerationRequest, Self), ApiError> {
         foreign::refuse(request, COMPLETIONS)?;
         for format in tools::format_fields(request) {
             format.refuse(json!({ "type": "text" }), "use /v1/chat/completions")?;
         }
-        let mut ask = Ask::read(request, prompt(&request.get("prompt"))?)?;
+        let mut generation = GenerationRequest::read(request, prompt(&request.get("prompt"))?)?;
         let logprobs = request.get("logprobs");
-        ask.logprobs =
+        generation.logprobs =
             logprobs.value.as_bool().map_or_else(|| logprobs.count(MAX_TOP_LOGPROBS), |on| Ok(on.then_some(0)))?;
-        ask.echo = request.get("echo").is_on()?;
-        if ask.echo && ask.logprobs.is_some() {
+        generation.echo = request.get("echo").is_on()?;
+        if generation.echo && generation.logprobs.is_some() {
             return Err(request.get("echo").error("cannot go with `logprobs`, which cover generated tokens only"));
         }
         let envelope = Envelope::read(request, "cmpl", "text_completion")?;
-        let has_logprobs = ask.logprobs.is_some();
-        Ok((ask, Self { envelope, has_logprobs, offset: 0 }))
+        let has_logprobs = generation.logprobs.is_some();
+        Ok((generation, Self { envelope, has_logprobs, offset: 0 }))
     }
 
     fn whole(&self, reply: &Reply) -> String {
@@ -72,7 +73,8 @@ impl Completions {
         let top = |score: &Score| {
             raw(&Map::from_iter(score.logprobs.top.iter().map(|&(token, value)| (name(token), value.into()))))
         };
-        let (mut offset, mut offsets) = (self.offset, Vec::new());
+        let mut offset = self.offset;
+        let mut offsets = Vec::new();
         for score in scores {
             offsets.push(offset);
             let starts_character = |byte: &&u8| !(0x80..0xC0).contains(*byte);

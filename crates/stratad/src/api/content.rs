@@ -26,7 +26,10 @@ pub fn said(content: &Field) -> Result<Content, ApiError> {
         return text(content).map(Content::from);
     }
     let mut all = Content::default();
-    content.items()?.try_for_each(|each| said_part(&each).map(|each| all.append(each))).map(|()| all)
+    for part in content.items()? {
+        all.append(said_part(&part)?);
+    }
+    Ok(all)
 }
 
 pub fn said_part(field: &Field) -> Result<Content, ApiError> {

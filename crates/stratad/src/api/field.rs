@@ -56,7 +56,9 @@ pub fn read_body<T>(body: &Received, read: impl FnOnce(&Field) -> Result<T, ApiE
 
 /// Each value but the outermost follows a comma or an opening bracket.
 fn count_values(body: &[u8]) -> usize {
-    let (mut count, mut is_quoted, mut bytes) = (0, false, body.iter());
+    let mut count = 0;
+    let mut is_quoted = false;
+    let mut bytes = body.iter();
     while let Some(byte) = bytes.next() {
         match byte {
             b'\\' => _ = bytes.next(),
@@ -74,7 +76,8 @@ fn mend_surrogates(body: &[u8]) -> Vec<u8> {
         let digits = body.get(at..at + 6)?.strip_prefix(br"\u")?;
         u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
     };
-    let (mut mended, mut at) = (body.to_vec(), 0);
+    let mut mended = body.to_vec();
+    let mut at = 0;
     while at < body.len() {
         at += match unit(at) {
             Some(0xD800..=0xDBFF) if matches!(unit(at + 6), Some(0xDC00..=0xDFFF)) => 12,
@@ -138,7 +141,13 @@ impl<'a> Field<'a> {
         expected: impl Display,
         read: impl FnOnce(&'a Value) -> Option<T>,
     ) -> Result<Option<T>, ApiError> {
-        self.is_given().then(|| read(self.value).ok_or_else(|| self.must_be(expected))).transpose()
+        if !self.is_given() {
+            return Ok(None);
+        }
+        match read(self.value) {
+            Some(value) => Ok(Some(value)),
+            None => Err(self.must_be(expected)),
+        }
     }
 
     pub fn text(&self) -> Result<Option<&'a str>, ApiError> {
@@ -171,11 +180,12 @@ impl<'a> Field<'a> {
         }
     }
 
-    pub fn count(&self, most: usize) -> Result<Option<usize>, ApiError> {
-        let fits = |count: i64| usize::try_from(count).ok().filter(|&count| count <= most);
-        self.integer()?
-            .map(|count| fits(count).ok_or_else(|| self.must_be(format_args!("from 0 to {most}"))))
-            .transpose()
+    pub fn count(&self, max: usize) -> Result<Option<usize>, ApiError> {
+        let Some(count) = self.integer()? else { return Ok(None) };
+        match usize::try_from(count) {
+            Ok(count) if count <= max => Ok(Some(count)),
+            _ => Err(self.must_be(format_args!("from 0 to {max}"))),
+        }
     }
 
     pub fn number(&self, range: RangeInclusive<f32>) -> Result<Option<f32>, ApiError> {

@@ -53,7 +53,9 @@ const OWNED: [(&str, &[&str]); 7] = [
 
 pub fn refuse(request: &Field, route: &str) -> Result<(), ApiError> {
     for (keys, neutral, advice) in UNSUPPORTED {
-        keys.split(' ').try_for_each(|key| request.get(key).refuse(neutral, advice))?;
+        for key in keys.split(' ') {
+            request.get(key).refuse(neutral, advice)?;
+        }
     }
     for field in OFF_UNLESS_POSITIVE.map(|key| request.get(key)) {
         if field.value.as_f64().is_none_or(|number| number > 0.0) {
@@ -62,7 +64,9 @@ pub fn refuse(request: &Field, route: &str) -> Result<(), ApiError> {
     }
     for (keys, routes) in OWNED.into_iter().filter(|(_, routes)| !routes.contains(&route)) {
         let advice = format!("it is a field of {}", routes[0]);
-        keys.split(' ').try_for_each(|key| request.get(key).refuse(0, &advice))?;
+        for key in keys.split(' ') {
+            request.get(key).refuse(0, &advice)?;
+        }
     }
     for key in ["previous_response_id", "conversation", "background", "thread"] {
         request.get(key).refuse((), STATELESS)?;

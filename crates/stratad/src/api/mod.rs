@@ -1,16 +1,17 @@
 //! The OpenAI and Anthropic APIs.
 //!
-//! A dialect only translates. It reads its request into an [`ask::Ask`], and writes the one [`reply::Reply`] in its
-//! own shapes: as events while that grows, or whole at its end.
+//! A dialect only translates. It reads its request into a [`generation::GenerationRequest`], and writes the one
+//! [`reply::Reply`] in its own shapes: as events while that grows, or whole at its end.
 
 mod answer;
-mod ask;
 mod chat;
 mod client_tools;
 mod completions;
 mod content;
 mod field;
 mod foreign;
+mod generation;
+mod hints;
 mod image;
 mod messages;
 mod models;
@@ -18,6 +19,8 @@ mod openai;
 mod reply;
 mod responses;
 mod run;
+mod sampling;
+mod token_ids;
 mod tokens;
 mod tools;
 

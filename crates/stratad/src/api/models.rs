@@ -23,9 +23,10 @@ pub async fn one(State(service): State<Service>, Path(name): Path<String>) -> Js
 }
 
 pub async fn props(State(service): State<Service>) -> Result<Json<Value>, ApiError> {
-    let (model, status) = (service.model().await?, service.status());
+    let model = service.model().await?;
+    let status = service.status();
     let mut sampling = model.chat.sampling.clone();
-    model.defaults.apply(&mut sampling);
+    model.defaults.sampling.apply(&mut sampling);
     let template = model.chat.template();
     Ok(Json(json!({
         "model_alias": model.name,

@@ -8,14 +8,14 @@ use serde_json::{Value, json};
 use strata_core::chat::Event;
 use strata_core::protocol::admin::Usage;
 
-use super::ask::Ask;
 use super::field::Field;
+use super::generation::GenerationRequest;
 use super::run::{End, Score, Update};
 use crate::error::ApiError;
 use crate::setup::Model;
 
 pub trait Dialect: Sized + Send + 'static {
-    fn read(request: &Field) -> Result<(Ask, Self), ApiError>;
+    fn read(request: &Field) -> Result<(GenerationRequest, Self), ApiError>;
 
     /// The JSON of an unstreamed answer.
     fn whole(&self, reply: &Reply) -> String;
@@ -75,13 +75,15 @@ pub enum Status {
 
 impl Reply {
     pub fn new(model: Arc<Model>, usage: Usage) -> Self {
-        let (id, created) = (random_id(), jiff::Timestamp::now().as_second());
+        let id = random_id();
+        let created = jiff::Timestamp::now().as_second();
         Self { id, created, model, parts: Vec::new(), scores: Vec::new(), usage, reasoning_tokens: 0, end: None }
     }
 
     /// Adds an update, and tells `watch` of each change as it is made.
     pub fn apply(&mut self, update: Update, watch: &mut impl FnMut(Moment, &Self)) {
-        (self.usage, self.reasoning_tokens) = (update.usage, update.reasoning_tokens);
+        self.usage = update.usage;
+        self.reasoning_tokens = update.reasoning_tokens;
         self.scores.extend(update.score);
         for event in update.events {
             match event {

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
-use strata_core::chat::{Budget, Decoder, Event, Halt, Interest, Promises};
+use strata_core::chat::{Budget, Event, Halt, Interest, OutputParser, Promises};
 use strata_core::protocol::admin::Usage;
 use strata_core::protocol::engine::{Finish, Job, Logprobs, Token};
 
-use super::ask::{Ask, Prepared};
+use super::generation::{GenerationRequest, Prepared};
 use crate::error::ApiError;
 use crate::http::Lease;
 use crate::requests::Record;
@@ -46,7 +46,7 @@ pub struct Run {
     record: Record,
     generation: Generation,
     lease: Lease,
-    decoder: Decoder,
+    parser: OutputParser,
     promises: Promises,
     /// The job with the answer so far added to its prompt.
     job: Job,
@@ -59,13 +59,18 @@ pub struct Run {
 
 impl Run {
     /// Resolves once a ready engine has the job.
-    pub async fn start(service: Service, record: Record, lease: Lease, ask: Ask) -> Result<Self, ApiError> {
+    pub async fn start(
+        service: Service,
+        record: Record,
+        lease: Lease,
+        generation: GenerationRequest,
+    ) -> Result<Self, ApiError> {
         let prepare = move |model: &Arc<Model>, interest: &Interest| {
-            let prepared = ask.prepare(model, interest)?;
+            let prepared = generation.prepare(model, interest)?;
             Ok((prepared.job.clone(), (model.clone(), prepared)))
         };
         let (generation, (model, prepared)) = service.submit(&record, &lease, prepare).await?;
-        let Prepared { job, decoder, promises, budget, echo } = prepared;
+        let Prepared { job, parser, promises, budget, echo } = prepared;
         let echo = echo.map(Event::Text);
         Ok(Self {
             model,
@@ -73,7 +78,7 @@ impl Run {
             record,
             generation,
             lease,
-            decoder,
+            parser,
             promises,
             job,
             budget,
@@ -108,7 +113,7 @@ impl Run {
         let mut update = Update { events: Vec::from_iter(self.echo.take()), ..Update::default() };
         let is_spent = |budget: &mut Budget| {
             let has_room = self.job.max_tokens > budget.closing.len();
-            self.decoder.is_reasoning() && self.reasoning_tokens >= budget.reasoning_tokens && has_room
+            self.parser.is_reasoning() && self.reasoning_tokens >= budget.reasoning_tokens && has_room
         };
         if let Some(budget) = self.budget.take_if(is_spent) {
             self = self.end_reasoning(budget, &mut update).await?;
@@ -118,18 +123,18 @@ impl Run {
                 Step::Token { token, logprobs } => {
                     let is_stop = self.job.stop_tokens.contains(&token);
                     update.score = logprobs.map(|logprobs| Score { token, logprobs, is_stop });
-                    self.reasoning_tokens += usize::from(self.decoder.is_reasoning());
+                    self.reasoning_tokens += usize::from(self.parser.is_reasoning());
                     if !is_stop {
                         self.read(token, &mut update);
                     }
                 }
                 Step::Finished(finish) => {
-                    update.events.extend(self.decoder.finish(finish == Finish::MaxTokens));
+                    update.events.extend(self.parser.finish(finish == Finish::MaxTokens));
                     update.end = Some(if finish == Finish::MaxTokens { End::Length } else { End::Stop });
                 }
             }
         }
-        match self.decoder.halt() {
+        match self.parser.halt() {
             Some(Halt::StopString(string)) => update.end = Some(End::StopString(string.clone())),
             Some(Halt::SecondCall) => update.end = Some(End::Stop),
             None => {}
@@ -144,7 +149,7 @@ impl Run {
     }
 
     fn read(&mut self, token: Token, update: &mut Update) {
-        update.events.extend(self.decoder.push(token, &self.model.chat.tokenizer));
+        update.events.extend(self.parser.push(token, &self.model.chat.tokenizer));
         self.job.prompt.push(token);
         self.job.max_tokens = self.job.max_tokens.saturating_sub(1);
     }
@@ -152,10 +157,13 @@ impl Run {
     /// Closes the reasoning in the model's place, and has a new job go on from there.
     async fn end_reasoning(mut self, budget: Budget, update: &mut Update) -> Result<Self, ApiError> {
         let usage = self.generation.usage();
-        budget.closing.iter().for_each(|&token| self.read(token, update));
+        for &token in &budget.closing {
+            self.read(token, update);
+        }
         self.job.grammar = budget.grammar;
         drop(self.generation);
-        let (job, model) = (self.job.clone(), self.model.clone());
+        let job = self.job.clone();
+        let model = self.model.clone();
         let prepare = move |now: &Arc<Model>, _: &Interest| {
             if Arc::ptr_eq(now, &model) { Ok((job.clone(), ())) } else { Err(ApiError::Unloaded) }
         };

@@ -5,8 +5,8 @@ use axum::response::Response;
 use serde_json::{Value, json};
 use strata_core::protocol::engine::Token;
 
-use super::ask::{check_ids, token_ids};
 use super::field::{Field, read_body};
+use super::token_ids::{check_ids, token_ids};
 use crate::error::ApiError;
 use crate::http::{Lease, Received};
 use crate::service::Service;
@@ -43,7 +43,8 @@ pub fn text(tokens: &[Token], model: &Model) -> String {
 }
 
 fn encode(request: &Field, model: &Model, lease: &Lease) -> Result<String, ApiError> {
-    let (tokenizer, content) = (&model.chat.tokenizer, request.any(&["content", "prompt"]));
+    let tokenizer = &model.chat.tokenizer;
+    let content = request.any(&["content", "prompt"]);
     let text = content.text()?.ok_or_else(|| content.must_be("a string"))?;
     if text.len() > MAX_TEXT_BYTES {
         return Err(content.error(format_args!("is over the limit of {MAX_TEXT_BYTES} bytes; send it in parts")));

@@ -89,7 +89,8 @@ pub fn choose_as_openai(
 
 /// Where each API has the output format.
 pub fn format_fields<'a>(request: &Field<'a>) -> [Field<'a>; 4] {
-    let [text, config] = ["text", "output_config"].map(|key| request.get(key).get("format"));
+    let text = request.get("text").get("format");
+    let config = request.get("output_config").get("format");
     [request.get("response_format"), text, config, request.get("output_format")]
 }
 

@@ -6,10 +6,10 @@ use std::str::FromStr;
 use clap::{Arg, ArgAction, Command};
 use serde::de::{DeserializeOwned, Deserializer, MapAccess, Visitor};
 use serde_json::{Map, Value};
-use strata_core::store::name::anchor;
+use strata_core::hub::name::anchor;
 
 use super::keys::{self, is_meant_for_access};
-use super::replies::SamplingDefaults;
+use super::replies::{sampling_keys, take_sampling};
 use super::{ReplyDefaults, SKIPPED_FLAGS, command, first_line};
 
 /// The Python server's keys and engine arguments that are flags here under another name.
@@ -78,9 +78,9 @@ pub fn read(text: &str, path: &Path) -> Result<Contents, String> {
     let env: Option<Map<_, _>> = take(&mut entries, "env").map_err(|_| "env must be an object of variables")?;
     reader.arguments(args.unwrap_or_default())?;
     let mut sampling_entries = take(&mut entries, "sampling")?.unwrap_or_default();
-    let sampling = SamplingDefaults::take(&mut sampling_entries).map_err(|problem| format!("sampling: {problem}"))?;
+    let sampling = take_sampling(&mut sampling_entries).map_err(|problem| format!("sampling: {problem}"))?;
     for key in sampling_entries.keys() {
-        reader.unknown(format!("sampling.{key}"), nearest(key, SamplingDefaults::KEYS).map(String::from));
+        reader.unknown(format!("sampling.{key}"), nearest(key, sampling_keys()).map(String::from));
     }
     reader.contents.replies = ReplyDefaults {
         reasoning_effort: take(&mut entries, "reasoning_effort")?,
@@ -177,7 +177,8 @@ impl Reader {
     /// The Python server's settings for its encoder. If its mmproj is gone, one beside the model may still do.
     fn vision(&mut self, settings: Map<String, Value>) -> Result<(), String> {
         for (key, value) in settings {
-            match value.as_str().filter(|_| key == "mmproj").map(|file| self.base.join(file)) {
+            let mmproj = if key == "mmproj" { value.as_str() } else { None };
+            match mmproj.map(|file| self.base.join(file)) {
                 Some(file) if file.exists() => self.setting(&key, value)?,
                 Some(file) => tracing::warn!("skipped vision.mmproj, because there is no {}", file.display()),
                 None => self.contents.skipped.push(format!("vision.{key}")),

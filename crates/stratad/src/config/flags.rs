@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use clap::{Parser, value_parser};
 use clap_complete::Shell;
-use strata_core::protocol::engine::{Bypass, Device, ExpertCache, Speculation};
+use strata_core::protocol::EngineFlags;
+use strata_core::protocol::engine::Speculation;
 
 use super::ReplyDefaults;
-use super::values::{self, Kv};
+use super::values;
 
 /// Runs a language model and serves the OpenAI and Anthropic APIs.
 #[derive(Debug, Clone, Parser)]
@@ -53,15 +54,8 @@ pub struct Settings {
     #[arg(long, help_heading = "Model")]
     pub offline: bool,
 
-    /// auto, cpu, cuda, or cuda:N with N as in nvidia-smi
-    #[arg(long, help_heading = "Engine", default_value = "auto", value_parser = values::device)]
-    pub device: Device,
-    /// Threads for arithmetic [default: the physical cores that stratad may use]
-    #[arg(long, help_heading = "Engine", value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
-    pub threads: Option<u16>,
-    /// The CPU's instruction set; auto takes the fastest
-    #[arg(long, help_heading = "Engine", default_value = "auto", value_parser = values::ISAS)]
-    pub(super) isa: String,
+    #[command(flatten)]
+    pub engine_flags: EngineFlags,
     /// Requests that are served together
     #[arg(long, help_heading = "Engine", value_name = "N", default_value_t = 4)]
     #[arg(value_parser = value_parser!(u16).range(1..=256))]
@@ -69,9 +63,6 @@ pub struct Settings {
     /// Requests that may wait behind those; more get a 429
     #[arg(long, help_heading = "Engine", value_name = "N", default_value_t = 64)]
     pub max_queue: u16,
-    /// The KV cache's format: f16, f32 or int8
-    #[arg(long, help_heading = "Engine", value_name = "FORMAT", default_value = "f16", value_parser = values::kv)]
-    pub(super) kv: Kv,
     /// Memory for cached prompts that no request is using
     #[arg(long, help_heading = "Engine", value_name = "SIZE", default_value = "2GiB", value_parser = values::size)]
     pub cache_ram: u64,
@@ -81,19 +72,9 @@ pub struct Settings {
     /// Keep weights in the file's order, which loads sooner and runs slower on the CPU
     #[arg(long, help_heading = "Engine")]
     pub no_repack: bool,
-    /// Experts to keep in VRAM: auto, off, a count or a SIZE
-    #[arg(long, help_heading = "Engine", value_name = "HOW_MANY", default_value = "auto")]
-    #[arg(value_parser = values::expert_cache)]
-    pub expert_cache: ExpertCache,
     /// VRAM that --expert-cache auto leaves to other programs
     #[arg(long, help_heading = "Engine", value_name = "MIB", default_value_t = 700)]
     pub vram_reserve_mib: u32,
-    /// The most VRAM that the engine may use
-    #[arg(long, help_heading = "Engine", value_name = "SIZE", value_parser = values::size)]
-    pub vram_limit: Option<u64>,
-    /// To find a fault, run the GPU without these: graphs, pinning, tensor-cores
-    #[arg(long, help_heading = "Engine", value_name = "FEATURES", value_delimiter = ',', value_parser = values::bypass)]
-    pub gpu_bypass: Vec<Bypass>,
     /// Speculative decoding: auto, off, lookup (from the text so far) or mtp (from the model's MTP layer)
     #[arg(long, help_heading = "Engine", value_name = "MODE", default_value = "auto")]
     #[arg(value_parser = values::speculation)]

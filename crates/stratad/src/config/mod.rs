@@ -14,12 +14,11 @@ use std::path::Path;
 use clap::error::{ContextKind, ErrorKind};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Command, CommandFactory, FromArgMatches};
-use strata_core::protocol::engine::{Device, KvFormat};
+use strata_core::protocol::engine::{Device, Speculation};
 
 pub use self::flags::Settings;
 pub use self::keys::VARIABLE as KEY_VARIABLE;
 pub use self::replies::ReplyDefaults;
-use strata_core::protocol::engine::Speculation;
 pub use values::Mtp;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -100,11 +99,14 @@ pub fn load(command_line: &[OsString]) -> Result<Settings, String> {
     if !drafts_by_mtp && matches!(settings.mtp, Some(values::Mtp::File(_) | values::Mtp::Tokens(1..))) {
         tracing::warn!("--mtp is not used, because --speculate is neither auto nor mtp");
     }
-    if let Some(asked) = &settings.kv.replaces {
+    if let Some(asked) = &settings.engine_flags.kv.replaces {
         tracing::warn!("there is no KV format {asked} here, so int8 is used");
     }
     // Such a file may name only a pack, and the default model would be no stand-in for it.
-    if let Some(path) = settings.config.as_ref().filter(|_| settings.engine.is_some() && !is_set(&matches, "model")) {
+    if let Some(path) = &settings.config
+        && settings.engine.is_some()
+        && !is_set(&matches, "model")
+    {
         return Err(format!("{} names no model; add \"--native\", \"FILE.gguf\" to its args", path.display()));
     }
     if settings.engine.is_some() && !is_set(&matches, "port") {
@@ -133,23 +135,14 @@ impl Settings {
         self.mtp.take_if(|mtp| matches!(mtp, Mtp::File(_)));
     }
 
-    /// `None` for the fastest.
-    pub fn isa_name(&self) -> Option<String> {
-        (self.isa != "auto").then(|| self.isa.clone())
-    }
-
-    pub fn kv_format(&self) -> KvFormat {
-        self.kv.format
-    }
-
     /// The Python server's setup writes `"gpu": 0` whatever the machine, so that one means "the first, if any".
     fn resolve_gpu(&mut self) {
         if self.gpu.len() > 1 {
             tracing::warn!("Strata runs on one GPU, so only the first of those listed is used");
         }
         match self.gpu.first() {
-            Some(0) if self.device == Device::Auto => self.device = Device::Prefer(0),
-            Some(&number @ 1..) => self.device = Device::Cuda(Some(number)),
+            Some(0) if self.engine_flags.device == Device::Auto => self.engine_flags.device = Device::Prefer(0),
+            Some(&number @ 1..) => self.engine_flags.device = Device::Cuda(Some(number)),
             _ => {}
         }
     }

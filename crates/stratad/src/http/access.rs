@@ -86,7 +86,10 @@ fn check_host(request: &Request, settings: &Settings) -> Result<(), ApiError> {
         Method::POST => !LOAD_ROUTES.contains(&path) && !UNLOAD_ROUTES.contains(&path),
         _ => HEALTH_ROUTES.contains(&path) || path.trim_start_matches("/v1").starts_with("/models"),
     };
-    let Some(named) = request.headers().get(header::HOST).filter(|_| !is_api) else { return Ok(()) };
+    if is_api {
+        return Ok(());
+    }
+    let Some(named) = request.headers().get(header::HOST) else { return Ok(()) };
     let authority = Authority::try_from(named.as_bytes()).ok();
     let host = authority.as_ref().map_or("", Authority::host).trim_end_matches('.').to_lowercase();
     let any = settings.allowed_hosts.iter().any(|allowed| allowed == "*");

@@ -134,8 +134,8 @@ mod tests {
         let mut leases = Vec::from_iter((0..200).map(|_| intake.clone().lease()));
         for _ in 0..20_000 {
             let index = random.usize(..leases.len());
-            let most = 1 << random.usize(..24);
-            if leases[index].grow(random.usize(..most)).is_err() {
+            let max_bytes = 1 << random.usize(..24);
+            if leases[index].grow(random.usize(..max_bytes)).is_err() {
                 leases[index] = intake.clone().lease();
                 assert!(leases[index].grow(1000).is_ok(), "a small request always has room");
             }

@@ -1,69 +1,68 @@
 //! `/metrics`, in Prometheus's text format.
 
-use std::fmt::{Display, Write};
-
 use axum::http::header;
 use axum::response::IntoResponse;
-use strata_core::protocol::admin::{Outcome, State, Status};
+use prometheus::core::Collector;
+use prometheus::{IntCounter, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder};
+use strata_core::protocol::admin::{State, Status};
 
-use crate::requests::{FIRST_TOKEN_BOUNDS, Tally};
+use crate::requests::Tally;
 
 const STATES: [State; 5] = [State::Unloaded, State::Loading, State::Ready, State::Failed, State::Stopping];
+const VALID: &str = "the metrics have valid names, each its own";
 
 pub fn render(status: &Status, tally: &Tally) -> impl IntoResponse + use<> {
-    let mut page = Page::default();
-    page.family("state", "gauge", "1 for the state that the daemon is in.");
+    let page = Page(Registry::new_custom(Some("strata".into()), None).expect(VALID));
+    let states =
+        IntGaugeVec::new(Opts::new("state", "1 for the state that the daemon is in."), &["state"]).expect(VALID);
     for state in STATES {
-        page.sample(&format!("state{{state=\"{}\"}}", state.name()), u8::from(state == status.state));
+        states.with_label_values(&[state.name()]).set((state == status.state).into());
     }
-    page.single("engine_starts_total", "Engine processes started.", status.starts);
-    page.family("requests_total", "counter", "POST requests that have ended.");
-    for outcome in [Outcome::Ok, Outcome::Error, Outcome::Disconnected] {
-        page.sample(&format!("requests_total{{outcome=\"{}\"}}", outcome.name()), tally.outcomes[outcome as usize]);
-    }
-    page.single("requests_running", "Requests that have a slot.", status.running.len());
-    page.single("requests_waiting", "Requests that wait for a slot or for the engine.", status.queued);
-    page.single("prompt_tokens_total", "Tokens of prompts, cached ones included.", status.totals.prompt_tokens);
-    page.single("cached_tokens_total", "Tokens of prompts that the prefix cache had.", status.totals.cached_tokens);
-    page.single("generated_tokens_total", "Tokens generated.", status.totals.generated_tokens);
+    page.add(states);
+    page.add(tally.outcomes.clone());
+    page.add(tally.first_token_seconds.clone());
+    page.counter("engine_starts_total", "Engine processes started.", status.starts);
+    page.gauge("requests_running", "Requests that have a slot.", status.running.len() as u64);
+    page.gauge("requests_waiting", "Requests that wait for a slot or for the engine.", status.queued as u64);
 
-    page.family("first_token_seconds", "histogram", "From a request's arrival to its first token.");
-    for (bound, count) in FIRST_TOKEN_BOUNDS.iter().zip(tally.first_tokens_within) {
-        page.sample(&format!("first_token_seconds_bucket{{le=\"{bound}\"}}"), count);
-    }
-    page.sample("first_token_seconds_bucket{le=\"+Inf\"}", tally.first_tokens);
-    page.sample("first_token_seconds_sum", tally.first_token_seconds);
-    page.sample("first_token_seconds_count", tally.first_tokens);
+    let totals = status.totals;
+    page.counter("prompt_tokens_total", "Tokens of prompts, cached ones included.", totals.prompt_tokens as u64);
+    page.counter("cached_tokens_total", "Tokens of prompts that the prefix cache had.", totals.cached_tokens as u64);
+    page.counter("generated_tokens_total", "Tokens generated.", totals.generated_tokens as u64);
 
     let engine = status.engine.clone().unwrap_or_default();
-    page.single("kv_bytes", "Memory of the KV cache.", engine.kv_bytes);
-    page.single("prefix_cache_bytes", "Memory of cached prompts.", engine.prefix_cache_bytes);
-    page.single("drafted_tokens_total", "Tokens that speculation guessed.", engine.drafted_tokens);
-    page.single("accepted_tokens_total", "Guesses that were right.", engine.accepted_tokens);
+    page.gauge("kv_bytes", "Memory of the KV cache.", engine.kv_bytes);
+    page.gauge("prefix_cache_bytes", "Memory of cached prompts.", engine.prefix_cache_bytes);
+    page.counter("drafted_tokens_total", "Tokens that speculation guessed.", engine.drafted_tokens);
+    page.counter("accepted_tokens_total", "Guesses that were right.", engine.accepted_tokens);
     if let Some(gpu) = engine.gpu {
-        page.single("vram_used_bytes", "VRAM in use.", gpu.vram_used_bytes);
-        page.single("cached_experts", "Experts in VRAM.", gpu.cached_experts);
-        page.single("expert_hits_total", "Uses of an expert that was in VRAM.", gpu.hits);
-        page.single("expert_misses_total", "Uses of an expert that was not.", gpu.misses);
-        page.single("expert_uploads_total", "Experts brought into VRAM.", gpu.uploads);
+        page.gauge("vram_used_bytes", "VRAM in use.", gpu.vram_used_bytes);
+        page.gauge("cached_experts", "Experts in VRAM.", gpu.cached_experts as u64);
+        page.counter("expert_hits_total", "Uses of an expert that was in VRAM.", gpu.hits);
+        page.counter("expert_misses_total", "Uses of an expert that was not.", gpu.misses);
+        page.counter("expert_uploads_total", "Experts brought into VRAM.", gpu.uploads);
     }
-    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], page.0)
+    let text = TextEncoder::new().encode_to_string(&page.0.gather()).expect(VALID);
+    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
 }
 
-#[derive(Default)]
-struct Page(String);
+/// The figures of one moment.
+struct Page(Registry);
 
 impl Page {
-    fn family(&mut self, name: &str, kind: &str, help: &str) {
-        let _infallible = writeln!(self.0, "# HELP strata_{name} {help}\n# TYPE strata_{name} {kind}");
+    fn add(&self, metric: impl Collector + 'static) {
+        self.0.register(Box::new(metric)).expect(VALID);
     }
 
-    fn sample(&mut self, series: &str, value: impl Display) {
-        let _infallible = writeln!(self.0, "strata_{series} {value}");
+    fn counter(&self, name: &str, help: &str, value: u64) {
+        let counter = IntCounter::new(name, help).expect(VALID);
+        counter.inc_by(value);
+        self.add(counter);
     }
 
-    fn single(&mut self, name: &str, help: &str, value: impl Display) {
-        self.family(name, if name.ends_with("_total") { "counter" } else { "gauge" }, help);
-        self.sample(name, value);
+    fn gauge(&self, name: &str, help: &str, value: u64) {
+        let gauge = IntGauge::new(name, help).expect(VALID);
+        gauge.set(value.cast_signed());
+        self.add(gauge);
     }
 }

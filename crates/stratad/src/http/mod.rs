@@ -41,6 +41,6 @@ pub fn routers(lifecycle: &Handle) -> (Router, Router) {
 fn monitor_routes(lifecycle: Handle, log: RequestLog) -> Router {
     let recent = log.clone();
     Router::new()
-        .route("/metrics", get(async move || metrics::render(&lifecycle.status(), &log.tally())))
+        .route("/metrics", get(async move || metrics::render(&lifecycle.status(), &log.tally)))
         .route("/api/requests", get(async move || Json(recent.newest_first())))
 }

@@ -8,8 +8,8 @@ use axum::routing::{MethodRouter, get, post};
 use axum::{Extension, Json, Router};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use strata_core::hub::name::without_folders;
 use strata_core::protocol::admin::{Order, State, Status};
-use strata_core::store::name::without_folders;
 
 use super::{Caller, Received, parse_json};
 use crate::error::ApiError;

@@ -5,9 +5,9 @@ use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
-use strata_core::memory::{self, Promise, proc_file};
 use strata_core::protocol::runtime;
-use strata_core::terminal::size;
+use strata_core::system::memory::{self, Promise};
+use strata_core::system::terminal::size;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::child::users_command;
@@ -46,9 +46,7 @@ pub async fn admit(setup: Arc<Setup>) -> Result<Admission, String> {
     }
     let promises = wait(&mut reporter, "an earlier engine to free its memory", NEIGHBOUR_LIMIT, || {
         let promise = |neighbour| match neighbour {
-            Neighbour::Running { pid, unused_bytes: bytes } => {
-                Some(Promise { cgroups: proc_file(pid, "cgroup"), bytes })
-            }
+            Neighbour::Running { pid, unused_bytes } => Some(Promise::new(pid, unused_bytes)),
             Neighbour::Dying => None,
         };
         Ok(neighbours(&folder).map_err(unusable)?.into_iter().map(promise).collect::<Option<Vec<_>>>())
@@ -61,7 +59,8 @@ pub async fn admit(setup: Arc<Setup>) -> Result<Admission, String> {
 
 /// The memory that the engine is going to take.
 fn budget(model: &Model, promises: &[Promise], enforced: bool) -> Result<u64, String> {
-    let (required_bytes, wanted_bytes) = (model.need.required_bytes, model.need.wanted_bytes);
+    let required_bytes = model.need.required_bytes;
+    let wanted_bytes = model.need.wanted_bytes;
     let Some(available) = memory::available(promises) else { return Ok(wanted_bytes) };
     if enforced && required_bytes > available.bytes {
         let promised = match available.promised_bytes {

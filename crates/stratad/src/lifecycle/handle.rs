@@ -39,7 +39,6 @@ pub(super) type Reply = oneshot::Sender<Result<Grant, ApiError>>;
 pub(super) enum Message {
     Ask(Id, Request, Reply),
     Withdraw(Id),
-    Stop,
 }
 
 /// What the supervisor last published.
@@ -53,6 +52,8 @@ pub(super) struct View {
 #[derive(Clone)]
 pub struct Handle {
     pub(super) messages: mpsc::UnboundedSender<Message>,
+    /// Reaches the daemon, because a stop is for the whole process.
+    pub(super) stop: mpsc::UnboundedSender<()>,
     pub(super) view: watch::Receiver<View>,
 }
 
@@ -76,7 +77,7 @@ impl Handle {
     }
 
     pub fn stop(&self) {
-        let _already_stopped = self.messages.send(Message::Stop);
+        let _already_stopped = self.stop.send(());
     }
 
     pub fn status(&self) -> Status {

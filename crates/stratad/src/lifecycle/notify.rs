@@ -1,24 +1,30 @@
-//! The service manager's protocol, as in sd_notify(3).
+//! Messages to the service manager. A thread sends them, because sending blocks while the manager's queue is full.
 
-use std::ffi::OsStr;
 use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::time::{Duration, Instant};
 
-use rustix::time::{ClockId, clock_gettime};
-use strata_core::terminal::printable;
+use sd_notify::NotifyState;
+use strata_core::system::terminal::printable;
 
-use super::machine::Notice;
+use super::announcer::Notice;
 use crate::outbox::Outbox;
 
-const EXTENSION: Duration = Duration::from_secs(30);
+const EXTENSION_MICROSECONDS: u32 = 30_000_000;
 /// systemd drops a message of more than 4,096 bytes.
 const STATUS_CHARS: usize = 500;
 
+enum Message {
+    State(NotifyState<'static>),
+    Reloading { at: NotifyState<'static> },
+    Status(String),
+}
+
 pub struct Notifier {
-    outbox: Option<Outbox<String>>,
+    /// `None` without a service manager.
+    outbox: Option<Outbox<Message>>,
     status: String,
     watchdog: Option<Every>,
     extension: Every,
@@ -26,62 +32,66 @@ pub struct Notifier {
 
 impl Notifier {
     pub fn from_environment() -> Self {
-        let outbox = std::env::var_os("NOTIFY_SOCKET").and_then(|name| {
-            connect(name.as_bytes()).inspect_err(|error| tracing::warn!("cannot use NOTIFY_SOCKET: {error}")).ok()
+        let outbox = std::env::var_os("NOTIFY_SOCKET").map(|socket| {
+            Outbox::spawn(move |message| {
+                let _nobody_listens = deliver(&message, socket.as_bytes());
+            })
         });
-        let number = |name| std::env::var(name).ok()?.parse::<u64>().ok();
-        let ours = number("WATCHDOG_PID").is_none_or(|pid| pid == u64::from(std::process::id()));
-        let watchdog =
-            number("WATCHDOG_USEC").filter(|_| ours).map(|limit| Every::new(Duration::from_micros(limit / 4)));
+        let watchdog = sd_notify::watchdog_enabled().map(|limit| Every::new(limit / 4));
         Self { outbox, status: String::new(), watchdog, extension: Every::new(Duration::from_secs(1)) }
     }
 
     pub fn notice(&self, notice: Notice) {
-        let now = clock_gettime(ClockId::Monotonic);
         self.send(match notice {
-            Notice::Ready => "READY=1".into(),
-            Notice::Reloading => format!("RELOADING=1\nMONOTONIC_USEC={}", now.tv_sec * 1_000_000 + now.tv_nsec / 1000),
-            Notice::Stopping => "STOPPING=1".into(),
+            Notice::Ready => Message::State(NotifyState::Ready),
+            Notice::Reloading => {
+                Message::Reloading { at: NotifyState::monotonic_usec_now().expect("Linux has the clock") }
+            }
+            Notice::Stopping => Message::State(NotifyState::Stopping),
         });
     }
 
     pub fn status(&mut self, status: String) {
         if status != self.status {
-            self.send(format!("STATUS={}", printable(&status, &[]).chars().take(STATUS_CHARS).collect::<String>()));
+            self.send(Message::Status(printable(&status, &[]).chars().take(STATUS_CHARS).collect()));
             self.status = status;
         }
     }
 
-    /// Says that the supervisor lives. It may ask for more time because every step of a load has its own deadline.
+    /// Says that the daemon lives. It may ask for more time because every step of a load has its own deadline.
     pub fn tick(&mut self, owes_ready: bool) {
         if self.watchdog.as_mut().is_some_and(Every::due) {
-            self.send("WATCHDOG=1".into());
+            self.send(Message::State(NotifyState::Watchdog));
         }
         if owes_ready && self.extension.due() {
-            self.send(format!("EXTEND_TIMEOUT_USEC={}", EXTENSION.as_micros()));
+            self.send(Message::State(NotifyState::ExtendTimeoutUsec(EXTENSION_MICROSECONDS)));
         }
     }
 
     pub fn flush(&self) {
-        self.outbox.iter().for_each(Outbox::flush);
+        if let Some(outbox) = &self.outbox {
+            outbox.flush();
+        }
     }
 
-    fn send(&self, message: String) {
+    fn send(&self, message: Message) {
         if let Some(outbox) = &self.outbox {
             outbox.send(message);
         }
     }
 }
 
-fn connect(name: &[u8]) -> io::Result<Outbox<String>> {
-    let address = match name.strip_prefix(b"@") {
-        Some(name) => SocketAddr::from_abstract_name(name)?,
-        None => SocketAddr::from_pathname(OsStr::from_bytes(name))?,
+fn deliver(message: &Message, socket: &[u8]) -> io::Result<()> {
+    let states = match message {
+        Message::State(state) => vec![state.clone()],
+        Message::Reloading { at } => vec![NotifyState::Reloading, at.clone()],
+        Message::Status(text) => vec![NotifyState::Status(text)],
     };
-    let socket = UnixDatagram::unbound()?;
-    Ok(Outbox::spawn(move |message: String| {
-        let _nobody_listens = socket.send_to_addr(message.as_bytes(), &address);
-    }))
+    let Some(name) = socket.strip_prefix(b"@") else { return sd_notify::notify(&states) };
+    // sd-notify cannot reach an abstract socket.
+    let text: String = states.iter().map(|state| format!("{state}\n")).collect();
+    UnixDatagram::unbound()?.send_to_addr(text.as_bytes(), &SocketAddr::from_abstract_name(name)?)?;
+    Ok(())
 }
 
 struct Every {

@@ -221,7 +221,8 @@ impl Watch {
     }
 
     async fn until_exit(&mut self) -> io::Result<ExitStatus> {
-        let (mut open, mut overdue) = (true, None);
+        let mut open = true;
+        let mut overdue = None;
         loop {
             tokio::select! {
                 status = self.child.wait() => return status,

@@ -6,8 +6,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-
-use strata_core::memory::{figure, proc_file};
+use strata_core::system::memory::resident;
 
 #[derive(Serialize, Deserialize)]
 struct Claim {
@@ -79,12 +78,10 @@ pub fn neighbours(folder: &Path) -> io::Result<Vec<Neighbour>> {
 }
 
 fn running(path: &Path) -> Option<Neighbour> {
-    // A process that has begun to exit shows no memory figures.
-    let anonymous_bytes = |pid| figure(&proc_file(pid, "status"), "RssAnon:");
     let claim = read(path).ok()?;
     let pid = claim.engine_pid?;
-    anonymous_bytes(claim.daemon_pid)?;
-    Some(Neighbour::Running { pid, unused_bytes: claim.budget_bytes.saturating_sub(anonymous_bytes(pid)?) })
+    resident(claim.daemon_pid)?;
+    Some(Neighbour::Running { pid, unused_bytes: claim.budget_bytes.saturating_sub(resident(pid)?.anonymous) })
 }
 
 fn is_locked(path: &Path) -> bool {

@@ -1,4 +1,4 @@
-//! The task that owns the lifecycle: it turns what happens into the machine's events, and carries out its actions.
+//! Owns one engine's life: it turns what happens into the machine's events, and carries out its actions.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -11,24 +11,22 @@ use futures_util::future::BoxFuture;
 use rustix::process::Signal;
 use strata_core::protocol::admin::{State, Status};
 use strata_core::protocol::engine::{EngineConfig, EngineStats, ExpertUse, FromEngine, JobEvent, ToEngine, VERSION};
-use strata_core::terminal::describe;
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
+use tokio::time::{Instant, sleep_until};
 
 use super::admission::{Admission, admit};
 use super::handle::{Grant, Handle, Message, Reply, Request, View, next_id};
 use super::jobs::Jobs;
-use super::machine::{Action, Answer, Event, Id, Machine, Notice, Reason, Timer, Want};
-use super::notify::Notifier;
+use super::machine::{Action, Answer, Event, Id, Machine, Reason, Summary, Timer, Want};
 use super::process::{Process, Report};
-use super::pulse::Pulse;
+use super::watchdog::Watchdog;
+use crate::config::Settings;
 use crate::error::ApiError;
+use crate::log;
 use crate::progress::Reporter;
 use crate::setup::{Model, Setup};
-use crate::{log, welcome};
 
-const TICK: Duration = Duration::from_millis(200);
+pub const TICK: Duration = Duration::from_millis(200);
 const HOLD: Duration = Duration::from_secs(1);
 const REAP_LIMIT: Duration = Duration::from_secs(60);
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
@@ -40,7 +38,8 @@ pub struct Supervisor {
     address: SocketAddr,
     messages: mpsc::UnboundedReceiver<Message>,
     view: watch::Sender<View>,
-    notifier: Notifier,
+    /// Sees the view as others do.
+    viewer: watch::Receiver<View>,
     waiters: HashMap<Id, (Request, Reply)>,
     jobs: Jobs,
     /// Work under way. Dropping it calls it off, so no result can arrive late.
@@ -56,7 +55,6 @@ pub struct Supervisor {
     starts: u64,
     last_error: Option<String>,
     reload_error: String,
-    exit: Option<bool>,
 }
 
 struct Engine {
@@ -66,25 +64,16 @@ struct Engine {
     loading: Option<(File, Reporter)>,
     /// It has been signalled, so its end is no news.
     doomed: bool,
-    pulse: Pulse,
+    watchdog: Watchdog,
     device: Option<String>,
     stats: Option<EngineStats>,
     expert_use: Arc<ExpertUse>,
 }
 
 impl Supervisor {
-    /// From here on, signals are the supervisor's.
-    pub fn new(setup: Arc<Setup>, address: SocketAddr) -> std::io::Result<(Self, Handle)> {
+    /// The handle passes requests to stop on to `stop`.
+    pub fn new(setup: Arc<Setup>, address: SocketAddr, stop: mpsc::UnboundedSender<()>) -> (Self, Handle) {
         let (sender, messages) = mpsc::unbounded_channel();
-        for kind in [SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()] {
-            let (mut arrivals, sender) = (signal(kind)?, sender.clone());
-            tokio::spawn(async move {
-                while arrivals.recv().await.is_some() {
-                    let reload = Message::Ask(next_id(), Request::Reload { force: false }, oneshot::channel().0);
-                    let _stopped = sender.send(if kind == SignalKind::hangup() { reload } else { Message::Stop });
-                }
-            });
-        }
         let (view, viewer) =
             watch::channel(View { status: Status::default(), expert_use: Arc::default(), setup: setup.clone() });
         let (machine, first_actions) = Machine::start(setup.settings.lazy);
@@ -95,7 +84,7 @@ impl Supervisor {
             address,
             messages,
             view,
-            notifier: Notifier::from_environment(),
+            viewer: viewer.clone(),
             waiters: HashMap::new(),
             jobs: Jobs::default(),
             check: None,
@@ -108,44 +97,64 @@ impl Supervisor {
             starts: 0,
             last_error: None,
             reload_error: String::new(),
-            exit: None,
         };
         supervisor.publish();
-        Ok((supervisor, Handle { messages: sender, view: viewer }))
+        (supervisor, Handle { messages: sender, stop, view: viewer })
     }
 
-    /// Returns when no engine exists and none ever will, with whether that was asked for. Run it on the main thread.
-    pub async fn run(mut self) -> bool {
+    pub fn start(&mut self) {
         let first_actions = std::mem::take(&mut self.first_actions);
         self.perform(first_actions);
-        let mut ticks = interval(TICK);
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        loop {
-            if let Some(success) = self.exit {
-                self.notifier.flush();
-                return success;
-            }
-            let deadline = self.timer.and_then(|(_, deadline)| deadline);
-            tokio::select! {
-                Some(message) = self.messages.recv() => self.on_message(message),
-                report = when(self.engine.as_mut().map(|engine| engine.process.next())) => self.on_report(report),
-                result = when(self.admitting.as_mut()) => self.on_admission(result),
-                result = when(self.check.as_mut()) => self.on_check(result),
-                () = when(deadline.map(sleep_until)) => {
-                    match self.timer.take() {
-                        Some((Timer::Idle, _)) => tracing::info!("unloading, because no request has come"),
-                        Some((Timer::Drain, _)) => tracing::warn!("ending the requests that outlast --drain-timeout"),
-                        Some((Timer::Terminate, _)) => tracing::warn!("killing the engine, which ignores SIGTERM"),
-                        _ => {}
-                    }
-                    self.step(Event::Timer);
-                }
-                _ = ticks.tick() => self.on_tick(),
-            }
-            if self.machine.is_busy() && self.jobs.is_empty() {
-                self.step(Event::Idle);
-            }
+    }
+
+    /// A second call kills the engine.
+    pub fn stop(&mut self) {
+        self.step(Event::Stop);
+    }
+
+    /// With nobody to answer.
+    pub fn reload(&mut self) {
+        let (reply, _) = oneshot::channel();
+        self.on_message(Message::Ask(next_id(), Request::Reload { force: false }, reply));
+    }
+
+    pub fn summary(&self) -> Summary {
+        self.machine.summary()
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.setup.settings
+    }
+
+    /// `None` unless one has been published since the last call.
+    pub fn take_status(&mut self) -> Option<Status> {
+        let view = self.viewer.borrow_and_update();
+        view.has_changed().then(|| view.status.clone())
+    }
+
+    /// Nothing is lost if this is dropped before it resolves.
+    pub async fn handle_next_event(&mut self) {
+        let deadline = self.timer.and_then(|(_, deadline)| deadline);
+        tokio::select! {
+            Some(message) = self.messages.recv() => self.on_message(message),
+            report = when(self.engine.as_mut().map(|engine| engine.process.next())) => self.on_report(report),
+            result = when(self.admitting.as_mut()) => self.on_admission(result),
+            result = when(self.check.as_mut()) => self.on_check(result),
+            () = when(deadline.map(sleep_until)) => self.on_timer(),
         }
+        if self.machine.is_busy() && self.jobs.is_empty() {
+            self.step(Event::Idle);
+        }
+    }
+
+    fn on_timer(&mut self) {
+        match self.timer.take() {
+            Some((Timer::Idle, _)) => tracing::info!("unloading, because no request has come"),
+            Some((Timer::Drain, _)) => tracing::warn!("ending the requests that outlast --drain-timeout"),
+            Some((Timer::Terminate, _)) => tracing::warn!("killing the engine, which ignores SIGTERM"),
+            _ => {}
+        }
+        self.step(Event::Timer);
     }
 
     fn on_message(&mut self, message: Message) {
@@ -172,7 +181,6 @@ impl Supervisor {
                     self.step(Event::Withdraw(id));
                 }
             }
-            Message::Stop => self.step(Event::Stop),
         }
     }
 
@@ -224,7 +232,7 @@ impl Supervisor {
 
     fn on_engine_message(&mut self, message: FromEngine) {
         let Some(engine) = self.engine.as_mut().filter(|engine| !engine.doomed) else { return };
-        engine.pulse.heard(&message);
+        engine.watchdog.heard(&message);
         match message {
             FromEngine::Hello { version: VERSION } => {
                 let config = EngineConfig { gpu_failure: self.gpu_failure.clone(), ..engine.model.engine.clone() };
@@ -242,9 +250,12 @@ impl Supervisor {
                 for warning in &info.warnings {
                     tracing::warn!("{warning}");
                 }
-                let (name, seconds) = (&engine.model.name, self.since.elapsed().as_secs_f32());
+                let name = &engine.model.name;
+                let seconds = self.since.elapsed().as_secs_f32();
                 tracing::info!("loaded {name} in {seconds:.1} s, on {}", info.device);
-                (engine.loading, engine.device, self.since) = (None, Some(info.device), Instant::now());
+                engine.loading = None;
+                engine.device = Some(info.device);
+                self.since = Instant::now();
                 self.step(Event::EngineReady);
             }
             FromEngine::GaveUpGpu(cause) if self.gpu_failure.is_none() => {
@@ -267,14 +278,14 @@ impl Supervisor {
         }
     }
 
-    fn on_tick(&mut self) {
+    /// Call every [`TICK`].
+    pub fn tick(&mut self) {
         if let Some(engine) = self.engine.as_mut().filter(|engine| !engine.doomed) {
             let has_work = engine.loading.is_some() || !self.jobs.is_empty();
-            if let Some(hang) = engine.pulse.tick(TICK, has_work, self.setup.settings.hang_timeout) {
+            if let Some(hang) = engine.watchdog.tick(TICK, has_work, self.setup.settings.hang_timeout) {
                 self.broke(hang);
             }
         }
-        self.notifier.tick(self.machine.owes_ready());
         self.publish();
     }
 
@@ -320,15 +331,14 @@ impl Supervisor {
                     self.check = Some(self.setup.clone().reread(switch, self.address).boxed());
                 }
                 Action::Admit => {
-                    (self.admitting, self.since) = (Some(admit(self.setup.clone()).boxed()), Instant::now())
+                    self.admitting = Some(admit(self.setup.clone()).boxed());
+                    self.since = Instant::now();
                 }
                 Action::AbandonAdmission => self.admitting = None,
                 Action::Spawn => spawn = true,
                 Action::Terminate => self.signal(Signal::TERM),
                 Action::Kill => self.signal(Signal::KILL),
                 Action::EndJobs(reason) => self.end_jobs(reason),
-                Action::Notify(notice) => self.notify(notice),
-                Action::Exit { success } => self.exit = Some(success),
             }
         }
         // Last, because a failure is an event of its own.
@@ -358,13 +368,14 @@ impl Supervisor {
             Ok(process) => {
                 let mut reporter = self.setup.meter.reporter();
                 reporter.stage("starting the engine");
-                let (loading, pulse) = (Some((load_lock, reporter)), Pulse::default());
+                let loading = Some((load_lock, reporter));
+                let watchdog = Watchdog::default();
                 self.engine = Some(Engine {
                     process,
                     model,
                     loading,
                     doomed: false,
-                    pulse,
+                    watchdog,
                     device: None,
                     stats: None,
                     expert_use: Arc::default(),
@@ -383,7 +394,10 @@ impl Supervisor {
             Answer::Unloaded => Err(ApiError::Unloaded),
             Answer::BadReload => Err(ApiError::Conflict { code: "bad_config", message: self.reload_error.clone() }),
             Answer::StartFailed => {
-                let retry_at = self.timer.and_then(|(_, deadline)| deadline).filter(|_| self.machine.is_backing_off());
+                let retry_at = match self.timer {
+                    Some((_, deadline)) if self.machine.is_backing_off() => deadline,
+                    _ => None,
+                };
                 let cause = self.last_error.clone().unwrap_or_default();
                 Err(ApiError::EngineStartFailed { cause, retry_after: retry_at.map(|at| at - Instant::now()) })
             }
@@ -425,17 +439,10 @@ impl Supervisor {
         }
     }
 
-    fn notify(&mut self, notice: Notice) {
-        match notice {
-            Notice::Ready => welcome::greet(self.address, &self.setup.settings),
-            Notice::Reloading => tracing::info!("reloading"),
-            Notice::Stopping => tracing::info!("stopping"),
-        }
-        self.notifier.notice(notice);
-    }
-
     fn publish(&mut self) {
-        let (settings, engine, state) = (&self.setup.settings, self.engine.as_ref(), self.machine.state());
+        let settings = &self.setup.settings;
+        let engine = self.engine.as_ref();
+        let state = self.machine.state();
         let waiting = self.waiters.values().filter(|(request, _)| matches!(request, Request::Generate(_))).count();
         let status = Status {
             state,
@@ -448,7 +455,7 @@ impl Supervisor {
             engine_pid: engine.map(|engine| engine.process.pid),
             starts: self.starts,
             last_error: self.last_error.clone(),
-            progress: self.setup.meter.read().filter(|_| state != State::Stopping),
+            progress: if state == State::Stopping { None } else { self.setup.meter.read() },
             device: engine.and_then(|engine| engine.device.clone()),
             parallel: settings.parallel.into(),
             running: self.jobs.running(),
@@ -457,12 +464,6 @@ impl Supervisor {
             totals: self.jobs.totals,
             version: env!("CARGO_PKG_VERSION").into(),
         };
-        let failed = state == State::Failed || self.exit == Some(false);
-        self.notifier.status(match (&status.progress, &status.last_error) {
-            (_, Some(error)) if failed => format!("failed: {error}"),
-            (Some(progress), _) => format!("{}: {}", state.name(), describe(progress)),
-            (None, _) => format!("{}: {} on {}", state.name(), status.model, status.address),
-        });
         if status.progress != self.view.borrow().status.progress {
             log::show_progress(status.progress.clone());
         }

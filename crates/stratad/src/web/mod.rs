@@ -5,6 +5,7 @@ use axum::http::header;
 use axum::routing::get;
 use axum::{Json, Router};
 use serde_json::{Value, json};
+use strata_core::system::memory;
 
 use crate::lifecycle::Handle;
 
@@ -29,33 +30,30 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
     require-trusted-types-for 'script'";
 
 pub fn routes() -> Router<Handle> {
-    FILES.into_iter().fold(Router::new().route("/api/strata", get(strata)), |router, (path, kind, text)| {
+    let mut router = Router::new().route("/api/strata", get(strata));
+    for (path, kind, text) in FILES {
         let headers = [
             (header::CONTENT_TYPE, kind),
             (header::CONTENT_SECURITY_POLICY, POLICY),
             (header::CACHE_CONTROL, "no-cache"),
             (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
         ];
-        router.route(path, get(async move || (headers, text)))
-    })
+        router = router.route(path, get(async move || (headers, text)));
+    }
+    router
 }
 
 /// The page's own files hold nothing of the daemon's, and must load before it can ask for the key.
 pub fn is_file(path: &str) -> bool {
-    FILES.iter().any(|file| file.0 == path)
+    FILES.iter().any(|&(route, ..)| route == path)
 }
 
 /// What the engine holds in RAM and has mapped from disk, and how often each expert was used.
 async fn strata(State(lifecycle): State<Handle>) -> Json<Value> {
-    let read = |pid| std::fs::read_to_string(format!("/proc/{pid}/status")).ok();
-    let status = lifecycle.status().engine_pid.and_then(read).unwrap_or_default();
-    let bytes = |key| {
-        let kibibytes = status.lines().find_map(|line| line.strip_prefix(key)?.strip_suffix("kB")?.trim().parse().ok());
-        kibibytes.unwrap_or(0_u64) << 10
-    };
+    let resident = lifecycle.status().engine_pid.and_then(memory::resident).unwrap_or_default();
     Json(json!({
-        "ram_bytes": bytes("RssAnon:") + bytes("RssShmem:"),
-        "mapped_bytes": bytes("RssFile:"),
+        "ram_bytes": resident.anonymous + resident.shared,
+        "mapped_bytes": resident.files,
         "expert_use": lifecycle.expert_use(),
     }))
 }

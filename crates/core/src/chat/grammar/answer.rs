@@ -1,19 +1,18 @@
 //! The rules for an answer: its format, its calls, and the choice between them.
 
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
+use super::calls::{CallBody, CallGrammar};
 use super::shapes::{NEVER, Shapes};
-use super::xml::{parameter_end, parameter_start};
 use super::{Request, Rules, Spacing, any_of, custom, literal};
 use crate::chat::schema::keywords::list;
 use crate::chat::schema::{Allowance, Fault, MAX_DEPTH, survey};
-use crate::chat::syntax::{CALL, END_CALL, END_FUNCTION, FUNCTION, LLAMA_CALL, Syntax};
 use crate::chat::{Error, Tool, ToolInput};
 
 /// A tool that is past the budget keeps the names and types of its parameters, or else only its own name.
 const SHALLOW_LEVELS: usize = 2;
 
-pub(super) fn write(request: &Request, allowance: &mut Allowance) -> Result<String, Error> {
+pub(super) fn write(request: &Request, grammar: &CallGrammar, allowance: &mut Allowance) -> Result<String, Error> {
     let mut rules = Rules::new("r".into());
     let format = request.format.map(|schema| rules.format(schema, allowance)).transpose();
     let format = format.map_err(|fault| Error::Schema { owner: "the output format".into(), fault })?;
@@ -23,16 +22,15 @@ pub(super) fn write(request: &Request, allowance: &mut Allowance) -> Result<Stri
     tools.sort_by_key(|tool| !tool.strict);
     let mut each = Vec::new();
     for (number, tool) in tools.into_iter().enumerate() {
-        let arguments = rules.arguments(format!("t{number}x"), tool, request.syntax, allowance)?;
-        each.push(call(tool, &arguments, request.syntax));
+        let arguments = rules.arguments(format!("t{number}x"), tool, grammar.body, allowance)?;
+        each.push(grammar.body.call(&tool.name, &arguments));
     }
 
-    let syntax = request.syntax;
-    let calls = (!each.is_empty()).then(|| rules.calls(&each, request));
+    let calls = (!each.is_empty()).then(|| rules.calls(&each, grammar, request.is_single));
     let answer = match (calls, format) {
-        (Some(calls), _) if request.is_forced => format!("{} {calls}", opener(syntax)),
-        (Some(calls), Some(format)) => format!("{format} | {} {calls}", opener(syntax)),
-        (Some(calls), None) => rules.text_or(&calls, syntax),
+        (Some(calls), _) if request.is_forced => format!("{} {calls}", forced_start(grammar)),
+        (Some(calls), Some(format)) => format!("{format} | {} {calls}", forced_start(grammar)),
+        (Some(calls), None) => rules.text_or(&calls, grammar),
         (None, format) => format.expect("a request without either needs no grammar"),
     };
     Ok(format!("answer: {answer}\n{}", rules.text))
@@ -46,7 +44,12 @@ impl Rules {
         Ok(rule)
     }
 
-    fn json(&mut self, shapes: &Shapes, spacing: Spacing, allowance: &mut Allowance) -> Result<String, Fault> {
+    pub(super) fn json(
+        &mut self,
+        shapes: &Shapes,
+        spacing: Spacing,
+        allowance: &mut Allowance,
+    ) -> Result<String, Fault> {
         let options = shapes.options(shapes.root, allowance)?;
         Ok(self.add(&super::json::rule(shapes, &options, spacing, allowance)?))
     }
@@ -56,13 +59,13 @@ impl Rules {
         &mut self,
         prefix: String,
         tool: &Tool,
-        syntax: Syntax,
+        body: &dyn CallBody,
         allowance: &mut Allowance,
     ) -> Result<String, Error> {
         for levels in [MAX_DEPTH, SHALLOW_LEVELS] {
             let mut own = Self::new(prefix.clone());
             let mut left = allowance.clone();
-            match own.try_arguments(tool, syntax, levels, &mut left) {
+            match own.try_arguments(tool, body, levels, &mut left) {
                 Ok(rule) => {
                     *allowance = left;
                     self.text += &own.text;
@@ -74,29 +77,20 @@ impl Rules {
                 Err(_) => {}
             }
         }
-        Ok(match syntax {
-            Syntax::Xml => self.any_parameters(),
-            _ => self.add(&super::json::rule_for(json!({ "type": "object" }), Spacing::Python)),
-        })
+        Ok(body.any_arguments(self))
     }
 
     fn try_arguments(
         &mut self,
         tool: &Tool,
-        syntax: Syntax,
+        body: &dyn CallBody,
         levels: usize,
         allowance: &mut Allowance,
     ) -> Result<String, Fault> {
         allowance.spend(1)?;
-        let body = match &tool.input {
+        let arguments = match &tool.input {
             ToolInput::Text { grammar: Some(grammar) } if levels > SHALLOW_LEVELS => {
-                let text = self.add(&custom::rule(grammar, syntax, allowance)?);
-                match syntax {
-                    Syntax::Xml => format!("{} {text} {}", parameter_start(Tool::TEXT_PARAMETER), parameter_end()),
-                    _ => {
-                        format!("{} {text} {}", literal(&format!("{{\"{}\": \"", Tool::TEXT_PARAMETER)), literal("\"}"))
-                    }
-                }
+                body.text_argument(&self.add(&custom::rule(grammar, body.escapes_text(), allowance)?))
             }
             _ => {
                 let mut schema = tool.parameters();
@@ -108,44 +102,38 @@ impl Rules {
                 if let Some(schema) = schema.as_object_mut().filter(|schema| names_every_parameter(schema)) {
                     schema.entry("additionalProperties").or_insert(false.into());
                 }
-                let shapes = shapes(&schema, levels, allowance)?;
-                match syntax {
-                    Syntax::Xml => self.parameters(&shapes, allowance)?,
-                    _ => self.json(&shapes, Spacing::Python, allowance)?,
-                }
+                body.arguments(self, &shapes(&schema, levels, allowance)?, allowance)?
             }
         };
-        let rule = self.add(&body);
+        let rule = self.add(&arguments);
         self.compile(&rule)?;
         Ok(rule)
     }
 
     /// Free text, unless the model starts a call.
-    fn text_or(&mut self, calls: &str, syntax: Syntax) -> String {
-        let (text, mut choices) = match syntax {
-            Syntax::Llama3 => (r"/[^{\s](?s:.*)/?", vec![format!("\"{{\" {calls}")]),
-            Syntax::Xml | Syntax::Hermes | Syntax::Granite => ("ANY", Vec::new()),
-        };
+    fn text_or(&mut self, calls: &str, grammar: &CallGrammar) -> String {
+        let mut choices = Vec::new();
+        let mut text = "ANY";
+        if grammar.untagged {
+            choices.push(format!("\"{{\" {calls}"));
+            text = r"/[^{\s](?s:.*)/?";
+        }
         choices.push(text.into());
-        for &opener in syntax.openers() {
-            let start = self.add_lazy(&format!("{text} {}", literal(opener)));
-            choices.push(format!("{start} {} {calls}", literal(lead(opener, syntax))));
+        for opener in grammar.openers {
+            let start = self.add_lazy(&format!("{text} {}", literal(opener.marker)));
+            choices.push(format!("{start} {} {calls}", literal(opener.lead)));
         }
         any_of(choices)
     }
 
     /// Everything from the first call's name on.
-    fn calls(&mut self, each: &[String], request: &Request) -> String {
+    fn calls(&mut self, each: &[String], grammar: &CallGrammar, is_single: bool) -> String {
         let call = self.add(&each.join(" | "));
-        let (between, after) = match request.syntax {
-            Syntax::Xml | Syntax::Hermes => {
-                (format!("\n{END_CALL}\n{CALL}{}", lead(CALL, request.syntax)), format!("\n{END_CALL}"))
-            }
-            Syntax::Granite => (", {".into(), "]".into()),
-            Syntax::Llama3 => return call,
+        let more = match grammar.between {
+            Some(between) if !is_single => format!("({} {call})*", literal(between)),
+            _ => String::new(),
         };
-        let more = if request.is_single { String::new() } else { format!("({} {call})*", literal(&between)) };
-        self.add(&format!("{call} {more} {}", literal(&after)))
+        self.add(&format!("{call} {more} {}", literal(grammar.end)))
     }
 }
 
@@ -153,34 +141,16 @@ fn shapes(schema: &Value, levels: usize, allowance: &mut Allowance) -> Result<Sh
     Some(Shapes::of(schema, levels, allowance)?).filter(|shapes| shapes.root != NEVER).ok_or(Fault::Unsatisfiable)
 }
 
-/// One call, from its name on.
-fn call(tool: &Tool, arguments: &str, syntax: Syntax) -> String {
-    if syntax == Syntax::Xml {
-        return format!("{} {arguments} {}", literal(&format!("{}>\n", tool.name)), literal(END_FUNCTION));
-    }
-    let head = format!("\"name\": {}, \"{}\": ", json!(tool.name), syntax.arguments_key());
-    format!("{} {arguments} \"}}\"", literal(&head))
-}
-
 /// The start of a forced call, up to its name.
-fn opener(syntax: Syntax) -> String {
-    let whole = |opener: &str| literal(&[opener, lead(opener, syntax)].concat());
-    match syntax {
-        Syntax::Xml | Syntax::Hermes => whole(CALL),
-        Syntax::Granite => any_of(syntax.openers().iter().copied().map(whole)),
-        Syntax::Llama3 => any_of([whole(LLAMA_CALL), whole("")]),
+fn forced_start(grammar: &CallGrammar) -> String {
+    let mut starts = Vec::new();
+    for opener in grammar.openers.iter().filter(|opener| opener.is_usual) {
+        starts.push(literal(&[opener.marker, opener.lead].concat()));
     }
-}
-
-/// What comes between an opener and the first call's name.
-fn lead(opener: &str, syntax: Syntax) -> &'static str {
-    match syntax {
-        Syntax::Xml if opener == FUNCTION => "",
-        Syntax::Xml => "\n<function=",
-        Syntax::Hermes => "\n{",
-        Syntax::Granite => "[{",
-        Syntax::Llama3 => "{",
+    if grammar.untagged {
+        starts.push(literal("{"));
     }
+    any_of(starts)
 }
 
 fn names_every_parameter(schema: &Map<String, Value>) -> bool {

@@ -7,7 +7,6 @@ use regex::Regex;
 
 use super::compile;
 use crate::chat::schema::{Allowance, Fault, MAX_DEPTH, MAX_PATTERN_BYTES};
-use crate::chat::syntax::Syntax;
 
 /// These bring in a schema, a list or limits of their own, which the allowance would not see.
 const DIRECTIVES: [&str; 4] = ["%json", "%lark", "%llguidance", "%regex"];
@@ -26,9 +25,9 @@ pub fn regex_grammar(pattern: &str) -> String {
 }
 
 /// The grammar as a rule. Inside a JSON string that works only for one whose texts need no escapes.
-pub(super) fn rule(grammar: &str, syntax: Syntax, allowance: &mut Allowance) -> Result<String, Fault> {
+pub(super) fn rule(grammar: &str, in_json: bool, allowance: &mut Allowance) -> Result<String, Fault> {
     allowance.spend_pattern(grammar.len())?;
-    if syntax != Syntax::Xml && (grammar.contains(['/', '\\', '%', '~', '<']) || grammar.contains("..")) {
+    if in_json && (grammar.contains(['/', '\\', '%', '~', '<']) || grammar.contains("..")) {
         return Err(Fault::Uncompilable(
             "this model writes calls as JSON, where only plain words can be enforced".into(),
         ));
@@ -76,7 +75,9 @@ fn weigh(parts: &[&str], definitions: &HashMap<&str, Vec<&str>>, depth: usize, b
         if *bytes > MAX_PATTERN_BYTES {
             return Err(Fault::LongPattern);
         }
-        if let Some(body) = definitions.get(part).filter(|_| is_terminal(part)) {
+        if is_terminal(part)
+            && let Some(body) = definitions.get(part)
+        {
             weigh(body, definitions, depth + 1, bytes)?;
         }
     }

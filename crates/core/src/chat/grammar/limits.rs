@@ -37,9 +37,9 @@ pub(super) fn of(parts: &[&Value], properties: usize) -> Vec<Limit> {
     let mut limits = Vec::new();
     for keyword in keywords() {
         // Bounds only narrow one range, but the cost of intersecting patterns is exponential in their number.
-        let most = if OTHERS.contains(&keyword) { 1 } else { MAX_REPEATS };
+        let max_values = if OTHERS.contains(&keyword) { 1 } else { MAX_REPEATS };
         let values = parts.iter().filter_map(|part| read(part, keyword, properties));
-        limits.extend(values.take(most).map(|value| (keyword, value)));
+        limits.extend(values.take(max_values).map(|value| (keyword, value)));
     }
     limits
 }
@@ -47,11 +47,15 @@ pub(super) fn of(parts: &[&Value], properties: usize) -> Vec<Limit> {
 pub(super) fn spend(limits: &[Limit], allowance: &mut Allowance) -> Result<(), Fault> {
     for (keyword, limit) in limits {
         match *keyword {
-            "enum" => list(limit).iter().try_for_each(|value| match value {
-                Value::String(text) => allowance.spend_text(text.len()),
-                // A number becomes a pattern, and a list or an object becomes rules.
-                _ => allowance.spend_pattern(value.to_string().len()),
-            })?,
+            "enum" => {
+                for value in list(limit) {
+                    match value {
+                        Value::String(text) => allowance.spend_text(text.len())?,
+                        // A number becomes a pattern, and a list or an object becomes rules.
+                        _ => allowance.spend_pattern(value.to_string().len())?,
+                    }
+                }
+            }
             "format" => allowance.spend_pattern(FORMAT_BYTES)?,
             _ => allowance.spend_pattern(limit.as_str().map_or(0, str::len))?,
         }

@@ -1,13 +1,14 @@
 //! Writes the Lark grammar, in llguidance's dialect, that makes an answer's JSON and tool calls valid.
 
 mod answer;
+mod calls;
 mod custom;
 mod json;
 mod limits;
 mod shapes;
+mod tagged;
 #[cfg(test)]
 mod tests;
-mod xml;
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex};
@@ -16,12 +17,16 @@ use llguidance::api::{GrammarInit, TopLevelGrammar};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
+pub(super) use self::calls::{CallGrammar, JsonBody, Opener};
 pub use self::custom::regex_grammar;
+pub(super) use self::tagged::TaggedBody;
 use super::output::Opening;
-use super::schema::{Allowance, Fault, with_deep_stack};
-use super::syntax::{END_THINK, Syntax, THINK};
+use super::reasoning::ReasoningMarkers;
+use super::schema::{Allowance, Fault};
+use super::syntax::Syntax;
 use super::{Conversation, Error, Interest, Tool, ToolChoice};
 use crate::protocol::engine::Grammar;
+use crate::system::with_deep_stack;
 
 const TERMINALS: &str = "ANY: /(?s:.*)/\nGAP: /\\n{1,2}/\n";
 /// An agent sends the same tools with every request, so the latest grammars are kept.
@@ -36,10 +41,9 @@ enum Spacing {
     Python,
 }
 
-/// All that a grammar depends on.
+/// All that a grammar depends on, beside the model's syntax.
 #[derive(serde::Serialize)]
 struct Request<'a> {
-    syntax: Syntax,
     format: Option<&'a Value>,
     /// Those that may be called.
     tools: Vec<&'a Tool>,
@@ -74,8 +78,7 @@ impl Grammars {
             ToolChoice::Named(name) => tool.name == *name,
         };
         let request = Request {
-            syntax,
-            format: conversation.format.as_ref().filter(|_| !choice.is_forced()),
+            format: if choice.is_forced() { None } else { conversation.format.as_ref() },
             tools: conversation.tools.iter().filter(is_callable).collect(),
             is_forced: choice.is_forced(),
             is_single: conversation.single_call || matches!(choice, ToolChoice::Named(_)),
@@ -89,10 +92,10 @@ impl Grammars {
             return Ok(Some(rules));
         }
         let mut allowance = Allowance::new(interest);
-        let text = with_deep_stack(|| answer::write(&request, &mut allowance))?;
+        let text = with_deep_stack(|| answer::write(&request, &syntax.grammar(), &mut allowance))?;
         let rules = Arc::new(AnswerRules { text, is_promised });
         // What was loosened for lack of time may fare better at the next try.
-        if allowance.proceed().is_ok() && rules.text.len() <= KEPT_BYTES {
+        if allowance.check_time().is_ok() && rules.text.len() <= KEPT_BYTES {
             let mut kept = self.kept.lock().expect("no holder panics");
             kept.push_front((digest, rules.clone()));
             kept.truncate(KEPT_GRAMMARS);
@@ -102,28 +105,28 @@ impl Grammars {
 
     fn recall(&self, digest: [u8; 32]) -> Option<Arc<AnswerRules>> {
         let mut kept = self.kept.lock().expect("no holder panics");
-        let index = kept.iter().position(|entry| entry.0 == digest)?;
+        let index = kept.iter().position(|(known, _)| *known == digest)?;
         kept.make_contiguous()[..=index].rotate_right(1);
         Some(kept[0].1.clone())
     }
 }
 
 impl AnswerRules {
-    pub fn grammar(&self, opening: Opening) -> Grammar {
+    pub fn grammar(&self, opening: Opening, markers: ReasoningMarkers) -> Grammar {
         let reasoning = match opening {
             Opening::Answer => String::new(),
             Opening::Reasoning => "thought GAP?".into(),
-            Opening::Either => format!("({} thought GAP?)?", literal(THINK)),
+            Opening::Either => format!("({} thought GAP?)?", literal(markers.start)),
         };
-        let lark =
-            format!("start: {reasoning} answer\nthought[lazy]: ANY {}\n{TERMINALS}{}", literal(END_THINK), self.text);
+        let thought = format!("thought[lazy]: ANY {}", literal(markers.end));
+        let lark = format!("start: {reasoning} answer\n{thought}\n{TERMINALS}{}", self.text);
         Grammar { lark, is_promised: self.is_promised }
     }
 }
 
 /// Rules whose names share a prefix, so that each tool's can be tried apart and then joined to the others.
 #[derive(Default)]
-struct Rules {
+pub struct Rules {
     prefix: String,
     text: String,
     /// Each rule's name, by its options and body.

@@ -23,14 +23,14 @@ const PAIRS_PER_PART: usize = 2048;
 const STRUCTURE: &str =
     "type enum const not required properties patternProperties additionalProperties prefixItems items";
 
-pub(super) enum Shape {
+pub enum Shape {
     Choice(Vec<ShapeId>),
     Plain(Box<Plain>),
 }
 
 /// What a value must be, with no choice left.
 #[derive(Clone)]
-pub(super) struct Plain {
+pub struct Plain {
     pub types: Vec<&'static str>,
     /// An `enum` alone, or the keywords that hold no schema.
     pub limits: Vec<Limit>,
@@ -42,13 +42,13 @@ pub(super) struct Plain {
 }
 
 #[derive(Clone)]
-pub(super) struct Property {
+pub struct Property {
     pub name: String,
     pub shape: ShapeId,
     pub is_required: bool,
 }
 
-pub(super) struct Shapes {
+pub struct Shapes {
     pub all: Vec<Shape>,
     pub root: ShapeId,
 }
@@ -207,9 +207,9 @@ impl<'a> Builder<'a, '_> {
         if let Some(mut values) = self.values(parts)? {
             values.retain(|value| plain.types.contains(&type_of(value)));
             for part in parts {
-                values.retain(|value| self.allowance.proceed().is_ok() && !self.checker.rules_out(part, value));
+                values.retain(|value| self.allowance.check_time().is_ok() && !self.checker.rules_out(part, value));
             }
-            self.allowance.proceed()?;
+            self.allowance.check_time()?;
             plain.types.retain(|&name| values.iter().any(|value| type_of(value) == name));
             plain.limits.push(("enum", values.into_iter().cloned().collect()));
         } else {

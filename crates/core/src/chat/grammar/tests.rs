@@ -2,10 +2,10 @@
 
 use serde_json::{Value, json};
 
-use super::Syntax::{Granite, Hermes, Llama3, Xml};
 use super::*;
 use crate::chat::output::{Calls, Rules as ParserRules};
-use crate::chat::{Call, ChatModel, Decoder, Event, ToolInput};
+use crate::chat::syntax::{GRANITE, HERMES, LLAMA3, XML};
+use crate::chat::{Call, ChatModel, Event, OutputParser, ToolInput};
 use crate::engine;
 use crate::engine::grammar::Constraint;
 use crate::protocol::engine::{JobError, Token};
@@ -28,7 +28,8 @@ fn keys() -> Metadata {
 }
 
 fn start(grammar: &Grammar, stop_tokens: &[Token]) -> Result<Constraint, JobError> {
-    engine::grammar::Grammars::new(&Vocab::read(&keys()).unwrap(), WIDTH).start(grammar.clone(), stop_tokens)
+    engine::grammar::Grammars::new(&Vocab::read(&keys()).unwrap(), &crate::chat::markers(), WIDTH)
+        .start(grammar.clone(), stop_tokens)
 }
 
 fn try_write(conversation: &Conversation, syntax: Syntax) -> Result<Arc<AnswerRules>, Error> {
@@ -36,7 +37,7 @@ fn try_write(conversation: &Conversation, syntax: Syntax) -> Result<Arc<AnswerRu
 }
 
 fn write(conversation: &Conversation, syntax: Syntax, opening: Opening) -> Grammar {
-    try_write(conversation, syntax).unwrap().grammar(opening)
+    try_write(conversation, syntax).unwrap().grammar(opening, ReasoningMarkers::default())
 }
 
 fn allowed(constraint: &mut Constraint) -> Vec<Token> {
@@ -105,20 +106,24 @@ fn random_walks_under_a_forced_call_parse_to_valid_arguments() {
     let model = ChatModel::from_keys(&keys(), None).unwrap();
     let conversation = with_tool(plan(), ToolChoice::Required);
     let mut random = fastrand::Rng::with_seed(4);
-    for syntax in [Xml, Hermes, Granite, Llama3].repeat(25) {
+    for syntax in [XML, HERMES, GRANITE, LLAMA3].repeat(25) {
         let mut constraint = start(&write(&conversation, syntax, Opening::Answer), &[STOP]).unwrap();
-        let rules =
-            ParserRules { syntax: Some(syntax), tools: conversation.tools.as_slice().into(), ..Default::default() };
-        let (mut decoder, mut events) = (Decoder::new(rules, Calls::Many), Vec::new());
+        let rules = ParserRules {
+            markup: Some(syntax.parser()),
+            tools: conversation.tools.as_slice().into(),
+            ..Default::default()
+        };
+        let mut parser = OutputParser::new(rules, Calls::Many);
+        let mut events = Vec::new();
         loop {
             let token = random.choice(allowed(&mut constraint)).unwrap();
             if token == STOP {
                 break;
             }
             constraint.accept(token).unwrap();
-            events.extend(decoder.push(token, &model.tokenizer));
+            events.extend(parser.push(token, &model.tokenizer));
         }
-        events.extend(decoder.finish(false));
+        events.extend(parser.finish(false));
         assert_eq!(events.last(), Some(&Event::CallEnd), "{syntax:?}: {events:?}");
         for call in events.split_inclusive(|event| *event == Event::CallEnd) {
             assert_eq!(call[0], Event::Call("plan".into()));
@@ -127,7 +132,8 @@ fn random_walks_under_a_forced_call_parse_to_valid_arguments() {
                 .filter_map(|event| if let Event::Arguments(text) = event { Some(&**text) } else { None })
                 .collect();
             let arguments: Value = serde_json::from_str(&text).unwrap();
-            let (code, days) = (arguments["code"].as_str().unwrap(), &arguments["days"]);
+            let code = arguments["code"].as_str().unwrap();
+            let days = &arguments["days"];
             assert!(arguments["city"] == "Oslo" || arguments["city"] == "Lima", "{text}");
             assert!(code.len() == 2 && code.chars().all(|letter| "abc".contains(letter)), "{text}");
             assert!(days.is_null() || (1..=9).contains(&days.as_u64().unwrap()), "{text}");
@@ -139,20 +145,22 @@ fn random_walks_under_a_forced_call_parse_to_valid_arguments() {
 
 #[test]
 fn a_strict_tool_leaves_text_free_and_holds_its_calls() {
-    for syntax in [Xml, Hermes, Granite, Llama3] {
+    for syntax in [XML, HERMES, GRANITE, LLAMA3] {
         let lark = write(&with_tool(plan(), ToolChoice::Auto), syntax, Opening::Answer);
         assert!(accepts(&lark, "No call <here>.\n"), "{syntax:?}");
         assert!(accepts(&lark, &written(syntax, "Oslo")), "{syntax:?}");
         assert!(!accepts(&lark, &written(syntax, "Rome")), "{syntax:?}");
-        assert_eq!(accepts(&lark, &format!("Sure.\n{}", written(syntax, "Rome"))), syntax == Llama3);
-        assert_eq!(accepts(&lark, "<function=other>"), syntax != Xml);
+        assert_eq!(accepts(&lark, &format!("Sure.\n{}", written(syntax, "Rome"))), syntax.grammar().untagged);
+        assert_eq!(accepts(&lark, "<function=other>"), syntax.grammar().body.escapes_text());
     }
 }
 
 #[test]
 fn reasoning_comes_before_the_constrained_part() {
-    let (conversation, call) = (with_tool(plan(), ToolChoice::Named("plan".into())), written(Xml, "Lima"));
-    let (open, either) = (write(&conversation, Xml, Opening::Reasoning), write(&conversation, Xml, Opening::Either));
+    let conversation = with_tool(plan(), ToolChoice::Named("plan".into()));
+    let call = written(XML, "Lima");
+    let open = write(&conversation, XML, Opening::Reasoning);
+    let either = write(&conversation, XML, Opening::Either);
     assert!(accepts(&open, &format!("Maybe <tool_call>.\n</think>\n\n{call}")));
     assert!(!accepts(&open, "Hm.\n</think>\n\nNo."));
     assert!(!accepts(&open, &format!("</think>{call}\n{call}")));
@@ -166,13 +174,13 @@ fn a_custom_tools_grammar_holds_its_text() {
         conversation.tools[0].strict = false;
         accepts(&write(&conversation, syntax, Opening::Answer), &call(syntax, json!({ "input": input })))
     };
-    for syntax in [Xml, Hermes] {
+    for syntax in [XML, HERMES] {
         assert!(attempt(syntax, r#"start: "ls" | "pwd""#, "pwd") && !attempt(syntax, r#"start: "ls" | "pwd""#, "rm"));
         assert!(attempt(syntax, "not a grammar", "anything"));
     }
     let lines = "start: \"begin\" LF line+ \"end\" LF?\nline: \"+\" /(.*)/ LF\n%import common.LF";
-    assert!(attempt(Xml, lines, "begin\n+a \"b\"\nend\n") && !attempt(Xml, lines, "begin\n-a\nend"));
-    assert!(attempt(Xml, lines, "begin\n+a\nend"));
+    assert!(attempt(XML, lines, "begin\n+a \"b\"\nend\n") && !attempt(XML, lines, "begin\n-a\nend"));
+    assert!(attempt(XML, lines, "begin\n+a\nend"));
 }
 
 /// Each with a value that it should allow once it is loosened.
@@ -203,7 +211,7 @@ fn a_tool_loses_only_the_keyword_that_cannot_be_enforced() {
     for (hard, value) in unenforceable() {
         let properties = json!({ "hard": hard, "n": { "type": "integer", "maximum": 5 } });
         let conversation = with_loose_tool(json!({ "properties": properties, "required": ["hard", "n"] }));
-        for syntax in [Xml, Hermes] {
+        for syntax in [XML, HERMES] {
             let grammar = write(&conversation, syntax, Opening::Answer);
             assert!(accepts(&grammar, &call(syntax, json!({ "hard": value, "n": 1 }))), "{syntax:?} {hard}");
             assert!(!accepts(&grammar, &call(syntax, json!({ "hard": value, "n": 6 }))), "{syntax:?} {hard}");
@@ -231,8 +239,8 @@ fn past_the_budget_a_promise_is_refused_and_another_tool_is_loosened() {
         (with_null(json!({ "pattern": "a?".repeat(20_000) })), Fault::LongPattern),
         (with_null(json!({ "$ref": "#/nowhere" })), Fault::Dangling("#/nowhere".into())),
     ] {
-        assert_eq!(fault(&with_format(schema.clone()), Hermes), Some(expected.clone()));
-        for syntax in [Xml, Hermes, Granite, Llama3] {
+        assert_eq!(fault(&with_format(schema.clone()), HERMES), Some(expected.clone()));
+        for syntax in [XML, HERMES, GRANITE, LLAMA3] {
             let strict = with_tool(ToolInput::Json(schema.clone()), ToolChoice::Auto);
             assert_eq!(fault(&strict, syntax), Some(expected.clone()));
             let grammar = write(&with_loose_tool(schema.clone()), syntax, Opening::Answer);
@@ -250,7 +258,7 @@ fn shared_definitions_cost_once() {
     let properties: Value = (0..3_000).map(|number| (format!("p{number}"), json!({ "$ref": "#/$defs/n" }))).collect();
     let wide = json!({ "properties": properties, "$defs": { "n": { "type": "integer" } } });
     for schema in [doubling, wide] {
-        for syntax in [Xml, Hermes] {
+        for syntax in [XML, HERMES] {
             let grammar =
                 write(&with_tool(ToolInput::Json(schema.clone()), ToolChoice::Required), syntax, Opening::Answer);
             assert!(grammar.lark.len() < 5 * schema.to_string().len(), "{syntax:?}: {}", grammar.lark.len());
@@ -267,7 +275,7 @@ fn a_custom_grammar_is_weighed_through_its_terminals() {
         regex_grammar(&"a?".repeat(20_000)),
     ] {
         let conversation = with_tool(ToolInput::Text { grammar: Some(grammar) }, ToolChoice::Required);
-        assert_eq!(fault(&conversation, Xml), Some(Fault::LongPattern));
+        assert_eq!(fault(&conversation, XML), Some(Fault::LongPattern));
     }
 }
 
@@ -276,10 +284,10 @@ fn unchanged_tools_are_not_built_again_and_nothing_is_built_for_a_client_that_le
     let grammars = Grammars::default();
     let conversation = with_tool(plan(), ToolChoice::Required);
     let (waiter, interest) = Interest::new();
-    let first = grammars.get(&conversation, Xml, &interest).unwrap().unwrap();
+    let first = grammars.get(&conversation, XML, &interest).unwrap().unwrap();
     drop(waiter);
-    assert!(Arc::ptr_eq(&first, &grammars.get(&conversation, Xml, &interest).unwrap().unwrap()));
-    assert!(grammars.get(&conversation, Hermes, &interest).is_err());
+    assert!(Arc::ptr_eq(&first, &grammars.get(&conversation, XML, &interest).unwrap().unwrap()));
+    assert!(grammars.get(&conversation, HERMES, &interest).is_err());
 }
 
 #[test]

@@ -9,7 +9,7 @@ use crate::chat::{Tool, ToolInput};
 /// No word for null is longer, so a longer value that may be a string or null is a string.
 const NULL_BYTES: usize = "null".len();
 
-pub(super) struct Arguments {
+pub struct Arguments {
     /// `None` for a tool that takes bare text, which is passed on as it is.
     schema: Option<Value>,
     members: usize,

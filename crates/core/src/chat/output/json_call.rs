@@ -1,9 +1,8 @@
 //! Reads a call that is a JSON object with a name and arguments, in either order, starting after its `{`.
 
-use super::Events;
 use super::arguments::Arguments;
 use super::object::{Object, Piece};
-use super::parser::Progress;
+use super::{CallReader, Events, Progress};
 use crate::chat::Tool;
 
 const ARGUMENT_KEYS: [&str; 2] = ["arguments", "parameters"];
@@ -21,16 +20,12 @@ pub(super) struct JsonCall {
     call: Option<Arguments>,
 }
 
-impl JsonCall {
-    pub fn new(untagged: bool) -> Self {
-        Self { untagged, ..Self::default() }
-    }
-
-    pub fn is_named(&self) -> bool {
+impl CallReader for JsonCall {
+    fn is_named(&self) -> bool {
         self.call.is_some()
     }
 
-    pub fn push(&mut self, character: char, tools: &[Tool], out: &mut Events) -> Progress {
+    fn push(&mut self, character: char, tools: &[Tool], out: &mut Events) -> Progress {
         if let (Some(inner), Some(call)) = (&mut self.inner, &mut self.call) {
             let progress = pass_on(inner, character, call, out);
             if progress == Progress::Done {
@@ -72,10 +67,16 @@ impl JsonCall {
     }
 
     /// The model stopped. A call that lacks only its closing braces is whole.
-    pub fn finish(&mut self, out: &mut Events) {
+    fn finish(&mut self, out: &mut Events) {
         if self.inner.as_ref().unwrap_or(&self.outer).is_between_members() {
             self.close(out);
         }
+    }
+}
+
+impl JsonCall {
+    pub fn new(untagged: bool) -> Self {
+        Self { untagged, ..Self::default() }
     }
 
     fn may_be_call(&self) -> bool {

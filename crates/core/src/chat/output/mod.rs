@@ -2,19 +2,20 @@
 
 mod arguments;
 mod json_call;
+mod markup;
 mod object;
 mod parser;
 mod scanner;
 #[cfg(test)]
 mod tests;
-mod xml_call;
 
+pub(super) use arguments::Arguments;
+pub(super) use markup::{CallMarkup, CallReader, Progress, Untagged};
 pub(super) use parser::{Opening, Rules};
+pub(super) use scanner::Scanner;
 
 use self::parser::Parser;
-use self::scanner::Scanner;
 use super::Tokenizer;
-use super::syntax::{GRANITE_CALL, LLAMA_CALL};
 use crate::protocol::engine::Token;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -48,7 +49,7 @@ pub(super) enum Calls {
 
 /// Events with neighbours of one kind joined, and no empty ones.
 #[derive(Default)]
-struct Events(Vec<Event>);
+pub(super) struct Events(Vec<Event>);
 
 impl Events {
     fn push(&mut self, event: Event) {
@@ -67,11 +68,12 @@ impl Events {
 }
 
 /// Reads one answer.
-pub struct Decoder {
-    /// The start of a character whose other bytes are in the next token.
-    partial: Vec<u8>,
+pub struct OutputParser {
+    /// Holds the start of a character whose other bytes are in the next token.
+    utf8: encoding_rs::Decoder,
     parser: Parser,
-    has_tools: bool,
+    /// Tokens that are left out of the text.
+    dropped: Vec<&'static str>,
     calls: Calls,
     called: bool,
     stop_strings: Vec<String>,
@@ -79,11 +81,11 @@ pub struct Decoder {
     halt: Option<Halt>,
 }
 
-impl Decoder {
+impl OutputParser {
     pub(super) fn new(rules: Rules, calls: Calls) -> Self {
         Self {
-            partial: Vec::new(),
-            has_tools: rules.syntax.is_some(),
+            utf8: encoding_rs::UTF_8.new_decoder_without_bom_handling(),
+            dropped: rules.dropped.clone(),
             parser: Parser::new(rules),
             calls,
             called: false,
@@ -99,9 +101,9 @@ impl Decoder {
     }
 
     pub fn push(&mut self, token: Token, tokenizer: &Tokenizer) -> Vec<Event> {
-        let bytes = tokenizer.spoken(token);
-        let is_stray = !self.has_tools && [GRANITE_CALL, LLAMA_CALL].iter().any(|tag| tag.as_bytes() == bytes);
-        self.push_bytes(if is_stray { &[] } else { bytes })
+        let bytes = tokenizer.token_bytes(token);
+        let is_dropped = self.dropped.iter().any(|marker| marker.as_bytes() == bytes);
+        self.push_bytes(if is_dropped { &[] } else { bytes })
     }
 
     /// Releases what was held back. `cut` says that the token limit ended the answer.
@@ -122,13 +124,12 @@ impl Decoder {
     }
 
     fn push_bytes(&mut self, bytes: &[u8]) -> Vec<Event> {
-        self.partial.extend_from_slice(bytes);
-        let tail = self.partial.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
-        let is_unfinished = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
-        let whole = self.partial.len() - if is_unfinished { tail.len() } else { 0 };
+        let mut text = String::with_capacity(self.utf8.max_utf8_buffer_length(bytes.len()).unwrap_or_default());
+        let _all_fits = self.utf8.decode_to_string(bytes, &mut text, false);
         let mut parsed = Events::default();
-        String::from_utf8_lossy(&self.partial[..whole]).chars().for_each(|each| self.parser.push(each, &mut parsed));
-        self.partial.drain(..whole);
+        for character in text.chars() {
+            self.parser.push(character, &mut parsed);
+        }
         self.limit(parsed).0
     }
 
@@ -159,12 +160,5 @@ impl Decoder {
             }
         }
         events
-    }
-}
-
-impl Default for Decoder {
-    /// For a raw completion, which is all text.
-    fn default() -> Self {
-        Self::new(Rules::default(), Calls::Many)
     }
 }

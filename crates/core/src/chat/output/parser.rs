@@ -7,11 +7,9 @@ use std::mem::take;
 use std::sync::Arc;
 
 use super::json_call::JsonCall;
-use super::scanner::Scanner;
-use super::xml_call::XmlCall;
-use super::{Event, Events};
+use super::{CallMarkup, CallReader, Event, Events, Progress, Scanner, Untagged};
 use crate::chat::Tool;
-use crate::chat::syntax::{END_CALL, END_FUNCTION, END_THINK, FUNCTION, GRANITE_CALL, LLAMA_CALL, Syntax, THINK};
+use crate::chat::reasoning::ReasoningMarkers;
 
 /// Where the prompt leaves the model.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -27,8 +25,11 @@ pub(in crate::chat) enum Opening {
 #[derive(Clone, Default)]
 pub(in crate::chat) struct Rules {
     pub opening: Opening,
+    pub reasoning: ReasoningMarkers,
     /// `None` if there are no tools.
-    pub syntax: Option<Syntax>,
+    pub markup: Option<CallMarkup>,
+    /// Tokens that are left out of the text.
+    pub dropped: Vec<&'static str>,
     pub tools: Arc<[Tool]>,
     /// A grammar holds the answer, so a call that seems to start inside the reasoning is only talked about.
     pub constrained: bool,
@@ -38,22 +39,15 @@ pub(in crate::chat) struct Rules {
     pub trim_start: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Progress {
-    More,
-    Done,
-    /// The character does not belong to a call, which ends before it.
-    Broken,
-}
-
 enum State {
     /// Reasoning may yet be opened.
     Start,
     Prose,
     /// After a call's opener. The text is the start of a tag.
     Opened(String),
-    Json(Box<JsonCall>),
-    Xml(Box<XmlCall>),
+    Json(Box<dyn CallReader>),
+    /// In a call that is not JSON.
+    Tagged(Box<dyn CallReader>),
     /// After a JSON call, where its list may go on.
     Listing,
 }
@@ -104,24 +98,22 @@ impl Parser {
             State::Prose => self.prose(character, out),
             State::Opened(tag) => {
                 self.unnamed.push(character);
+                let body_tag = self.rules.markup.map_or("", |markup| markup.body_tag);
                 match character {
                     '{' if tag.is_empty() => self.state = State::Json(Box::new(JsonCall::new(self.opener.is_empty()))),
                     _ if tag.is_empty() && (character == '[' || character.is_whitespace()) => {}
-                    _ if !self.opener.is_empty() && FUNCTION[tag.len()..].starts_with(character) => {
+                    _ if !self.opener.is_empty() && body_tag[tag.len()..].starts_with(character) => {
                         tag.push(character);
-                        if tag == FUNCTION {
-                            self.state = State::Xml(Box::new(XmlCall::Name(String::new())));
+                        if tag == body_tag {
+                            self.state = State::Tagged((self.markup().body_reader)());
                         }
                     }
                     _ => self.release(true, out),
                 }
             }
-            State::Json(call) => {
-                let (progress, named) = (call.push(character, &self.rules.tools, out), call.is_named());
-                self.advance(character, progress, named, out);
-            }
-            State::Xml(call) => {
-                let (progress, named) = (call.push(character, &self.rules.tools, out), call.is_named());
+            State::Json(call) | State::Tagged(call) => {
+                let progress = call.push(character, &self.rules.tools, out);
+                let named = call.is_named();
                 self.advance(character, progress, named, out);
             }
             State::Listing => match character {
@@ -140,9 +132,8 @@ impl Parser {
     pub fn finish(&mut self, cut: bool, out: &mut Events) {
         let untagged = self.opener.is_empty() && !self.rules.constrained;
         match &mut self.state {
-            State::Json(call) if call.is_named() && !cut => call.finish(out),
-            State::Xml(call) if call.is_named() && !cut => call.finish(out),
-            State::Json(_) | State::Xml(_) | State::Opened(_) if !cut || (untagged && !self.unnamed.is_empty()) => {
+            State::Json(call) | State::Tagged(call) if call.is_named() && !cut => call.finish(out),
+            State::Json(_) | State::Tagged(_) | State::Opened(_) if !cut || (untagged && !self.unnamed.is_empty()) => {
                 self.release(matches!(self.state, State::Opened(_)), out);
                 self.finish(cut, out);
             }
@@ -155,7 +146,7 @@ impl Parser {
                     out.push(Event::Text(take(&mut self.spaces)));
                 }
             }
-            State::Json(_) | State::Xml(_) | State::Opened(_) | State::Listing => {}
+            State::Json(_) | State::Tagged(_) | State::Opened(_) | State::Listing => {}
         }
     }
 
@@ -164,43 +155,52 @@ impl Parser {
             return self.spaces.push(character);
         }
         self.unnamed.push(character);
-        if self.unnamed == THINK {
+        if self.unnamed == self.rules.reasoning.start {
             self.unnamed.clear();
             self.begin(true);
-        } else if !THINK.starts_with(&self.unnamed) {
+        } else if !self.rules.reasoning.start.starts_with(&self.unnamed) {
             self.release(false, out);
         }
     }
 
     fn prose(&mut self, character: char, out: &mut Events) {
         if !self.has_words && !self.reasoning && self.scanner.is_empty() {
-            // Granite may leave its tag out. Under a grammar such a call would escape it, so there it is text.
-            let is_loose_granite = self.rules.syntax == Some(Syntax::Granite) && !self.rules.constrained;
-            match character {
-                '{' if is_loose_granite || self.rules.syntax == Some(Syntax::Llama3) => return self.open_object(true),
-                '[' if is_loose_granite => {
-                    (self.opener, self.unnamed, self.state) = ("", "[".into(), State::Opened(String::new()));
-                    return;
-                }
-                _ => {}
+            let untagged = self.rules.markup.map_or(Untagged::Never, |markup| markup.untagged);
+            let is_tolerated = untagged == Untagged::Tolerated && !self.rules.constrained;
+            if character == '{' && (is_tolerated || untagged == Untagged::Usual) {
+                return self.open_object(true);
+            }
+            if character == '[' && is_tolerated {
+                self.opener = "";
+                self.unnamed = "[".into();
+                self.state = State::Opened(String::new());
+                return;
             }
         }
         let (text, marker) = self.scanner.push(character, &self.markers);
         let marker = marker.copied();
         self.say(&text, out);
-        match marker {
-            None => {}
-            Some(END_THINK) if self.reasoning => self.begin(false),
-            Some(END_THINK | END_CALL | END_FUNCTION) => {}
-            Some(FUNCTION) => {
-                (self.opener, self.state) = (FUNCTION, State::Xml(Box::new(XmlCall::Name(String::new()))))
+        let Some(marker) = marker else { return };
+        if marker == self.rules.reasoning.end {
+            if self.reasoning {
+                self.begin(false);
             }
-            Some(opener) => (self.opener, self.state) = (opener, State::Opened(String::new())),
+        } else if marker == self.markup().body_tag {
+            self.opener = marker;
+            self.state = State::Tagged((self.markup().body_reader)());
+        } else if self.markup().openers.contains(&marker) {
+            self.opener = marker;
+            self.state = State::Opened(String::new());
         }
     }
 
+    fn markup(&self) -> CallMarkup {
+        self.rules.markup.expect("calls are looked for only if there are tools")
+    }
+
     fn open_object(&mut self, untagged: bool) {
-        (self.opener, self.unnamed) = ("", "{".into());
+        self.opener = "";
+        self.unnamed = "{".into();
         self.state = State::Json(Box::new(JsonCall::new(untagged)));
     }
 
@@ -208,8 +208,8 @@ impl Parser {
         if !named {
             self.unnamed.push(character);
             if progress == Progress::Broken {
-                // The opener of a JSON call that went wrong is still markup. `<function=` alone may be prose.
-                self.release(self.opener == FUNCTION, out);
+                // The opener of a JSON call that went wrong is still markup. A body's tag alone may be prose.
+                self.release(self.opener == self.markup().body_tag, out);
             }
             return;
         }
@@ -230,11 +230,12 @@ impl Parser {
     /// What looked like the start of a call is not one.
     fn release(&mut self, with_opener: bool, out: &mut Events) {
         let was_object = self.opener.is_empty() && matches!(self.state, State::Json(_));
-        let (opener, mut text) = (take(&mut self.opener), take(&mut self.unnamed));
+        let opener = take(&mut self.opener);
+        let mut text = take(&mut self.unnamed);
         self.state = State::Prose;
         if was_object {
             self.say(&text.drain(..1).collect::<String>(), out);
-        } else if with_opener && opener != GRANITE_CALL && opener != LLAMA_CALL && !text.starts_with('[') {
+        } else if with_opener && !self.markup().hidden.contains(&opener) && !text.starts_with('[') {
             self.say(opener, out);
         } else if !opener.is_empty() {
             self.called = true;
@@ -243,12 +244,17 @@ impl Parser {
         // The body of a broken call is not searched for calls again, which would take quadratic time.
         let tail = text.rfind('<').unwrap_or(text.len() - usize::from(text == "{"));
         self.say(&text[..tail], out);
-        text[tail..].chars().for_each(|character| self.push(character, out));
+        for character in text[tail..].chars() {
+            self.push(character, out);
+        }
     }
 
     /// Starts a stretch of reasoning or text, after markup.
     fn begin(&mut self, reasoning: bool) {
-        (self.state, self.reasoning, self.has_words, self.trim_start) = (State::Prose, reasoning, false, true);
+        self.state = State::Prose;
+        self.reasoning = reasoning;
+        self.has_words = false;
+        self.trim_start = true;
         self.opener = "";
         self.spaces.clear();
         self.choose_markers();
@@ -257,12 +263,17 @@ impl Parser {
     fn choose_markers(&mut self) {
         let rules = &self.rules;
         let may_call = if self.reasoning { !rules.constrained } else { !(rules.json_text && self.has_words) };
-        self.markers = rules.syntax.filter(|_| may_call).map_or(Vec::new(), |syntax| syntax.openers().into());
-        if self.called {
-            self.markers.extend([END_CALL, END_FUNCTION]);
+        self.markers.clear();
+        if let Some(markup) = rules.markup {
+            if may_call {
+                self.markers.extend(markup.openers);
+            }
+            if self.called {
+                self.markers.extend(markup.closers);
+            }
         }
         if self.reasoning || (self.called && rules.opening != Opening::Answer) {
-            self.markers.push(END_THINK);
+            self.markers.push(rules.reasoning.end);
         }
     }
 
@@ -271,7 +282,9 @@ impl Parser {
         if !words.is_empty() {
             let mut said = take(&mut self.spaces) + words;
             if !self.has_words {
-                said = if self.trim_start { said.trim_start().into() } else { said };
+                if self.trim_start {
+                    said = said.trim_start().into();
+                }
                 self.has_words = true;
                 self.choose_markers();
             }

@@ -1,7 +1,7 @@
 //! Finds markers in text that arrives a character at a time.
 
 #[derive(Default)]
-pub(super) struct Scanner {
+pub struct Scanner {
     /// The end of the text so far, while it may be the start of a marker.
     held: String,
 }

@@ -2,10 +2,8 @@ use serde_json::{Value, json};
 
 use super::Event::{Arguments, Call, CallEnd, Reasoning, Text};
 use super::*;
-use crate::chat::syntax::Syntax::{self, Granite, Hermes, Llama3, Xml};
+use crate::chat::syntax::{GRANITE, HERMES, LLAMA3, SYNTAXES, Syntax, XML};
 use crate::chat::{Tool, ToolInput};
-
-const SYNTAXES: [Syntax; 4] = [Xml, Hermes, Granite, Llama3];
 
 fn rules(syntax: Syntax) -> Rules {
     let properties = json!({
@@ -19,18 +17,22 @@ fn rules(syntax: Syntax) -> Rules {
     let schema = json!({ "type": "object", "properties": properties, "$defs": { "edit": edit } });
     let tool = |name: &str, input| Tool { name: name.into(), description: None, input, strict: false };
     let tools = [tool("edit", ToolInput::Json(schema)), tool("patch", ToolInput::Text { grammar: None })];
-    Rules { syntax: Some(syntax), tools: tools.into(), ..Rules::default() }
+    Rules { markup: Some(syntax.parser()), tools: tools.into(), ..Rules::default() }
 }
 
-fn read<'a>(mut decoder: Decoder, pieces: impl IntoIterator<Item = &'a [u8]>, cut: bool) -> Vec<Event> {
+fn read<'a>(mut parser: OutputParser, pieces: impl IntoIterator<Item = &'a [u8]>, cut: bool) -> Vec<Event> {
     let mut all = Events::default();
-    pieces.into_iter().flat_map(|piece| decoder.push_bytes(piece)).for_each(|event| all.push(event));
-    decoder.finish(cut).into_iter().for_each(|event| all.push(event));
+    for event in pieces.into_iter().flat_map(|piece| parser.push_bytes(piece)) {
+        all.push(event);
+    }
+    for event in parser.finish(cut) {
+        all.push(event);
+    }
     all.0
 }
 
 fn parse(rules: Rules, answer: &str) -> Vec<Event> {
-    read(Decoder::new(rules, Calls::Many), [answer.as_bytes()], false)
+    read(OutputParser::new(rules, Calls::Many), [answer.as_bytes()], false)
 }
 
 fn call(name: &str, arguments: &str) -> Vec<Event> {
@@ -48,14 +50,14 @@ fn reasoning_text_and_parallel_calls() {
     let answer = format!("Plan.\n</think>\n\nOn it.\n\n{}\n{}\n", xml("edit", &[("path", "a")]), xml("edit", &[]));
     let said = vec![Reasoning("Plan.".into()), Text("On it.".into())];
     let expected = [said, call("edit", r#"{"path": "a"}"#), call("edit", "{}")].concat();
-    assert_eq!(parse(Rules { opening: Opening::Reasoning, ..rules(Xml) }, &answer), expected);
-    assert_eq!(parse(Rules { opening: Opening::Either, ..rules(Xml) }, &format!("\n<think>\n{answer}")), expected);
+    assert_eq!(parse(Rules { opening: Opening::Reasoning, ..rules(XML) }, &answer), expected);
+    assert_eq!(parse(Rules { opening: Opening::Either, ..rules(XML) }, &format!("\n<think>\n{answer}")), expected);
 }
 
 #[test]
 fn a_call_ends_reasoning_that_the_model_left_open() {
     let events =
-        parse(Rules { opening: Opening::Reasoning, ..rules(Xml) }, &format!("Plan.\n{}\n</think>", xml("edit", &[])));
+        parse(Rules { opening: Opening::Reasoning, ..rules(XML) }, &format!("Plan.\n{}\n</think>", xml("edit", &[])));
     assert_eq!(events, [vec![Reasoning("Plan.".into())], call("edit", "{}")].concat());
 }
 
@@ -78,7 +80,7 @@ fn bare_values_get_their_schemas_types() {
         ("undeclared", "[123456789012345678901234567890]", "[123456789012345678901234567890]"),
     ] {
         assert_eq!(
-            parse(rules(Xml), &xml("edit", &[(key, written)])),
+            parse(rules(XML), &xml("edit", &[(key, written)])),
             call("edit", &format!("{{\"{key}\": {typed}}}"))
         );
     }
@@ -87,17 +89,17 @@ fn bare_values_get_their_schemas_types() {
 #[test]
 fn json_calls_as_models_really_write_them() {
     for (syntax, answer) in [
-        (Hermes, "<tool_call>\n{\"name\": \"edit\", \"arguments\": {\"count\": 2}}\n</tool_call>"),
-        (Hermes, r#"<tool_call>{"name": "edit", "arguments": "{\"count\": 2}"}</tool_call>"#),
-        (Hermes, r#"<tool_call>{"name": "edit", "arguments": {"count": 2}</tool_call>"#),
-        (Hermes, r#"<tool_call>{"name": "edit", "arguments": {"count": 2,}}}"#),
-        (Granite, r#"<|tool_call|>[{"name": "edit", "arguments": {"count": 2}}]"#),
-        (Granite, r#"<tool_call>[{"arguments": {"count": 2}, "name": "edit"}]"#),
-        (Granite, "[{\n  \"arguments\": {\"count\": 2},\n  \"name\": \"edit\"\n}]"),
-        (Granite, r#"{"name": "edit", "arguments": {"count": 2}}"#),
-        (Llama3, r#"{"name": "edit", "parameters": {"count": "2"}}"#),
-        (Llama3, r#"<|python_tag|>{"type": "function", "name": "edit", "parameters": {"count": 2}}"#),
-        (Xml, "<function=edit>\n<parameter=count>\n2\n</function>\n</tool_call>"),
+        (HERMES, "<tool_call>\n{\"name\": \"edit\", \"arguments\": {\"count\": 2}}\n</tool_call>"),
+        (HERMES, r#"<tool_call>{"name": "edit", "arguments": "{\"count\": 2}"}</tool_call>"#),
+        (HERMES, r#"<tool_call>{"name": "edit", "arguments": {"count": 2}</tool_call>"#),
+        (HERMES, r#"<tool_call>{"name": "edit", "arguments": {"count": 2,}}}"#),
+        (GRANITE, r#"<|tool_call|>[{"name": "edit", "arguments": {"count": 2}}]"#),
+        (GRANITE, r#"<tool_call>[{"arguments": {"count": 2}, "name": "edit"}]"#),
+        (GRANITE, "[{\n  \"arguments\": {\"count\": 2},\n  \"name\": \"edit\"\n}]"),
+        (GRANITE, r#"{"name": "edit", "arguments": {"count": 2}}"#),
+        (LLAMA3, r#"{"name": "edit", "parameters": {"count": "2"}}"#),
+        (LLAMA3, r#"<|python_tag|>{"type": "function", "name": "edit", "parameters": {"count": 2}}"#),
+        (XML, "<function=edit>\n<parameter=count>\n2\n</function>\n</tool_call>"),
     ] {
         assert_eq!(parse(rules(syntax), answer), call("edit", r#"{"count": 2}"#), "{answer}");
     }
@@ -106,28 +108,28 @@ fn json_calls_as_models_really_write_them() {
 #[test]
 fn loose_escapes_become_valid_json() {
     let answer = "<tool_call>{\"name\": \"edit\", \"arguments\": {\"path\": \"\\d\n\\ud83e\\udda9\\ud83e\"}}";
-    assert_eq!(parse(rules(Hermes), answer), call("edit", "{\"path\": \"\\\\d\\n🦩\u{FFFD}\"}"));
+    assert_eq!(parse(rules(HERMES), answer), call("edit", "{\"path\": \"\\\\d\\n🦩\u{FFFD}\"}"));
 }
 
 #[test]
 fn a_custom_tool_gets_bare_text() {
-    assert_eq!(parse(rules(Xml), &xml("patch", &[("input", "a \"b\"\nc")])), call("patch", "a \"b\"\nc"));
+    assert_eq!(parse(rules(XML), &xml("patch", &[("input", "a \"b\"\nc")])), call("patch", "a \"b\"\nc"));
     let json = r#"<tool_call>{"name": "patch", "arguments": {"input": "a \"b\"\nc"}}</tool_call>"#;
-    assert_eq!(parse(rules(Hermes), json), call("patch", "a \"b\"\nc"));
+    assert_eq!(parse(rules(HERMES), json), call("patch", "a \"b\"\nc"));
 }
 
 #[test]
 fn what_only_looks_like_markup_is_text() {
     for (syntax, answer) in [
-        (Xml, " a < b, <tool and <tool_call> tags \n"),
-        (Xml, "Write <function=\nor <tool_call>"),
-        (Hermes, "<thinker> </think> <tool_ca"),
-        (Llama3, r#"{"name": "Ada", "born": 1815}"#),
-        (Llama3, r#"{"city": "Oslo"} {"name": "edit"}"#),
-        (Llama3, "{"),
-        (Granite, r#" [{"name": "Ada"}]"#),
-        (Granite, "[<function=edit>](link)"),
-        (Granite, "[ ["),
+        (XML, " a < b, <tool and <tool_call> tags \n"),
+        (XML, "Write <function=\nor <tool_call>"),
+        (HERMES, "<thinker> </think> <tool_ca"),
+        (LLAMA3, r#"{"name": "Ada", "born": 1815}"#),
+        (LLAMA3, r#"{"city": "Oslo"} {"name": "edit"}"#),
+        (LLAMA3, "{"),
+        (GRANITE, r#" [{"name": "Ada"}]"#),
+        (GRANITE, "[<function=edit>](link)"),
+        (GRANITE, "[ ["),
     ] {
         assert_eq!(parse(Rules { opening: Opening::Either, ..rules(syntax) }, answer), [Text(answer.into())]);
     }
@@ -135,21 +137,21 @@ fn what_only_looks_like_markup_is_text() {
 
 #[test]
 fn a_call_without_a_name_loses_its_tags_and_keeps_its_text() {
-    assert_eq!(parse(rules(Hermes), "<tool_call>{oops}</tool_call>"), [Text("{oops}".into())]);
-    assert_eq!(parse(rules(Granite), "<|tool_call|>Sorry."), [Text("Sorry.".into())]);
-    assert_eq!(parse(rules(Granite), "<tool_call>[]"), [Text("[]".into())]);
+    assert_eq!(parse(rules(HERMES), "<tool_call>{oops}</tool_call>"), [Text("{oops}".into())]);
+    assert_eq!(parse(rules(GRANITE), "<|tool_call|>Sorry."), [Text("Sorry.".into())]);
+    assert_eq!(parse(rules(GRANITE), "<tool_call>[]"), [Text("[]".into())]);
 }
 
 #[test]
 fn arguments_stream_and_a_broken_off_call_never_ends() {
     let started = [Call("edit".into()), Arguments(r#"{"path": "some/lo"#.into())];
     for (syntax, start) in [
-        (Xml, "<tool_call>\n<function=edit>\n<parameter=path>\nsome/lo"),
-        (Hermes, r#"<tool_call>{"name": "edit", "arguments": {"path": "some/lo"#),
+        (XML, "<tool_call>\n<function=edit>\n<parameter=path>\nsome/lo"),
+        (HERMES, r#"<tool_call>{"name": "edit", "arguments": {"path": "some/lo"#),
     ] {
-        assert_eq!(Decoder::new(rules(syntax), Calls::Many).push_bytes(start.as_bytes()), started);
+        assert_eq!(OutputParser::new(rules(syntax), Calls::Many).push_bytes(start.as_bytes()), started);
         for cut in [false, true] {
-            assert_eq!(read(Decoder::new(rules(syntax), Calls::Many), [start.as_bytes()], cut), started);
+            assert_eq!(read(OutputParser::new(rules(syntax), Calls::Many), [start.as_bytes()], cut), started);
         }
     }
 }
@@ -157,9 +159,9 @@ fn arguments_stream_and_a_broken_off_call_never_ends() {
 #[test]
 fn stop_strings_apply_to_text_alone() {
     let stopping = |answer: &str| {
-        let mut decoder = Decoder::new(Rules { opening: Opening::Reasoning, ..rules(Xml) }, Calls::Many);
-        decoder.stop_at(&["abcd".into(), "bc".into(), "xy".into()]);
-        read(decoder, answer.as_bytes().chunks(1), false)
+        let mut parser = OutputParser::new(Rules { opening: Opening::Reasoning, ..rules(XML) }, Calls::Many);
+        parser.stop_at(&["abcd".into(), "bc".into(), "xy".into()]);
+        read(parser, answer.as_bytes().chunks(1), false)
     };
     assert_eq!(stopping("xy</think>1 abcd"), [Reasoning("xy".into()), Text("1 a".into())]);
     assert_eq!(stopping("</think>xxz x"), [Text("xxz x".into())]);
@@ -169,7 +171,11 @@ fn stop_strings_apply_to_text_alone() {
 
 #[test]
 fn bytes_that_are_no_character() {
-    let events = read(Decoder::default(), [b"a\xF0\x9F".as_slice(), b"\xA6\xA9\xFFb\xF0\x9F"], true);
+    let events = read(
+        OutputParser::new(Rules::default(), Calls::Many),
+        [b"a\xF0\x9F".as_slice(), b"\xA6\xA9\xFFb\xF0\x9F"],
+        true,
+    );
     assert_eq!(events, [Text("a🦩\u{FFFD}b".into())]);
 }
 
@@ -191,15 +197,16 @@ fn any_split_gives_the_same_events_and_whole_calls_are_json() {
     for round in 0..20_000 {
         let opening = [Opening::Answer, Opening::Reasoning, Opening::Either][round % 3];
         let rules = Rules { opening, ..rules(SYNTAXES[round % 4]) };
-        let (answer, cut) = (soup(&mut random, &FRAGMENTS), random.bool());
-        let decoder = || {
-            let mut decoder = Decoder::new(rules.clone(), Calls::Many);
-            decoder.stop_at(&["word7".into(), "é🦩".into()]);
-            decoder
+        let answer = soup(&mut random, &FRAGMENTS);
+        let cut = random.bool();
+        let parser = || {
+            let mut parser = OutputParser::new(rules.clone(), Calls::Many);
+            parser.stop_at(&["word7".into(), "é🦩".into()]);
+            parser
         };
-        let whole = read(decoder(), [answer.as_bytes()], cut);
+        let whole = read(parser(), [answer.as_bytes()], cut);
         let pieces = answer.as_bytes().split_inclusive(|_| random.u8(..3) == 0).collect::<Vec<_>>();
-        assert_eq!(read(decoder(), pieces, cut), whole, "{answer:?}");
+        assert_eq!(read(parser(), pieces, cut), whole, "{answer:?}");
         for pair in whole.windows(2).filter(|pair| pair[1] == CallEnd) {
             let is_object = |text| serde_json::from_str::<Value>(text).is_ok_and(|value| value.is_object());
             assert!(matches!(&pair[0], Arguments(text) if is_object(text)), "{answer:?} gave {whole:?}");
@@ -238,7 +245,7 @@ fn written_calls_read_back_and_no_cut_leaks_markup() {
             assert_eq!(serde_json::from_str::<Value>(text).unwrap(), arguments);
         }
         let start = &answer.as_bytes()[..random.usize(..answer.len())];
-        let events = read(Decoder::new(Rules { constrained: true, ..rules(syntax) }, Calls::Many), [start], true);
+        let events = read(OutputParser::new(Rules { constrained: true, ..rules(syntax) }, Calls::Many), [start], true);
         assert!(!events.iter().any(|event| matches!(event, Text(_))), "{start:?} gave {events:?}");
     }
 }

@@ -13,8 +13,6 @@ pub const MAX_PATTERN_BYTES: usize = 2048;
 pub const MAX_TIME: Duration = Duration::from_secs(5);
 const TEXT_BYTES_PER_PART: usize = 32;
 const PATTERN_BYTES_PER_PART: usize = 4;
-/// llguidance follows references by recursion, in an order of its own. This holds a chain through all parts.
-const STACK_BYTES: usize = 256 << 20;
 
 /// What is left of the budget.
 #[derive(Clone)]
@@ -31,7 +29,7 @@ impl Allowance {
 
     pub fn spend(&mut self, parts: usize) -> Result<(), Fault> {
         self.parts = self.parts.checked_sub(parts).ok_or(Fault::TooLarge)?;
-        self.proceed()
+        self.check_time()
     }
 
     /// For a name or a value.
@@ -44,15 +42,7 @@ impl Allowance {
     }
 
     /// Fails once the time is up, or nobody waits for the result.
-    pub fn proceed(&self) -> Result<(), Fault> {
+    pub fn check_time(&self) -> Result<(), Fault> {
         if Instant::now() > self.deadline || self.interest.has_ended() { Err(Fault::TooSlow) } else { Ok(()) }
     }
-}
-
-/// The stack takes memory only as it is used, and gives it back at the end.
-pub fn with_deep_stack<T: Send>(work: impl FnOnce() -> T + Send) -> T {
-    std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work);
-        thread.expect("the system allows a thread").join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    })
 }

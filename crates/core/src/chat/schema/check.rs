@@ -70,7 +70,7 @@ impl<'a> Checker<'a> {
 
     /// `keyword` holds the schema, and is blamed if that is `false`. What is no schema allows everything.
     fn apply(&mut self, keyword: &'static str, schema: &'a Value, value: &Value) -> Verdict {
-        self.allowance.proceed()?;
+        self.allowance.check_time()?;
         require(keyword, *schema != false)?;
         if !schema.is_object() {
             return Ok(Evaluated::new());
@@ -170,7 +170,9 @@ impl<'a> Checker<'a> {
                 Err(_) => {}
             }
         }
-        if let Some(failure) = nearest.filter(|_| matches == 0) {
+        if matches == 0
+            && let Some(failure) = nearest
+        {
             return Err(failure.within(keyword));
         }
         require(keyword, keyword == "anyOf" || matches <= 1)?;
@@ -228,7 +230,7 @@ impl<'a> Checker<'a> {
             of_name.map_err(|failure| failure.within("propertyNames"))?;
             let mut is_evaluated = self.descend("properties", &schema["properties"][name], name, member)?;
             for (pattern, inner) in members(&schema["patternProperties"]) {
-                self.allowance.proceed()?;
+                self.allowance.check_time()?;
                 if self.strings.matches(pattern, name)? {
                     is_evaluated |= self.descend("patternProperties", inner, name, member)?;
                 }

@@ -8,7 +8,6 @@ mod references;
 mod strings;
 mod survey;
 
-pub(crate) use allowance::with_deep_stack;
 pub(super) use allowance::{Allowance, MAX_DEPTH, MAX_PATTERN_BYTES};
 pub(super) use check::Checker;
 pub(super) use coerce::{Schema, parse_json};

@@ -59,7 +59,9 @@ mod tests {
 
     #[test]
     fn the_longest_match_is_found_as_the_sequence_grows() {
-        let (mut rng, mut lookup, mut tokens) = (fastrand::Rng::with_seed(1), Lookup::default(), Vec::new());
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut lookup = Lookup::default();
+        let mut tokens = Vec::new();
         while tokens.len() < 150 {
             tokens.extend((0..rng.usize(..4)).map(|_| rng.u32(..3)));
             let len =

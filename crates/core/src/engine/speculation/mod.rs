@@ -16,9 +16,9 @@ use mtp::{BACKLOG_TOKENS, Mtp};
 use strata_kernels::{BlockKind, DeviceError};
 use tuner::{Outcome, Source, Tuner};
 
-use super::context::{Block, Memory};
+use super::blocks::{Block, BlockPool};
 use super::sequence::Sequence;
-use crate::backend::{MOST_DRAFT_TOKENS, Step};
+use crate::backend::{MAX_DRAFT_TOKENS, SequenceInput};
 use crate::protocol::engine::{EngineConfig, Speculation, Token};
 
 /// What a sequence keeps for its drafts.
@@ -33,7 +33,7 @@ pub struct Drafts {
 
 /// Serves a sequence that runs alone. Beside others, a pass already shares the reading of its weights.
 pub struct Speculator {
-    memory: Rc<Memory>,
+    pool: Rc<BlockPool>,
     tuner: Tuner,
     lookup_tokens: usize,
     mtp_tokens: usize,
@@ -56,15 +56,15 @@ pub struct Attempt {
 }
 
 impl Speculator {
-    pub fn new(memory: Rc<Memory>, config: &EngineConfig) -> Self {
+    pub fn new(pool: Rc<BlockPool>, config: &EngineConfig) -> Self {
         let uses_lookup = matches!(config.speculation, Speculation::Auto | Speculation::Lookup);
-        let mtp_tokens = config.mtp_tokens.unwrap_or(MOST_DRAFT_TOKENS).min(MOST_DRAFT_TOKENS);
+        let mtp_tokens = config.mtp_tokens.unwrap_or(MAX_DRAFT_TOKENS).min(MAX_DRAFT_TOKENS);
         Self {
-            tuner: Tuner::new(memory.is_recurrent()),
-            lookup_tokens: if uses_lookup { MOST_DRAFT_TOKENS } else { 0 },
-            mtp_tokens: memory.runner.mtp_width().map_or(0, |_| mtp_tokens),
+            tuner: Tuner::new(pool.is_recurrent()),
+            lookup_tokens: if uses_lookup { MAX_DRAFT_TOKENS } else { 0 },
+            mtp_tokens: if pool.runner.mtp_width().is_some() { mtp_tokens } else { 0 },
             mtp_is_fixed: config.mtp_tokens.is_some(),
-            memory,
+            pool,
             backup: None,
             drafted_tokens: 0,
             accepted_tokens: 0,
@@ -90,63 +90,105 @@ impl Speculator {
 
     /// Chooses the length of a draft. `None` unless the sequence is in the middle of its answer.
     pub fn plan(&mut self, sequence: &mut Sequence) -> Option<Attempt> {
-        let is_answering =
-            sequence.context.len >= sequence.prompt_tokens && sequence.pending() <= 4 * MOST_DRAFT_TOKENS;
-        (is_answering && self.lookup_tokens + self.mtp_tokens > 0).then_some(())?;
-        let (start, room, rows) = (Instant::now(), sequence.tokens_left() - 1, sequence.pending());
-        let (drafts, tokens) = (&mut sequence.drafts, &sequence.tokens);
-        drafts.found = (self.lookup_tokens > 0).then(|| drafts.lookup.find(tokens)).flatten();
-        let lookup = drafts.found.map(|found| (Source::Lookup(found.len), self.lookup_tokens.min(room)));
-        let mtp = drafts.mtp.is_ready(tokens).then_some((Source::Mtp, self.mtp_tokens.min(room)));
-        let fixed = mtp.filter(|&(_, len)| self.mtp_is_fixed && len > 0);
-        let choice = self.tuner.choose(lookup.into_iter().chain(mtp.filter(|_| !self.mtp_is_fixed)), rows).or(fixed);
-        // Accepted tokens that are pending again pile up until a pass has no wrong guess.
-        let mut choice = choice.filter(|&(_, len)| rows <= 1 + 2 * len);
-        if choice.is_some() && self.memory.is_recurrent() {
-            self.backup = self.backup.take().or_else(|| self.memory.allocate(BlockKind::State));
-            choice = choice.filter(|_| self.backup.is_some());
+        let rows = sequence.pending();
+        let is_answering = sequence.blocks.len >= sequence.prompt_tokens && rows <= 4 * MAX_DRAFT_TOKENS;
+        if !is_answering || self.lookup_tokens + self.mtp_tokens == 0 {
+            return None;
         }
-        let (source, len) = choice.unzip();
-        Some(Attempt { source, len: len.unwrap_or(0), start, drafting_seconds: 0.0, known_tokens: tokens.len(), rows })
+        let start = Instant::now();
+        let known_tokens = sequence.tokens.len();
+        let mut attempt = Attempt { source: None, len: 0, start, drafting_seconds: 0.0, known_tokens, rows };
+        // Accepted tokens that are pending again pile up until a pass has no wrong guess.
+        if let Some((source, len)) = self.choose(sequence)
+            && rows <= 1 + 2 * len
+            && self.take_backup()
+        {
+            attempt.source = Some(source);
+            attempt.len = len;
+        }
+        Some(attempt)
+    }
+
+    /// The source of the next draft, and its length.
+    fn choose(&self, sequence: &mut Sequence) -> Option<(Source, usize)> {
+        let room = sequence.tokens_left() - 1;
+        let rows = sequence.pending();
+        let drafts = &mut sequence.drafts;
+        let mut offers = Vec::new();
+        if self.lookup_tokens > 0 {
+            drafts.found = drafts.lookup.find(&sequence.tokens);
+        }
+        if let Some(found) = drafts.found {
+            offers.push((Source::Lookup(found.len), self.lookup_tokens.min(room)));
+        }
+        let mut fixed = None;
+        let mtp_tokens = self.mtp_tokens.min(room);
+        if mtp_tokens > 0 && drafts.mtp.is_ready(&sequence.tokens) {
+            if self.mtp_is_fixed {
+                fixed = Some((Source::Mtp, mtp_tokens));
+            } else {
+                offers.push((Source::Mtp, mtp_tokens));
+            }
+        }
+        self.tuner.choose(offers.into_iter(), rows).or(fixed)
+    }
+
+    /// False if the model is recurrent, and there is no memory for a second state.
+    fn take_backup(&mut self) -> bool {
+        if !self.pool.is_recurrent() {
+            return true;
+        }
+        if self.backup.is_none() {
+            self.backup = self.pool.allocate(BlockKind::State);
+        }
+        self.backup.is_some()
     }
 
     /// The sequence's pages must have room for the draft.
     pub fn draft(&self, sequence: &mut Sequence, attempt: &mut Attempt) -> Result<(), DeviceError> {
-        let (drafts, context, runner) = (&mut sequence.drafts, &sequence.context, &*self.memory.runner);
+        let drafts = &mut sequence.drafts;
+        let blocks = &sequence.blocks;
         drafts.tokens = match (attempt.source, drafts.found) {
             (Some(Source::Lookup(_)), Some(found)) => found.draft(&sequence.tokens, attempt.len),
             (Some(Source::Mtp), _) => {
-                let (pages, state) = (&context.table(), context.state.as_ref().map(|state| state.id));
-                let step = Step { tokens: &sequence.tokens, pages, state, ..Step::default() };
-                drafts.mtp.draft(runner, step, &sequence.sampler, attempt.len)?
+                let pages = &blocks.page_ids();
+                let state = blocks.state_id();
+                let input = SequenceInput { tokens: &sequence.tokens, pages, state, ..SequenceInput::default() };
+                drafts.mtp.draft(&*self.pool.runner, input, &sequence.sampler, attempt.len)?
             }
             _ => return Ok(()),
         };
         attempt.drafting_seconds = attempt.start.elapsed().as_secs_f64();
-        context.state.as_ref().zip(self.backup.as_ref()).inspect(|(state, backup)| runner.copy(state.id, backup.id));
+        if let (Some(state), Some(backup)) = (&blocks.state, &self.backup) {
+            self.pool.copy(state, backup);
+        }
         Ok(())
     }
 
     /// Call after the tokens were drawn from a pass over these positions, with the hidden states of its last ones.
-    pub fn settle(&mut self, sequence: &mut Sequence, pass: Range<usize>, hidden: &[f32], attempt: Option<Attempt>) {
-        if let Some(width) = self.memory.runner.mtp_width().filter(|_| !hidden.is_empty()) {
+    pub fn verify(&mut self, sequence: &mut Sequence, pass: Range<usize>, hidden: &[f32], attempt: Option<Attempt>) {
+        if let Some(width) = self.pool.runner.mtp_width()
+            && !hidden.is_empty()
+        {
             let first = pass.end - hidden.len() / width;
-            sequence.drafts.mtp.record(first, &hidden[..(sequence.context.len - first) * width], width);
+            sequence.drafts.mtp.record(first, &hidden[..(sequence.blocks.len - first) * width], width);
         }
         // A state that has seen a wrong guess goes back to before the pass, so the accepted tokens are pending again.
-        if sequence.context.len < pass.end && self.memory.is_recurrent() {
-            std::mem::swap(&mut sequence.context.state, &mut self.backup);
-            sequence.context.len = pass.start;
+        if sequence.blocks.len < pass.end && self.pool.is_recurrent() {
+            std::mem::swap(&mut sequence.blocks.state, &mut self.backup);
+            sequence.blocks.len = pass.start;
         }
-        attempt.into_iter().for_each(|attempt| self.learn(sequence, attempt));
+        if let Some(attempt) = attempt {
+            self.learn(sequence, attempt);
+        }
     }
 
     fn learn(&mut self, sequence: &Sequence, attempt: Attempt) {
-        let (Attempt { source, len: drafted, drafting_seconds, known_tokens, .. }, tokens) =
-            (&attempt, &sequence.tokens);
-        let (drafted, accepted) = (*drafted, (tokens.len() - known_tokens).saturating_sub(1));
+        let Attempt { source, len: drafted, drafting_seconds, known_tokens, .. } = attempt;
+        let tokens = &sequence.tokens;
+        let accepted = (tokens.len() - known_tokens).saturating_sub(1);
         if let Some(found) = sequence.drafts.found {
-            for (index, token) in tokens[*known_tokens..].iter().enumerate() {
+            for (index, token) in tokens[known_tokens..].iter().enumerate() {
                 let was_right = *token == tokens[found.next + index];
                 self.tuner.score_lookup(found.len + index, was_right);
                 if !was_right {
@@ -154,15 +196,9 @@ impl Speculator {
                 }
             }
         }
-        let (rows, seconds) = (attempt.rows + drafted, attempt.start.elapsed().as_secs_f64());
-        self.tuner.learn(&Outcome {
-            rows,
-            source: *source,
-            drafted,
-            accepted,
-            drafting_seconds: *drafting_seconds,
-            seconds,
-        });
+        let rows = attempt.rows + drafted;
+        let seconds = attempt.start.elapsed().as_secs_f64();
+        self.tuner.learn(&Outcome { rows, source, drafted, accepted, drafting_seconds, seconds });
         self.drafted_tokens += drafted as u64;
         self.accepted_tokens += accepted as u64;
     }

@@ -7,12 +7,12 @@ use std::ops::ControlFlow;
 
 use strata_kernels::{DeviceError, INDEX_BLOCK, PAGE_TOKENS};
 
-use crate::backend::{Outputs, Runner, Step};
+use crate::backend::{Outputs, Runner, SequenceInput};
 use crate::engine::sampler::Sampler;
 use crate::protocol::engine::Token;
 
 /// The most hidden states that wait for the layer.
-pub const BACKLOG_TOKENS: usize = strata_kernels::cuda::SHARED_ROWS;
+pub const BACKLOG_TOKENS: usize = strata_kernels::gpu::SHARED_ROWS;
 
 #[derive(Default)]
 pub struct Mtp {
@@ -30,13 +30,16 @@ impl Mtp {
     pub fn record(&mut self, first: usize, hidden: &[f32], width: usize) {
         if first > self.end {
             self.hidden.clear();
-            (self.start, self.seen, self.end) = (first, 0, first);
+            self.start = first;
+            self.seen = 0;
+            self.end = first;
         }
         self.hidden.extend(hidden.iter().skip((self.end - first) * width));
         self.end = self.end.max(first + hidden.len() / width);
         if self.hidden.len() > BACKLOG_TOKENS * width {
             self.hidden.drain(..self.hidden.len() - BACKLOG_TOKENS / 2 * width);
-            (self.start, self.seen) = (self.end - BACKLOG_TOKENS / 2, 0);
+            self.start = self.end - BACKLOG_TOKENS / 2;
+            self.seen = 0;
         }
     }
 
@@ -49,18 +52,20 @@ impl Mtp {
     pub fn draft(
         &mut self,
         runner: &dyn Runner,
-        sequence: Step,
+        sequence: SequenceInput,
         sampler: &Sampler,
         len: usize,
     ) -> Result<Vec<Token>, DeviceError> {
         // Each position is given the token after its own.
-        let (mut tokens, pages) =
-            (sequence.tokens[self.start + 1..].to_vec(), &sequence.pages[self.start / PAGE_TOKENS..]);
-        let (known, width) = (tokens.len(), self.hidden.len() / (self.end - self.start - self.seen));
-        let (mut computed, mut hidden) = (self.seen, self.hidden.clone());
+        let mut tokens = sequence.tokens[self.start + 1..].to_vec();
+        let pages = &sequence.pages[self.start / PAGE_TOKENS..];
+        let known = tokens.len();
+        let width = self.hidden.len() / (self.end - self.start - self.seen);
+        let mut computed = self.seen;
+        let mut hidden = self.hidden.clone();
         for _ in 0..len {
-            let step = Step { tokens: &tokens, computed, pages, logit_rows: 1, hidden_rows: 1, ..sequence };
-            _ = runner.forward(&[step], Some(&hidden), &mut self.outputs, &mut || ControlFlow::Continue(()))?;
+            let input = SequenceInput { tokens: &tokens, computed, pages, logit_rows: 1, hidden_rows: 1, ..sequence };
+            _ = runner.forward(&[input], Some(&hidden), &mut self.outputs, &mut || ControlFlow::Continue(()))?;
             hidden.clone_from(&self.outputs.hidden);
             computed = tokens.len();
             tokens.push(sampler.guess(&mut self.outputs.logits));

@@ -5,12 +5,12 @@ use serde_json::Value;
 
 use super::*;
 use crate::backend::{Outputs, Runner, start};
+use crate::model;
 use crate::protocol::engine::{Device, KvFormat};
-use crate::store::Header;
 
-fn pass(runner: &dyn Runner, step: Step, hidden: Option<&[f32]>) -> Outputs {
+fn pass(runner: &dyn Runner, input: SequenceInput, hidden: Option<&[f32]>) -> Outputs {
     let mut outputs = Outputs::default();
-    assert!(runner.forward(&[step], hidden, &mut outputs, &mut || ControlFlow::Continue(())).unwrap().is_continue());
+    assert!(runner.forward(&[input], hidden, &mut outputs, &mut || ControlFlow::Continue(())).unwrap().is_continue());
     outputs
 }
 
@@ -21,15 +21,23 @@ fn the_mtp_layer_gives_the_log_probabilities_of_transformers() {
         let reference: Value = serde_json::from_slice(&std::fs::read(folder.join("mtp.json")).unwrap()).unwrap();
         let tokens: Vec<Token> = serde_json::from_value(reference["tokens"].clone()).unwrap();
         let expected: Vec<Vec<(usize, f32)>> = serde_json::from_value(reference["top"].clone()).unwrap();
-        let (gguf, safetensors) = (folder.join("model.gguf"), folder.join("model.safetensors"));
-        for (model, mtp_file) in [(&folder, None), (&gguf, None), (&gguf, Some(&safetensors)), (&folder, Some(&gguf))] {
-            let (device, kv, speculation, mtp_file) = (Device::Cpu, KvFormat::F32, Speculation::Mtp, mtp_file.cloned());
-            let config = EngineConfig { device, kv, speculation, mtp_file, ..EngineConfig::new(model) };
-            let runner = &*start(&Header::read(model).unwrap(), &config, &mut |_, _, _| ()).unwrap().runner;
-            let (pages, rows) = (&[(); 2].map(|()| runner.allocate(BlockKind::Page).unwrap()), tokens.len() - 1);
-            let step = Step { pages, state: runner.allocate(BlockKind::State), ..Step::default() };
-            let hidden = pass(runner, Step { tokens: &tokens[..rows], hidden_rows: rows, ..step }, None).hidden;
-            let logits = pass(runner, Step { tokens: &tokens[1..], logit_rows: rows, ..step }, Some(&hidden)).logits;
+        let gguf = folder.join("model.gguf");
+        let safetensors = folder.join("model.safetensors");
+        for (path, mtp_file) in [(&folder, None), (&gguf, None), (&gguf, Some(&safetensors)), (&folder, Some(&gguf))] {
+            let device = Device::Cpu;
+            let kv = KvFormat::F32;
+            let speculation = Speculation::Mtp;
+            let mtp_file = mtp_file.cloned();
+            let config = EngineConfig { device, kv, speculation, mtp_file, ..EngineConfig::new(path) };
+            let runner = &*start(&model::open(path).unwrap(), &config, &mut |_, _, _| ()).unwrap().runner;
+            let pages = &[(); 2].map(|()| runner.blocks().allocate(BlockKind::Page).unwrap());
+            let rows = tokens.len() - 1;
+            let input =
+                SequenceInput { pages, state: runner.blocks().allocate(BlockKind::State), ..SequenceInput::default() };
+            let hidden =
+                pass(runner, SequenceInput { tokens: &tokens[..rows], hidden_rows: rows, ..input }, None).hidden;
+            let logits =
+                pass(runner, SequenceInput { tokens: &tokens[1..], logit_rows: rows, ..input }, Some(&hidden)).logits;
             assert_eq!(logits.len(), expected.len() * runner.vocab_size());
             for (logits, top) in logits.chunks(runner.vocab_size()).zip(&expected) {
                 let total = logits.iter().map(|logit| logit.exp()).sum::<f32>().ln();

@@ -8,7 +8,7 @@ use super::lookup::LONGEST_MATCH;
 const ROWS_EXPONENT: f64 = 0.8;
 /// The share of the time that drafts which fail may waste, and the most that can be saved up for them.
 const ALLOWANCE: f64 = 0.015;
-const MOST_CREDIT: f64 = 3.0;
+const MAX_CREDIT: f64 = 3.0;
 /// A draft must promise this much more than a plain step.
 const WORTHWHILE: f64 = 1.1;
 /// The plain step is timed again after this many others.
@@ -77,15 +77,21 @@ impl Tuner {
 
     /// A step costs another time at another depth.
     pub fn start_job(&mut self) {
-        (self.plain_seconds, self.passes_since_plain) = (None, PASSES_PER_TIMING);
+        self.plain_seconds = None;
+        self.passes_since_plain = PASSES_PER_TIMING;
     }
 
     /// The best source and length, given each source's longest draft and the rows that the pass has anyway.
     pub fn choose(&self, sources: impl Iterator<Item = (Source, usize)>, rows: usize) -> Option<(Source, usize)> {
+        if self.credit <= 0.0 || self.passes_since_plain >= PASSES_PER_TIMING {
+            return None;
+        }
         let pass = |rows: f64| 1.0 + self.row_cost * (rows - 1.0).powf(ROWS_EXPONENT);
-        let (mut best, mut best_speed) = (None, WORTHWHILE / pass(rows as f64));
-        for (source, longest) in sources.filter(|_| self.credit > 0.0 && self.passes_since_plain < PASSES_PER_TIMING) {
-            let (mut all_right, mut tokens) = (1.0, 1.0);
+        let mut best = None;
+        let mut best_speed = WORTHWHILE / pass(rows as f64);
+        for (source, longest) in sources {
+            let mut all_right = 1.0;
+            let mut tokens = 1.0;
             for len in 1..=longest {
                 let (odds, drafting) = match source {
                     Source::Lookup(match_len) => (self.lookup_odds[bucket(match_len + len - 1)], 0.0),
@@ -96,7 +102,8 @@ impl Tuner {
                 let replayed = (1.0 - all_right) * (rows - 1) as f64 + tokens - all_right * (len + 1) as f64;
                 let speed = tokens / (drafting + pass((rows + len) as f64 + if self.replays { replayed } else { 0.0 }));
                 if speed > best_speed {
-                    (best, best_speed) = (Some((source, len)), speed);
+                    best = Some((source, len));
+                    best_speed = speed;
                 }
             }
         }
@@ -130,7 +137,7 @@ impl Tuner {
                 }
             }
         }
-        self.credit = (self.credit + ALLOWANCE).min(MOST_CREDIT);
+        self.credit = (self.credit + ALLOWANCE).min(MAX_CREDIT);
     }
 }
 
@@ -140,20 +147,27 @@ mod tests {
 
     /// Tokens per plain step's time, on a machine where a row costs this much and guesses are right this often.
     fn speed(source: Source, replays: bool, row_cost: f64, odds: f64) -> f64 {
-        let (mut rng, mut tuner) = (fastrand::Rng::with_seed(1), Tuner::new(replays));
-        let (mut tokens, mut time, mut pending) = (0, 0.0, 1);
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut tuner = Tuner::new(replays);
+        let mut tokens = 0;
+        let mut time = 0.0;
+        let mut pending = 1;
         while tokens < 2000 {
             let drafted = tuner.choose([(source, 15)].into_iter(), pending).map_or(0, |(_, len)| len);
             let right =
                 std::iter::repeat_with(|| rng.f64() < odds).take_while(|&right| right).take(drafted + 1).count();
-            let (accepted, rows) = (right.min(drafted), pending + drafted);
-            (0..=accepted).for_each(|guess| tuner.score_lookup(LONGEST_MATCH, guess < right));
+            let accepted = right.min(drafted);
+            let rows = pending + drafted;
+            for guess in 0..=accepted {
+                tuner.score_lookup(LONGEST_MATCH, guess < right);
+            }
             let drafting_seconds = if source == Source::Mtp { 0.1 * drafted as f64 } else { 0.0 };
             let seconds = drafting_seconds + 1.0 + row_cost * (rows as f64 - 1.0).powf(0.85);
             let source = (drafted > 0).then_some(source);
             tuner.learn(&Outcome { rows, source, drafted, accepted, drafting_seconds, seconds });
             pending = if replays && accepted < drafted { pending + accepted + 1 } else { 1 };
-            (tokens, time) = (tokens + 1 + accepted, time + seconds);
+            tokens = tokens + 1 + accepted;
+            time += seconds;
         }
         tokens as f64 / time
     }
@@ -167,8 +181,11 @@ mod tests {
                 [0.05, 0.3, 0.6, 1.2].into_iter().flat_map(|c| [0.0, 0.3, 0.5, 0.7, 0.9, 1.0].map(|o| (c, o)))
             {
                 let speed = speed(source, replays, row_cost, odds);
-                let least = if odds == 1.0 && row_cost <= 0.3 { 2.0 } else { 0.97 };
-                assert!(speed > least, "{speed} with {source:?}, replays {replays}, row cost {row_cost}, odds {odds}");
+                let min_speed = if odds == 1.0 && row_cost <= 0.3 { 2.0 } else { 0.97 };
+                assert!(
+                    speed > min_speed,
+                    "{speed} with {source:?}, replays {replays}, row cost {row_cost}, odds {odds}"
+                );
             }
         }
     }

@@ -3,7 +3,7 @@
 mod read;
 mod write;
 
-pub(super) use read::read;
+pub(crate) use read::read;
 pub use write::{Entry, write};
 
 const MAGIC: &[u8; 4] = b"GGUF";

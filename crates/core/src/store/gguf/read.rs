@@ -18,7 +18,8 @@ pub fn read(path: &Path) -> Result<Header, Error> {
     for number in 2..=count {
         let ending = |number: usize| format!("-{number:05}-of-{count:05}.gguf");
         let Some(stem) = path.to_str().and_then(|path| path.strip_suffix(&ending(1))) else {
-            let (path, first) = (path.display(), ending(1));
+            let path = path.display();
+            let first = ending(1);
             return Err(Error::Unsupported(format!("{path} is one of {count} shards; name the one ending in {first}")));
         };
         let shard = format!("{stem}{}", ending(number));
@@ -47,9 +48,12 @@ fn read_file(path: &Path) -> Result<Header, Error> {
         return Err(Error::Unsupported(format!("{} is GGUF version {version}; Strata reads 2 and 3", path.display())));
     }
 
-    let (tensor_count, key_count, mut header) = (reader.count()?, reader.count()?, Header::default());
+    let tensor_count = reader.count()?;
+    let key_count = reader.count()?;
+    let mut header = Header::default();
     for _ in 0..key_count {
-        let (key, kind) = (reader.text()?, reader.u32()?);
+        let key = reader.text()?;
+        let kind = reader.u32()?;
         header.metadata.set(key, if kind == kind::LIST { reader.list()? } else { reader.value(kind)? });
     }
     let entries = (0..tensor_count).map(|_| reader.entry()).collect::<Result<Vec<_>, _>>()?;
@@ -57,11 +61,18 @@ fn read_file(path: &Path) -> Result<Header, Error> {
     let alignment = header.metadata.get::<u32>("general.alignment")?.map_or(ALIGNMENT, u64::from);
     let data =
         reader.position.checked_next_multiple_of(alignment).ok_or_else(|| source.corrupt("its alignment is 0"))?;
-    for (name, format, shape, offset) in entries {
+    for Entry { name, format, shape, offset } in entries {
         let tensor = Tensor::stored(&source, &name, format, shape, data.saturating_add(offset))?;
         header.tensors.insert(name, tensor);
     }
     Ok(header)
+}
+
+struct Entry {
+    name: String,
+    format: Format,
+    shape: Vec<usize>,
+    offset: u64,
 }
 
 struct Reader<'a> {
@@ -142,12 +153,14 @@ impl Reader<'_> {
     }
 
     fn list(&mut self) -> Result<Value, Error> {
-        let (kind, count) = (self.u32()?, self.count()?);
+        let kind = self.u32()?;
+        let count = self.count()?;
         (0..count).map(|_| self.value(kind)).collect::<Result<_, _>>().map(Value::List)
     }
 
-    fn entry(&mut self) -> Result<(String, Format, Vec<usize>, u64), Error> {
-        let (name, rank) = (self.text()?, self.u32()?);
+    fn entry(&mut self) -> Result<Entry, Error> {
+        let name = self.text()?;
+        let rank = self.u32()?;
         if rank > 4 {
             return Err(self.source.corrupt(format!("tensor {name} has {rank} dimensions")));
         }
@@ -155,6 +168,6 @@ impl Reader<'_> {
         shape.reverse();
         let id = self.u32()?;
         let format = Format::from_id(id).ok_or_else(|| Error::weight_type(&name, format!("number {id}")))?;
-        Ok((name, format, shape, self.u64()?))
+        Ok(Entry { name, format, shape, offset: self.u64()? })
     }
 }

@@ -45,10 +45,13 @@ pub fn write(
     let mut output = BufWriter::new(draft.as_file());
     let mut put = |bytes: &[u8]| output.write_all(bytes).map_err(Error::io(path));
     put(&header(metadata, entries))?;
-    let (mut done, total, mut piece) = (0, entries.iter().map(Entry::bytes).sum(), Vec::new());
+    let mut done = 0;
+    let total = entries.iter().map(Entry::bytes).sum();
+    let mut piece = Vec::new();
     for entry in entries {
         let cols = entry.shape.last().copied().unwrap_or(1);
-        let (rows, step) = (entry.shape.iter().product::<usize>() / cols, PIECE_WEIGHTS.div_ceil(cols));
+        let rows = entry.shape.iter().product::<usize>() / cols;
+        let step = PIECE_WEIGHTS.div_ceil(cols);
         for start in (0..rows).step_by(step) {
             let rows = start..rows.min(start + step);
             piece.resize(rows.len() * entry.format.bytes(cols), 0);
@@ -76,7 +79,9 @@ fn remove_abandoned_drafts(folder: &Path, prefix: &str) {
     let files = std::fs::read_dir(folder).into_iter().flatten().flatten();
     let drafts = files.filter(|file| file.file_name().to_string_lossy().starts_with(prefix)).map(|file| file.path());
     let abandoned = |draft: &PathBuf| std::fs::File::open(draft).is_ok_and(|file| file.try_lock().is_ok());
-    drafts.filter(abandoned).for_each(|draft| drop(std::fs::remove_file(draft)));
+    for draft in drafts.filter(abandoned) {
+        drop(std::fs::remove_file(draft));
+    }
 }
 
 fn header(metadata: &Metadata, entries: &[Entry]) -> Vec<u8> {
@@ -132,7 +137,9 @@ fn put_value(out: &mut Vec<u8>, value: &Value) {
         Value::List(items) => {
             out.extend(items.first().map_or(kind::TEXT, kind_of).to_le_bytes());
             out.extend((items.len() as u64).to_le_bytes());
-            items.iter().for_each(|item| put_value(out, item));
+            for item in items.iter() {
+                put_value(out, item);
+            }
         }
     }
 }

@@ -1,15 +1,14 @@
 //! A Hugging Face folder's tokenizer, chat template and generation config, restated as GGUF keys.
 
 use std::collections::HashMap;
-use std::io::ErrorKind;
 use std::path::Path;
 
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::{GPT2, Kind, SPACES, SPLITTERS, escaped_byte, unknown_splitter, unsupported};
 use crate::protocol::engine::Token;
+use crate::store::json::{optional, read_json, read_text};
 use crate::store::{Error, Metadata};
 
 /// Bounds the table that a corrupt id could ask for. The largest real vocabularies have a sixteenth of this.
@@ -56,12 +55,10 @@ enum Merge {
 /// Sets every `tokenizer.*` and `general.sampling.*` key, with the vocabulary padded to `vocab_size`.
 pub fn describe(folder: &Path, vocab_size: usize, keys: &mut Metadata) -> Result<(), Error> {
     let path = folder.join("tokenizer.json");
-    let missing = || Error::Io { path: path.clone(), source: ErrorKind::NotFound.into() };
-    let file: TokenizerFile = read_json(&path)?.ok_or_else(missing)?;
-    let optional = |name| read_json::<Value>(&folder.join(name)).map(Option::unwrap_or_default);
-    let config = optional("tokenizer_config.json")?;
-    let generation = optional("generation_config.json")?;
-    let model = optional("config.json")?;
+    let file: TokenizerFile = read_json(&path)?;
+    let config = settings(folder, "tokenizer_config.json")?;
+    let generation = settings(folder, "generation_config.json")?;
+    let model = settings(folder, "config.json")?;
 
     let Some((spellings, kinds)) = file.table(vocab_size) else {
         return Err(Error::Corrupt { path, problem: format!("a token id is above {MAX_TOKENS}") });
@@ -135,7 +132,8 @@ impl TokenizerFile {
 
     fn describe_byte_level(&self, keys: &mut Metadata) -> Result<(), Error> {
         let unknown = || unknown_splitter(&self.pre_tokenizer.to_string());
-        let (mut single_digits, mut patterns) = (false, Vec::new());
+        let mut single_digits = false;
+        let mut patterns = Vec::new();
         for step in steps(&self.pre_tokenizer) {
             match step["type"].as_str() {
                 Some("Digits") if step["individual_digits"] == true => single_digits = true,
@@ -187,11 +185,16 @@ impl Merge {
     }
 }
 
+/// Null if the folder lacks the file.
+fn settings(folder: &Path, name: &str) -> Result<Value, Error> {
+    Ok(optional(read_json(&folder.join(name)))?.unwrap_or_default())
+}
+
 fn template(folder: &Path, config: &Value) -> Result<Option<String>, Error> {
-    if let Some(text) = read_text(&folder.join("chat_template.jinja"))? {
+    if let Some(text) = optional(read_text(&folder.join("chat_template.jinja")))? {
         return Ok(Some(text));
     }
-    let separate: Value = read_json(&folder.join("chat_template.json"))?.unwrap_or_default();
+    let separate = settings(folder, "chat_template.json")?;
     let mut named = [config, &separate].into_iter().flat_map(|file| one_or_many(&file["chat_template"]));
     let text = named.find_map(|each| if each["name"] == "default" { &each["template"] } else { each }.as_str());
     Ok(text.map(String::from))
@@ -225,17 +228,4 @@ fn one_or_many(value: &Value) -> &[Value] {
         Value::Array(many) => many,
         one => std::slice::from_ref(one),
     }
-}
-
-fn read_text(path: &Path) -> Result<Option<String>, Error> {
-    match std::fs::read_to_string(path) {
-        Ok(text) => Ok(Some(text)),
-        Err(source) if source.kind() == ErrorKind::NotFound => Ok(None),
-        Err(source) => Err(Error::Io { path: path.into(), source }),
-    }
-}
-
-fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
-    let parsed = read_text(path)?.map(|text| serde_json::from_str(text.trim_start_matches('\u{FEFF}'))).transpose();
-    parsed.map_err(|problem| Error::Corrupt { path: path.into(), problem: problem.to_string() })
 }

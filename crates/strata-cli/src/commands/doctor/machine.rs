@@ -2,14 +2,14 @@
 
 use std::fs;
 
-use strata_core::engine::{MemoryNeed, memory_need, physical_cores};
-use strata_core::memory::{self, figure, proc_file};
+use strata_core::engine::{MemoryNeed, memory_need};
+use strata_core::hub::inventory;
 use strata_core::protocol::admin::Status;
 use strata_core::protocol::engine::EngineConfig;
-use strata_core::store::inventory;
-use strata_core::terminal::size;
+use strata_core::system::terminal::size;
+use strata_core::system::{memory, physical_cores};
 use strata_kernels::Isa;
-use strata_kernels::cuda::Gpu;
+use strata_kernels::gpu::cuda;
 
 use super::Finding;
 use crate::commands::list;
@@ -34,7 +34,7 @@ pub fn memory(daemons: &[Status]) -> (Finding, u64) {
         return (Finding::problem("memory", "/proc/meminfo cannot be read", "mount /proc"), 0);
     };
     let engines = daemons.iter().filter_map(|daemon| daemon.engine_pid);
-    let held_bytes = engines.filter_map(|pid| figure(&proc_file(pid, "status"), "RssAnon:")).sum();
+    let held_bytes = engines.filter_map(memory::resident).map(|resident| resident.anonymous).sum();
     let held = if held_bytes > 0 { format!(", and {} in running engines", size(held_bytes)) } else { String::new() };
     let text = format!("{} available {}{held}", size(available.bytes), available.place);
     (Finding::ok("memory", text), available.bytes + held_bytes)
@@ -42,10 +42,11 @@ pub fn memory(daemons: &[Status]) -> (Finding, u64) {
 
 /// The card that `--device auto` would take.
 pub fn gpu() -> Finding {
-    match Gpu::open(None, &[]) {
-        Ok(gpu) => {
-            let (free, total) = gpu.memory();
-            Finding::ok("GPU", format!("{}, with {} of {} free", gpu.name(), size(free as u64), size(total as u64)))
+    match cuda::open(None, &[]) {
+        Ok(card) => {
+            let free = size(card.free_bytes() as u64);
+            let total = size(card.limits().total_bytes as u64);
+            Finding::ok("GPU", format!("{}, with {free} of {total} free", card.limits().name))
         }
         Err(error) if has_nvidia_card() => Finding::warning(
             "GPU",

@@ -27,9 +27,11 @@ pub async fn sockets(target: &Target) -> (Vec<Finding>, Vec<Status>) {
             return (vec![Finding::problem("socket", error.to_string(), remedy)], Vec::new());
         }
     };
-    let (mut findings, mut statuses) = (Vec::new(), Vec::new());
+    let mut findings = Vec::new();
+    let mut statuses = Vec::new();
     for daemon in daemons {
-        let (socket, status) = (daemon.socket.display(), daemon.status().await);
+        let socket = daemon.socket.display();
+        let status = daemon.status().await;
         findings.push(match &status {
             Ok(Status { state: State::Failed, last_error: Some(error), .. }) => {
                 Finding::problem("socket", format!("{socket}: failed: {error}"), "mend that, then `strata load`")

@@ -6,8 +6,8 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::ask::{Ask, Input, MAX_TOP_LOGPROBS};
 use super::field::Field;
+use super::generation::{GenerationRequest, Input, MAX_TOP_LOGPROBS};
 use super::openai::{Choice, Envelope, raw};
 use super::reply::{Dialect, Frames, Kind, Moment, Part, Reply, merged};
 use super::run::Score;
@@ -26,17 +26,22 @@ struct Logprobs {
 }
 
 impl Dialect for Chat {
-    fn read(request: &Field) -> Result<(Ask, Self), ApiError> {
-        let mut ask = Ask::read(request, Input::Conversation(request::conversation(request)?.into()))?;
+    fn read(request: &Field) -> Result<(GenerationRequest, Self), ApiError> {
+        let mut generation =
+            GenerationRequest::read(request, Input::Conversation(request::conversation(request)?.into()))?;
         let top = request.get("top_logprobs").count(MAX_TOP_LOGPROBS)?.unwrap_or(0);
         let has_logprobs = request.get("logprobs").is_on()? || top > 0;
-        ask.logprobs = has_logprobs.then_some(top);
-        let object = if ask.stream { "chat.completion.chunk" } else { "chat.completion" };
-        Ok((ask, Self { envelope: Envelope::read(request, "chatcmpl", object)?, has_logprobs, started_calls: 0 }))
+        generation.logprobs = has_logprobs.then_some(top);
+        let object = if generation.stream { "chat.completion.chunk" } else { "chat.completion" };
+        Ok((
+            generation,
+            Self { envelope: Envelope::read(request, "chatcmpl", object)?, has_logprobs, started_calls: 0 },
+        ))
     }
 
     fn whole(&self, reply: &Reply) -> String {
-        let (reasoning, text) = (reply.text(&Kind::Reasoning), reply.text(&Kind::Text));
+        let reasoning = reply.text(&Kind::Reasoning);
+        let text = reply.text(&Kind::Text);
         let calls: Vec<_> = reply.parts.iter().filter_map(call).collect();
         let content = Some(text).filter(|text| !text.is_empty() || calls.is_empty());
         let mut message = json!({ "role": "assistant", "content": content });
@@ -69,7 +74,7 @@ impl Dialect for Chat {
             Moment::Failed(error) => return out.data(json!({ "error": error.body()["error"] })),
         };
         let scores = self.envelope.new_scores(reply);
-        let logprobs = self.logprobs(scores, reply).filter(|_| !scores.is_empty());
+        let logprobs = if scores.is_empty() { None } else { self.logprobs(scores, reply) };
         self.envelope.chunk(reply, Choice { fields: json!({ "delta": delta }), logprobs }, out);
     }
 }

@@ -3,12 +3,12 @@
 use strata_core::chat::{Call, Conversation, Message, Tool, Turn};
 
 use crate::api::field::Field;
-use crate::api::{CHAT, ask, client_tools, content, foreign, tools};
+use crate::api::{CHAT, client_tools, content, foreign, hints, tools};
 use crate::error::ApiError;
 
 pub fn conversation(request: &Field) -> Result<Conversation, ApiError> {
     foreign::refuse(request, CHAT)?;
-    let mut conversation = ask::conversation(request)?;
+    let mut conversation = hints::conversation(request)?;
     let messages = request.get("messages");
     conversation.messages = messages.items()?.map(|each| message(&each)).collect::<Result<_, _>>()?;
     // DeepSeek's and Mistral's APIs mark the message itself.
@@ -29,7 +29,8 @@ pub fn conversation(request: &Field) -> Result<Conversation, ApiError> {
 }
 
 fn message(field: &Field) -> Result<Message, ApiError> {
-    let (role, body) = (field.get("role"), field.get("content"));
+    let role = field.get("role");
+    let body = field.get("content");
     match role.value.as_str() {
         Some("system" | "developer") => Ok(Message::System(content::text(&body)?)),
         Some("user") => Ok(Message::User(content::said(&body)?)),

@@ -7,8 +7,9 @@ use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
-use super::ask::{Ask, Input, with_defaults};
 use super::field::{Field, read_body};
+use super::generation::{GenerationRequest, Input};
+use super::hints::with_defaults;
 use super::reply::{Dialect, Frames, Kind, Moment, Part, Reply, Status, merged};
 use super::run::End;
 use crate::error::ApiError;
@@ -28,13 +29,14 @@ pub async fn count_tokens(State(service): State<Service>, body: Received) -> Res
 }
 
 impl Dialect for Messages {
-    fn read(request: &Field) -> Result<(Ask, Self), ApiError> {
-        let mut ask = Ask::read(request, Input::Conversation(request::conversation(request)?.into()))?;
+    fn read(request: &Field) -> Result<(GenerationRequest, Self), ApiError> {
+        let mut generation =
+            GenerationRequest::read(request, Input::Conversation(request::conversation(request)?.into()))?;
         // In this API, 0 asks only for the prompt to be cached.
         if request.get("max_tokens").integer()? == Some(0) {
-            ask.max_tokens = Some(0);
+            generation.max_tokens = Some(0);
         }
-        Ok((ask, Self))
+        Ok((generation, Self))
     }
 
     fn whole(&self, reply: &Reply) -> String {

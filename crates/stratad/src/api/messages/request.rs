@@ -4,12 +4,12 @@ use serde_json::Value;
 use strata_core::chat::{Call, Content, Conversation, Message, ToolChoice};
 
 use crate::api::field::Field;
-use crate::api::{MESSAGES, ask, client_tools, content, foreign, tools};
+use crate::api::{MESSAGES, client_tools, content, foreign, hints, tools};
 use crate::error::ApiError;
 
 pub fn conversation(request: &Field) -> Result<Conversation, ApiError> {
     foreign::refuse(request, MESSAGES)?;
-    let mut conversation = ask::conversation(request)?;
+    let mut conversation = hints::conversation(request)?;
     // In this API a model reasons only when asked to, and scripts take the first block for the text.
     let thinking = &mut conversation.thinking;
     thinking.enabled = thinking.enabled.or(Some(thinking.effort.is_some() || thinking.budget_tokens.is_some()));
@@ -48,7 +48,8 @@ pub fn conversation(request: &Field) -> Result<Conversation, ApiError> {
 }
 
 fn add_message(field: &Field, messages: &mut Vec<Message>) -> Result<(), ApiError> {
-    let (role, body) = (field.get("role"), field.get("content"));
+    let role = field.get("role");
+    let body = field.get("content");
     match (role.value.as_str(), body.value) {
         (Some("system" | "developer"), _) => messages.push(Message::System(content::text(&body)?)),
         (Some("user"), Value::Array(blocks)) if !blocks.is_empty() => add_user_blocks(&body, messages)?,

@@ -7,8 +7,8 @@ mod toolbox;
 use serde_json::{Value, json};
 
 use self::toolbox::{Form, Toolbox};
-use super::ask::{Ask, Input};
 use super::field::Field;
+use super::generation::{GenerationRequest, Input};
 use super::reply::{Dialect, Frames, Kind, Moment, Part, Reply, Status, merged};
 use super::run::End;
 use crate::error::ApiError;
@@ -69,9 +69,12 @@ const FUNCTION: Channel =
 const CUSTOM: Channel = Channel { id_prefix: "ctc", events: "custom_tool_call_input", whole: "input", part: None };
 
 impl Dialect for Responses {
-    fn read(request: &Field) -> Result<(Ask, Self), ApiError> {
+    fn read(request: &Field) -> Result<(GenerationRequest, Self), ApiError> {
         let mut toolbox = Toolbox::default();
-        let ask = Ask::read(request, Input::Conversation(request::conversation(request, &mut toolbox)?.into()))?;
+        let generation = GenerationRequest::read(
+            request,
+            Input::Conversation(request::conversation(request, &mut toolbox)?.into()),
+        )?;
         let given = REPEATED.into_iter().filter(|&key| request.get(key).is_given());
         let defaults = json!({ "parallel_tool_calls": true, "tool_choice": "auto", "tools": [], "store": false });
         let summary = request.value["reasoning"]["summary"].as_str();
@@ -82,7 +85,7 @@ impl Dialect for Responses {
             seals_reasoning: request.get("include").items()?.any(|item| item.value == "reasoning.encrypted_content"),
             sent_events: 0,
         };
-        Ok((ask, dialect))
+        Ok((generation, dialect))
     }
 
     fn whole(&self, reply: &Reply) -> String {
@@ -188,7 +191,7 @@ impl Responses {
             Status::Cut => "incomplete",
         };
         let is_done = part.status != Status::Growing;
-        let parts = Vec::from_iter(self.text_part(part).filter(|_| is_done));
+        let parts = if is_done { Vec::from_iter(self.text_part(part)) } else { Vec::new() };
         let mut item = match &part.kind {
             Kind::Text => json!({ "type": "message", "role": "assistant", "content": parts }),
             Kind::Reasoning if self.reasoning_as_summary => json!({ "type": "reasoning", "summary": parts }),

@@ -6,7 +6,7 @@ use strata_core::chat::{Call, Content, Conversation, Effort, Message, Tool};
 use super::sealed;
 use super::toolbox::{Toolbox, name_of};
 use crate::api::field::Field;
-use crate::api::{RESPONSES, ask, client_tools, content, foreign, image, tools};
+use crate::api::{RESPONSES, client_tools, content, foreign, hints, image, tools};
 use crate::error::ApiError;
 
 pub fn conversation(request: &Field, toolbox: &mut Toolbox) -> Result<Conversation, ApiError> {
@@ -16,14 +16,16 @@ pub fn conversation(request: &Field, toolbox: &mut Toolbox) -> Result<Conversati
         item.refuse((), "use /v1/chat/completions for log-probabilities")?;
     }
 
-    let mut conversation = ask::conversation(request)?;
+    let mut conversation = hints::conversation(request)?;
     toolbox.add(&request.get("tools"), &mut conversation.tools)?;
     conversation.messages.extend(content::system(request)?);
     let input = request.get("input");
     match input.value {
         Value::String(text) => conversation.messages.push(Message::User(text.clone().into())),
         Value::Array(_) | Value::Null => {
-            input.items()?.try_for_each(|item| add_item(&item, &mut conversation, toolbox))?
+            for item in input.items()? {
+                add_item(&item, &mut conversation, toolbox)?;
+            }
         }
         _ => return Err(input.must_be("a string or a list of items")),
     }
@@ -104,7 +106,8 @@ fn outcome(item: &Field) -> Result<Content, ApiError> {
 }
 
 fn add_message(item: &Field, messages: &mut Vec<Message>) -> Result<(), ApiError> {
-    let (role, body) = (item.get("role"), item.get("content"));
+    let role = item.get("role");
+    let body = item.get("content");
     match role.value.as_str() {
         Some("system" | "developer") => messages.push(Message::System(content::text(&body)?)),
         Some("user") => messages.push(Message::User(content::said(&body)?)),

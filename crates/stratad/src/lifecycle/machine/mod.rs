@@ -1,14 +1,16 @@
-//! The lifecycle's rules, as a pure function from events to actions. The supervisor carries the actions out.
+//! The rules of one engine's life, as a pure function from events to actions. The supervisor carries the actions out.
 //!
 //! An event first moves the phase. Then the queue of waiters is read from its front, to see what they need next.
 //! Events that cannot happen in a phase are listed all the same, so that a new phase or event forces a decision.
 
+mod events;
 #[cfg(test)]
 mod tests;
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
+pub use events::{Action, Answer, Event, Id, Reason, Summary, Timer, Want};
 use strata_core::protocol::admin::State;
 
 /// A start that took longer than this to fail is not tried again at once.
@@ -17,108 +19,6 @@ const SLOW_START: Duration = Duration::from_secs(5);
 const STEADY_RUN: Duration = Duration::from_secs(60);
 /// Backoff stops growing here.
 const MAX_SETBACKS: u8 = 6;
-
-pub type Id = u64;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Want {
-    /// A ready engine, for a generation request.
-    Serve,
-    /// A ready engine, without waiting out a backoff.
-    Load,
-    Unload {
-        force: bool,
-    },
-    /// New settings, and a new engine under them. Without `load`, a daemon that is unloaded stays so.
-    Reload {
-        force: bool,
-        load: bool,
-    },
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Event {
-    Ask(Id, Want),
-    /// The asker went away. A reload goes on without them.
-    Withdraw(Id),
-    Checked {
-        good: bool,
-    },
-    Admitted,
-    /// The start failed with no engine process left: admission refused it, or the program could not be run.
-    StartFailed {
-        after: Duration,
-    },
-    EngineReady,
-    /// The engine still exists but is of no use: it hangs, or has announced its failure.
-    EngineBroke,
-    /// The loading engine found its GPU of no use. Only its end frees all that the driver holds, so another takes over.
-    GaveUpGpu,
-    /// The engine has been reaped. `after` counts from when it was ready, or else from its start.
-    EngineExited {
-        signalled: bool,
-        after: Duration,
-    },
-    /// The last job ended.
-    Idle,
-    Timer,
-    Stop,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Action {
-    Answer(Id, Answer),
-    /// Read this reload's settings and model header. `Checked` follows.
-    Check(Id),
-    /// Fetch the model, wait for the load lock and check memory. `Admitted` or `StartFailed` follows.
-    Admit,
-    AbandonAdmission,
-    Spawn,
-    Terminate,
-    Kill,
-    EndJobs(Reason),
-    Notify(Notice),
-    Exit {
-        success: bool,
-    },
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Answer {
-    Done,
-    Stopping,
-    StartFailed,
-    BadReload,
-    /// A later unload called off the load that was waited for.
-    Unloaded,
-    /// The old engine outlasts SIGKILL.
-    Stuck,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Reason {
-    Crash,
-    Forced,
-    Stop,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Notice {
-    Ready,
-    Reloading,
-    Stopping,
-}
-
-/// The deadline of the present phase. It starts over whenever this value changes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Timer {
-    Idle,
-    Drain,
-    Terminate,
-    Reap,
-    Hold,
-    Backoff { setbacks: u8 },
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 enum Phase {
@@ -171,9 +71,8 @@ pub struct Machine {
     /// Reloads to check. The first is being checked.
     unchecked: VecDeque<(Id, Want)>,
     busy: bool,
-    /// The first `READY=1` has been sent.
-    announced: bool,
-    reloading: bool,
+    /// It has been ready or unloaded. Until then a failed start is final.
+    has_started: bool,
     /// A signal has ended a load since the last one that succeeded.
     interrupted: bool,
     crashes: u8,
@@ -188,8 +87,7 @@ impl Machine {
             waiters: VecDeque::new(),
             unchecked: VecDeque::new(),
             busy: false,
-            announced: false,
-            reloading: false,
+            has_started: lazy,
             interrupted: false,
             crashes: 0,
             retries: 0,
@@ -198,7 +96,6 @@ impl Machine {
         if !lazy {
             machine.admit(&mut actions);
         }
-        machine.announce(&mut actions);
         (machine, actions)
     }
 
@@ -212,7 +109,9 @@ impl Machine {
             Event::Admitted if self.phase == Phase::Admitting => self.enter(Phase::Starting, Action::Spawn, out),
             Event::StartFailed { after } if self.is_loading() => self.fail_start(after > SLOW_START, out),
             Event::EngineReady if self.phase == Phase::Starting => {
-                (self.phase, self.interrupted, self.retries) = (Phase::Ready, false, 0);
+                self.phase = Phase::Ready;
+                self.interrupted = false;
+                self.retries = 0;
                 self.answer(self.waiters.len(), is_reload, Answer::Done, out);
             }
             Event::GaveUpGpu if self.phase == Phase::Starting => {
@@ -226,7 +125,7 @@ impl Machine {
             Event::Stop => self.stop(out),
         }
         self.advance(out);
-        self.announce(out);
+        self.has_started |= matches!(self.state(), State::Ready | State::Unloaded);
         actions
     }
 
@@ -269,9 +168,12 @@ impl Machine {
         self.phase == Phase::Failed(Pause::SlowFailure)
     }
 
-    /// The service manager is waiting for a `READY=1`.
-    pub fn owes_ready(&self) -> bool {
-        (!self.announced || self.reloading) && self.state() != State::Stopping
+    pub fn summary(&self) -> Summary {
+        Summary {
+            has_started: self.has_started,
+            is_reloading: !self.unchecked.is_empty() || self.any(is_reload),
+            has_ended: self.phase == Phase::Stopped,
+        }
     }
 
     fn is_loading(&self) -> bool {
@@ -282,7 +184,9 @@ impl Machine {
         if self.state() == State::Stopping {
             out.push(Action::Answer(id, Answer::Stopping));
         } else if is_reload(want) {
-            out.extend(self.unchecked.is_empty().then_some(Action::Check(id)));
+            if self.unchecked.is_empty() {
+                out.push(Action::Check(id));
+            }
             self.unchecked.push_back((id, want));
         } else {
             self.waiters.push_back((id, want));
@@ -299,7 +203,9 @@ impl Machine {
             self.waiters.push_back((id, want));
             self.abandon_load(out);
         }
-        out.extend(self.unchecked.front().map(|&(next, _)| Action::Check(next)));
+        if let Some(&(next, _)) = self.unchecked.front() {
+            out.push(Action::Check(next));
+        }
     }
 
     fn broke(&mut self, out: &mut Vec<Action>) {
@@ -324,10 +230,11 @@ impl Machine {
                 self.phase = Phase::Holding { mid_load: false };
             }
             Phase::Ending { why: End::Retired | End::LoadAbandoned, .. } => {
-                (self.phase, self.crashes) = (Phase::Unloaded, 0);
+                self.phase = Phase::Unloaded;
+                self.crashes = 0;
             }
             Phase::Ending { why: End::GaveUpGpu, .. } => self.admit(out),
-            Phase::Stopping { .. } => self.enter(Phase::Stopped, Action::Exit { success: true }, out),
+            Phase::Stopping { .. } => self.phase = Phase::Stopped,
             Phase::Unloaded | Phase::Admitting | Phase::Holding { .. } | Phase::Failed(_) | Phase::Stopped => {}
         }
     }
@@ -339,7 +246,7 @@ impl Machine {
             Phase::Ending { killed: true, .. } => self.answer(self.waiters.len(), |_| true, Answer::Stuck, out),
             Phase::Stopping { .. } => self.stop(out),
             // Waiters sit through one interrupted load, not through an OOM kill at every try.
-            Phase::Holding { mid_load: true } if self.interrupted || !self.announced => self.fail_start(true, out),
+            Phase::Holding { mid_load: true } if self.interrupted || !self.has_started => self.fail_start(true, out),
             Phase::Holding { mid_load: false } if self.crashes > 1 => self.phase = Phase::Failed(Pause::CrashLoop),
             Phase::Holding { mid_load } => {
                 self.interrupted = mid_load;
@@ -355,14 +262,13 @@ impl Machine {
 
     fn stop(&mut self, out: &mut Vec<Action>) {
         if self.state() != State::Stopping {
-            out.push(Action::Notify(Notice::Stopping));
             self.end_jobs(Reason::Stop, out);
             self.answer_everyone(Answer::Stopping, out);
         }
         match self.phase {
             Phase::Unloaded | Phase::Admitting | Phase::Holding { .. } | Phase::Failed(_) => {
                 self.abandon_load(out);
-                self.enter(Phase::Stopped, Action::Exit { success: true }, out);
+                self.phase = Phase::Stopped;
             }
             Phase::Starting | Phase::Ready | Phase::Draining => {
                 self.enter(Phase::Stopping { killed: false }, Action::Terminate, out);
@@ -422,22 +328,6 @@ impl Machine {
         })
     }
 
-    /// Tells the service manager what has changed.
-    fn announce(&mut self, out: &mut Vec<Action>) {
-        if self.state() == State::Stopping {
-            return;
-        }
-        if !self.announced && matches!(self.state(), State::Ready | State::Unloaded) {
-            self.announced = true;
-            out.push(Action::Notify(Notice::Ready));
-        }
-        let reloading = !self.unchecked.is_empty() || self.any(is_reload);
-        if self.announced && reloading != self.reloading {
-            self.reloading = reloading;
-            out.push(Action::Notify(if reloading { Notice::Reloading } else { Notice::Ready }));
-        }
-    }
-
     fn admit(&mut self, out: &mut Vec<Action>) {
         self.enter(Phase::Admitting, Action::Admit, out);
     }
@@ -460,11 +350,11 @@ impl Machine {
 
     fn fail_start(&mut self, slow: bool, out: &mut Vec<Action>) {
         self.answer(self.waiters.len(), needs_engine, Answer::StartFailed, out);
-        if self.announced {
+        if self.has_started {
             self.phase = Phase::Failed(if slow { Pause::SlowFailure } else { Pause::None });
         } else {
             self.answer_everyone(Answer::Stopping, out);
-            self.enter(Phase::Stopped, Action::Exit { success: false }, out);
+            self.phase = Phase::Stopped;
         }
     }
 
@@ -474,7 +364,10 @@ impl Machine {
     }
 
     fn end_jobs(&mut self, reason: Reason, out: &mut Vec<Action>) {
-        out.extend(std::mem::take(&mut self.busy).then_some(Action::EndJobs(reason)));
+        if self.busy {
+            self.busy = false;
+            out.push(Action::EndJobs(reason));
+        }
     }
 
     fn enter(&mut self, phase: Phase, action: Action, out: &mut Vec<Action>) {
@@ -488,7 +381,9 @@ impl Machine {
         self.waiters.retain(|&(id, want)| {
             place += 1;
             let answered = place <= first && which(want);
-            out.extend(answered.then_some(Action::Answer(id, answer)));
+            if answered {
+                out.push(Action::Answer(id, answer));
+            }
             !answered
         });
     }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use super::*;
+use crate::lifecycle::announcer::{Announcer, Notice};
 
 const QUICK: Duration = Duration::ZERO;
 const LONG: Duration = Duration::from_secs(3600);
@@ -27,6 +28,7 @@ struct Engine {
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 struct World {
     machine: Machine,
+    announcer: Announcer,
     engine: Option<Engine>,
     admitting: bool,
     checking: bool,
@@ -46,6 +48,7 @@ impl World {
         let (machine, actions) = Machine::start(lazy);
         let mut world = Self {
             machine,
+            announcer: Announcer::default(),
             engine: None,
             admitting: false,
             checking: false,
@@ -58,7 +61,10 @@ impl World {
             stopping_sent: false,
             exited: false,
         };
-        actions.into_iter().for_each(|action| world.perform(action));
+        for action in actions {
+            world.perform(action);
+        }
+        world.announce();
         world
     }
 
@@ -98,22 +104,35 @@ impl World {
             Event::Withdraw(id) => self.unanswered.retain(|&waiter, &mut want| waiter != id || is_reload(want)),
             Event::Checked { good } => {
                 self.checking = false;
-                self.engine.iter_mut().for_each(|engine| engine.outdated |= good);
+                if let Some(engine) = &mut self.engine {
+                    engine.outdated |= good;
+                }
             }
             Event::Admitted => self.admitting = false,
-            Event::StartFailed { .. } => (self.admitting, self.engine) = (false, None),
-            Event::EngineReady => self.engine.iter_mut().for_each(|engine| engine.ready = true),
+            Event::StartFailed { .. } => {
+                self.admitting = false;
+                self.engine = None;
+            }
+            Event::EngineReady => self.engine.as_mut().unwrap().ready = true,
             Event::EngineExited { signalled, .. } => {
                 let engine = self.engine.take().unwrap();
                 self.hold = !engine.signalled && (engine.ready || signalled);
             }
             Event::Idle => self.jobs = false,
             Event::Timer => self.hold = false,
-            Event::Stop => self.stop_asked = true,
+            Event::Stop => {
+                self.stop_asked = true;
+                if let Some(notice) = self.announcer.stop() {
+                    self.hear(notice);
+                }
+            }
             Event::EngineBroke | Event::GaveUpGpu => {}
         }
         let actions = self.machine.step(event);
-        actions.iter().for_each(|&action| self.perform(action));
+        for &action in actions.iter() {
+            self.perform(action);
+        }
+        self.announce();
         self.check_what_others_see();
         actions
     }
@@ -154,24 +173,32 @@ impl World {
                 self.engine.as_mut().expect("no engine to signal").signalled = true;
             }
             Action::EndJobs(_) => assert!(std::mem::take(&mut self.jobs)),
-            Action::Notify(notice) => {
-                assert!(!self.stopping_sent, "{notice:?} after STOPPING=1");
-                match notice {
-                    Notice::Ready if self.ready_sent => assert!(std::mem::take(&mut self.reloading_sent)),
-                    Notice::Ready => {
-                        assert!(matches!(self.machine.state(), State::Ready | State::Unloaded));
-                        self.ready_sent = true;
-                    }
-                    Notice::Reloading => assert!(self.ready_sent && !std::mem::replace(&mut self.reloading_sent, true)),
-                    Notice::Stopping => self.stopping_sent = true,
-                }
+        }
+    }
+
+    fn announce(&mut self) {
+        let engines = [self.machine.summary()];
+        for notice in self.announcer.update(&engines) {
+            self.hear(notice);
+        }
+        if let Some(success) = self.announcer.exit(&engines) {
+            assert!(self.engine.is_none() && !self.admitting && !self.jobs, "something outlives the daemon");
+            assert!(self.unanswered.is_empty(), "a waiter was never answered");
+            assert!(success == self.stop_asked && (success || !self.ready_sent));
+            self.exited = true;
+        }
+    }
+
+    fn hear(&mut self, notice: Notice) {
+        assert!(!self.stopping_sent, "{notice:?} after STOPPING=1");
+        match notice {
+            Notice::Ready if self.ready_sent => assert!(std::mem::take(&mut self.reloading_sent)),
+            Notice::Ready => {
+                assert!(matches!(self.machine.state(), State::Ready | State::Unloaded));
+                self.ready_sent = true;
             }
-            Action::Exit { success } => {
-                assert!(self.engine.is_none() && !self.admitting && !self.jobs, "something outlives the daemon");
-                assert!(self.unanswered.is_empty(), "a waiter was never answered");
-                assert!(success == self.stop_asked && (success || !self.ready_sent));
-                self.exited = true;
-            }
+            Notice::Reloading => assert!(self.ready_sent && !std::mem::replace(&mut self.reloading_sent, true)),
+            Notice::Stopping => self.stopping_sent = true,
         }
     }
 
@@ -304,7 +331,8 @@ fn a_load_that_gives_up_its_gpu_goes_on_in_a_new_engine_and_never_shows_as_faile
     assert_eq!(world.machine.state(), State::Loading);
     assert_eq!(world.apply(Event::EngineExited { signalled: true, after: LONG }), [Action::Admit]);
     assert_eq!(world.apply(Event::Admitted), [Action::Spawn]);
-    assert_eq!(world.apply(Event::EngineReady), [Action::Answer(0, Answer::Done), Action::Notify(Notice::Ready)]);
+    assert_eq!(world.apply(Event::EngineReady), [Action::Answer(0, Answer::Done)]);
+    assert!(world.ready_sent);
 }
 
 #[test]

@@ -1,0 +1,107 @@
+//! A model's tensors, before and after they are loaded.
+
+use strata_kernels::check::Operation;
+use strata_kernels::{Device, Matrix};
+
+use crate::store::Tensor;
+
+#[derive(Clone, Copy)]
+pub struct MatrixId(pub usize);
+#[derive(Clone, Copy)]
+pub struct VectorId(pub usize);
+#[derive(Clone, Copy)]
+pub struct TableId(pub usize);
+
+/// An RMS norm of each `size` values.
+#[derive(Clone, Copy)]
+pub struct RmsNorm {
+    pub weights: VectorId,
+    pub size: usize,
+    pub epsilon: f32,
+}
+
+/// Gate, up and down, each with `count` matrices on top of each other.
+pub struct ExpertTensors {
+    pub count: usize,
+    pub top_k: usize,
+    pub stacks: [Tensor; 3],
+}
+
+impl ExpertTensors {
+    pub fn bytes(&self) -> usize {
+        self.stacks.iter().map(Tensor::bytes).sum()
+    }
+
+    /// Of one expert.
+    pub fn matrix_bytes(&self) -> [usize; 3] {
+        self.stacks.each_ref().map(|stack| stack.bytes() / self.count)
+    }
+}
+
+/// Everything that a backend must load. Layers refer to it by index.
+#[derive(Default)]
+pub struct Manifest {
+    pub matrices: Vec<Tensor>,
+    /// Loaded as f32, column after column.
+    pub vectors: Vec<Tensor>,
+    pub experts: Vec<ExpertTensors>,
+    /// Rows that the host looks up.
+    pub tables: Vec<Tensor>,
+    /// What the layers ask of a device beside products and plain operations on rows. A GPU is checked in these.
+    pub operations: Vec<Operation>,
+    /// Names and shapes that were asked for in vain.
+    pub missing: Vec<(String, Vec<usize>)>,
+    /// At least as many floats as any one part of a layer has in its buffers, for each token.
+    pub scratch_floats: usize,
+    /// The most tokens that sparse attention reads.
+    pub attended_tokens: Option<usize>,
+}
+
+impl Manifest {
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        let experts = self.experts.iter().flat_map(|layer| &layer.stacks);
+        self.matrices.iter().chain(&self.vectors).chain(&self.tables).chain(experts)
+    }
+
+    /// Of the matrices and vectors, once they are loaded.
+    pub fn dense_bytes(&self) -> usize {
+        let vector_bytes: usize = self.vectors.iter().map(|vector| 4 * vector.rows() * vector.cols()).sum();
+        self.matrices.iter().map(Tensor::bytes).sum::<usize>() + vector_bytes
+    }
+
+    pub fn dense_tensors(&self) -> usize {
+        self.matrices.len() + self.vectors.len()
+    }
+}
+
+/// A loaded [`Manifest`], without its experts.
+pub struct Weights<D: Device> {
+    pub matrices: Vec<D::Matrix>,
+    pub vectors: Vec<D::Vector>,
+    pub tables: Vec<Table>,
+}
+
+/// Rows in host memory or on disk, in one or more parts.
+pub struct Table(pub Vec<Matrix>);
+
+impl Table {
+    fn locate(&self, mut row: usize) -> (&Matrix, usize) {
+        for part in &self.0 {
+            match row.checked_sub(part.rows()) {
+                Some(later) => row = later,
+                None => return (part, row),
+            }
+        }
+        panic!("a row beyond the table's end")
+    }
+
+    pub fn read_ahead(&self, row: usize) {
+        let (part, row) = self.locate(row);
+        part.bytes().read_ahead(part.span(row..row + 1));
+    }
+
+    pub fn decode(&self, row: usize, values: &mut [f32]) {
+        let (part, row) = self.locate(row);
+        part.decode_row(row, values);
+    }
+}

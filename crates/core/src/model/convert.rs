@@ -1,0 +1,74 @@
+//! Writing a model as a GGUF in another weight type, a few rows at a time.
+
+use std::path::Path;
+
+use strata_kernels::Format;
+
+use super::Model;
+use crate::store::gguf::{self, Entry};
+use crate::store::{Error, Header, Sources, Tensor, vocab};
+
+/// The weight type of this name, if Strata can write it.
+pub fn target_format(name: &str) -> Result<Format, Error> {
+    Format::from_name(name).filter(|format| Format::ENCODABLE.contains(format)).ok_or_else(|| {
+        let known = Format::ENCODABLE.iter().map(|format| format.name()).collect::<Vec<_>>().join(", ");
+        Error::Unsupported(format!("Strata cannot quantize to {name}; choose one of {known}, or a ready-made GGUF"))
+    })
+}
+
+/// How the converted model's header will look. Its tensors cannot be read.
+pub fn converted(header: &Header, target: Format) -> Header {
+    let mut header = header.clone();
+    for (name, tensor) in &mut header.tensors {
+        let format = converted_format(name, tensor, target);
+        if format != tensor.format {
+            *tensor = Tensor::absent(&tensor.shape);
+            tensor.format = format;
+        }
+    }
+    header
+}
+
+/// The type that a tensor gets in a model converted to `target`.
+fn converted_format(name: &str, tensor: &Tensor, target: Format) -> Format {
+    // Routers decide between near ties, and the others are a few kilobytes.
+    if tensor.shape.len() < 2 || name.contains("ffn_gate_inp") || name.contains("conv1d") {
+        Format::F32
+    } else if !tensor.cols().is_multiple_of(target.block().0) {
+        Format::F16
+    } else if target == Format::Q4_0 && ["output.weight", "token_embd.weight"].contains(&name) {
+        Format::Q8_0
+    } else {
+        target
+    }
+}
+
+/// Calls `progress` with the bytes written and their total.
+pub fn convert(header: &Header, target: Format, path: &Path, progress: &mut dyn FnMut(u64, u64)) -> Result<(), Error> {
+    let model = Model::read(header)?;
+    let mut metadata = header.metadata.clone();
+    if let Some(folder) = &header.folder {
+        vocab::describe(folder, model.vocab_size, &mut metadata)?;
+    }
+    // llama.cpp's numbers for a file's main type are not those of the tensor types.
+    let file_type: u32 = match target {
+        Format::Q8_0 => 7,
+        Format::BF16 => 32,
+        other => other as u32,
+    };
+    metadata.set("general.file_type", file_type);
+    metadata.set("general.quantization_version", 2u32);
+
+    let entry = |(name, tensor): (&String, &Tensor)| Entry {
+        name: name.clone(),
+        format: converted_format(name, tensor, target),
+        shape: tensor.shape.clone(),
+    };
+    let entries: Vec<_> = header.tensors.iter().map(entry).collect();
+    let sources = Sources::of(header.tensors.values());
+    let fill = |entry: &Entry, rows, bytes: &mut [u8]| {
+        entry.format.encode(&header.tensors[&entry.name].floats(rows)?, bytes);
+        sources.verify()
+    };
+    gguf::write(path, &metadata, &entries, fill, progress)
+}

@@ -1,0 +1,183 @@
+//! A model built from its header, and the parts of its forward pass.
+
+use strata_kernels::{BlockKind, CacheLayout, Device, KvType};
+
+use super::mtp::Mtp;
+use super::mtp_file::{mtp_layer, with_mtp_from};
+use super::{AnyLayer, Family, Layer};
+use crate::layers::{Builder, ForwardContext, Manifest, MatrixId, Residual, RopeSpec, TableId};
+use crate::protocol::engine::{EngineConfig, KvFormat, Speculation};
+use crate::store::{Error, Header};
+
+const MAX_LAYERS: usize = 1 << 10;
+
+/// A model that Strata can run, checked against its tensors but not loaded.
+pub struct Model {
+    pub vocab_size: usize,
+    pub context_length: usize,
+    pub hidden: usize,
+    pub(crate) manifest: Manifest,
+    pub(crate) layout: CacheLayout,
+    pub(crate) ropes: Vec<RopeSpec>,
+    pub(crate) embedding: TableId,
+    /// The output matrix, if it is the embedding table again.
+    pub(crate) tied_output: Option<MatrixId>,
+    /// The logits are to be divided by this.
+    pub(crate) logit_scale: f32,
+    pub(crate) layers: Vec<Box<dyn AnyLayer>>,
+    embedding_scale: f32,
+    head: Residual,
+    output: MatrixId,
+    mtp: Option<Mtp>,
+}
+
+impl Model {
+    /// Without an MTP layer, and with the default type for keys and values.
+    pub fn read(header: &Header) -> Result<Self, Error> {
+        Self::with_kv(header, KvFormat::F16)
+    }
+
+    pub fn with_kv(header: &Header, kv: KvFormat) -> Result<Self, Error> {
+        Self::build(header, kv, false)?.whole()
+    }
+
+    /// With the MTP layer, if the engine is to draft with one.
+    pub(crate) fn for_engine(header: &Header, config: &EngineConfig) -> Result<Self, Error> {
+        let wanted = matches!(config.speculation, Speculation::Auto | Speculation::Mtp) && config.mtp_tokens != Some(0);
+        if wanted && let Some(file) = &config.mtp_file {
+            return Self::build(&with_mtp_from(header, file)?, config.kv, true)?.whole();
+        }
+        let has_mtp = mtp_layer(header).is_some();
+        if wanted && !has_mtp && config.speculation == Speculation::Mtp {
+            let advice = "name a file that holds it with --mtp, or use --speculate auto";
+            return Err(Error::Unsupported(format!("--speculate mtp: the model has no MTP layer; {advice}")));
+        }
+        Self::build(header, config.kv, wanted && has_mtp)?.whole()
+    }
+
+    /// The names and shapes of the tensors that the header's settings ask for and that it lacks.
+    pub fn missing_tensors(header: &Header) -> Result<Vec<(String, Vec<usize>)>, Error> {
+        Ok(Self::build(header, KvFormat::F16, false)?.manifest.missing)
+    }
+
+    fn whole(self) -> Result<Self, Error> {
+        match self.manifest.missing.first() {
+            Some((name, _)) => Err(Error::MissingTensor(name.clone())),
+            None => Ok(self),
+        }
+    }
+
+    fn build(header: &Header, kv: KvFormat, with_mtp: bool) -> Result<Self, Error> {
+        let family = Family::of(header)?;
+        let kv_type = match kv {
+            KvFormat::F32 => KvType::F32,
+            KvFormat::F16 => KvType::F16,
+            KvFormat::Int8 => KvType::Int8,
+        };
+        let mut builder = Builder::new(header, family.gguf_name, kv_type)?;
+        let vocab_size = match builder.find("token_embd") {
+            Some(table) => table.rows(),
+            None => builder.size("vocab_size")?,
+        };
+        let embedding = builder.table("token_embd", vocab_size, builder.hidden)?;
+
+        // MTP layers come last, and the model's own answer does not depend on them.
+        let mtp_layers = builder.get("nextn_predict_layers")?.unwrap_or(0usize);
+        let blocks = builder.size_where("block_count", "between 1 and 1024", |n| n > mtp_layers && n <= MAX_LAYERS)?;
+        let depth = blocks - mtp_layers;
+        let mut layers = Vec::new();
+        for index in 0..depth {
+            builder.layer = Some(index);
+            layers.push((family.layer)(&mut builder)?);
+        }
+        if builder.layout.bytes(BlockKind::Page) == 0 {
+            return Err(builder.invalid("block_count", depth, "large enough to include an attention layer"));
+        }
+        builder.layer = Some(depth);
+        let mtp = if with_mtp { Some(Mtp::new(&mut builder, family)?) } else { None };
+        builder.layer = None;
+
+        let tied = builder.find("output").is_none() && builder.find("token_embd").is_some();
+        let output = builder.matrix(if tied { "token_embd" } else { "output" }, vocab_size, builder.hidden)?;
+        let head = (family.head)(&mut builder)?;
+        if let Some(name) = builder.leftover(depth) {
+            return Err(Error::unknown_tensor(name));
+        }
+        let scaled_context = builder.ropes.iter().filter_map(RopeSpec::scaled_context).max().unwrap_or(1);
+        Ok(Self {
+            vocab_size,
+            context_length: scaled_context.max(builder.require::<u32>("context_length")? as usize),
+            hidden: builder.hidden,
+            embedding,
+            tied_output: tied.then_some(output),
+            logit_scale: builder.get("logit_scale")?.unwrap_or(1.0),
+            embedding_scale: builder.get("embedding_scale")?.unwrap_or(1.0),
+            layers,
+            head,
+            output,
+            mtp,
+            layout: builder.layout,
+            ropes: builder.ropes,
+            manifest: builder.manifest,
+        })
+    }
+
+    /// At least as many floats as a pass holds in buffers at one time for each token, logits aside.
+    pub(crate) fn activation_floats(&self) -> usize {
+        let widest_rope = self.ropes.iter().map(|rope| rope.dim).max().unwrap_or(0);
+        let angles = self.ropes.len().max(2) * widest_rope;
+        self.manifest.scratch_floats + (self.head.stream_count() + 3) * self.hidden + angles
+    }
+
+    /// The width of the hidden states that the MTP layer takes, if there is one.
+    pub(crate) fn mtp_width(&self) -> Option<usize> {
+        self.mtp.as_ref().map(|mtp| mtp.head.stream_count() * self.hidden)
+    }
+
+    /// The first layer's input.
+    pub(crate) fn embed<D: Device>(&self, cx: &ForwardContext<D>) -> D::Buffer {
+        let x = self.embeddings(cx);
+        match self.head.stream_count() {
+            1 => x,
+            streams => cx.device.repeat(&x, streams),
+        }
+    }
+
+    /// Runs the MTP layer in the place of all others, given the hidden state before each row's token.
+    pub(crate) fn run_mtp<D: Device>(&self, cx: &ForwardContext<D>, hidden: &D::Buffer) -> D::Buffer
+    where
+        dyn AnyLayer: Layer<D>,
+    {
+        self.mtp().forward(cx, &self.embeddings(cx), hidden)
+    }
+
+    /// What reads the output of the last layer, or of the MTP layer.
+    pub(crate) fn head(&self, of_mtp: bool) -> &Residual {
+        if of_mtp { &self.mtp().head } else { &self.head }
+    }
+
+    /// For the rows that the batch wants them of.
+    pub(crate) fn logits<D: Device>(&self, cx: &ForwardContext<D>, head: &Residual, x: &D::Buffer) -> D::Buffer {
+        let (normed, _) = head.read(cx, &cx.device.outputs(x));
+        cx.linear(self.output, &normed)
+    }
+
+    fn mtp(&self) -> &Mtp {
+        self.mtp.as_ref().expect("only a model with an MTP layer is asked to draft")
+    }
+
+    fn embeddings<D: Device>(&self, cx: &ForwardContext<D>) -> D::Buffer {
+        let table = cx.table(self.embedding);
+        let tokens = cx.tokens;
+        let scale = self.embedding_scale;
+        cx.device.input(self.hidden, &|row, values| {
+            if !tokens.images[row].embed(values) {
+                let history = tokens.histories[row];
+                table.decode(history[history.len() - 1] as usize, values);
+            }
+            for value in values {
+                *value *= scale;
+            }
+        })
+    }
+}

@@ -1,0 +1,45 @@
+//! The hints on reasoning and format that every chat dialect may carry.
+
+use strata_core::chat::{Conversation, Effort, Thinking};
+
+use super::field::Field;
+use super::tools;
+use crate::error::ApiError;
+use crate::setup::Model;
+
+/// Starts a conversation with the template's options, and the format and reasoning hints of every dialect.
+/// No hint is refused.
+pub fn conversation(request: &Field) -> Result<Conversation, ApiError> {
+    let template_kwargs = request.get("chat_template_kwargs").object()?.cloned().unwrap_or_default();
+    if let Some(key) = ["messages", "tools"].into_iter().find(|&key| template_kwargs.contains_key(key)) {
+        return Err(request
+            .get("chat_template_kwargs")
+            .get(key)
+            .error("would replace the request's own; leave it out"));
+    }
+    let hints = request.value;
+    let efforts = [&hints["reasoning_effort"], &hints["reasoning"]["effort"], &hints["output_config"]["effort"]];
+    let budgets =
+        [&hints["reasoning_budget_tokens"], &hints["thinking"]["budget_tokens"], &hints["reasoning"]["max_tokens"]];
+    let switch = hints["thinking"]["type"].as_str().map(|kind| kind != "disabled");
+    let thinking = Thinking {
+        enabled: switch.or(hints["enable_thinking"].as_bool()).or(hints["reasoning"]["enabled"].as_bool()),
+        effort: efforts.into_iter().find_map(|effort| Effort::parse(effort.as_str()?)),
+        budget_tokens: budgets.into_iter().find_map(|budget| budget.as_u64()?.try_into().ok()),
+    };
+    let format = tools::format(request)?;
+    let single_call = request.get("parallel_tool_calls").flag()? == Some(false);
+    Ok(Conversation { thinking, template_kwargs, format, single_call, ..Conversation::default() })
+}
+
+/// The conversation with the config's reasoning defaults.
+pub fn with_defaults(conversation: &Conversation, model: &Model) -> Conversation {
+    let mut conversation = conversation.clone();
+    let Thinking { enabled, effort, budget_tokens } = &mut conversation.thinking;
+    if effort.is_none() && budget_tokens.is_none() {
+        let default = model.defaults.reasoning_effort.as_deref().and_then(Effort::parse);
+        *effort = default.filter(|&default| default != Effort::None || *enabled != Some(true));
+    }
+    *budget_tokens = budget_tokens.or(model.defaults.reasoning_budget_tokens);
+    conversation
+}

@@ -1,0 +1,167 @@
+//! A GPU as a [`Device`](crate::Device), over the [`Driver`](driver::Driver) of its API.
+
+mod attention;
+mod blocks;
+mod card;
+pub mod cuda;
+mod driver;
+mod graphs;
+mod launch;
+mod matmul;
+mod memory;
+mod moe;
+mod ops;
+mod queue;
+mod slots;
+mod stream;
+mod streaming;
+mod transfer;
+mod uploader;
+mod workspace;
+
+use std::cell::{Cell, Ref, RefCell};
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+pub use card::{Bypass, Card, KernelTimes};
+use driver::Address;
+pub use driver::Limits;
+use matmul::FormatKernels;
+use memory::Vram;
+pub use memory::{footprint, padded};
+pub use moe::{Moe, SHARED_ROWS};
+pub use queue::Calls;
+use queue::Queue;
+pub use slots::{ExpertSlots, Upload, slot_bytes};
+pub use streaming::stream_buffer_bytes;
+use transfer::{DeviceBatch, Staging};
+pub use workspace::Buffer;
+use workspace::Workspace;
+
+use crate::cpu::Cpu;
+use crate::slabs::Slabs;
+use crate::{DeviceError, Format, PAGE_TOKENS};
+
+/// Every format's codebook.
+const GRID_BYTES: usize = 32 << 10;
+
+/// Memory in bytes, all of it VRAM but for `staging`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct VramBudget {
+    /// For every matrix and vector, each [`padded`].
+    pub weights: usize,
+    /// For a pass's buffers, unless a larger one is borrowed.
+    pub workspace: usize,
+    /// The most for pages and states, which are taken as they are needed.
+    pub blocks: usize,
+    /// What the driver may take for graphs.
+    pub graphs: usize,
+    /// Pinned RAM for a pass's inputs and results. Larger ones go in pieces, with a wait for each.
+    pub staging: usize,
+}
+
+impl VramBudget {
+    /// The VRAM that [`Gpu::new`] takes.
+    pub fn fixed_bytes(&self) -> usize {
+        footprint(self.weights + GRID_BYTES) + footprint(self.workspace) + self.graphs
+    }
+}
+
+pub struct Gpu {
+    /// Declared first, so that its work has ended before the memory is freed.
+    queue: Queue,
+    card: Arc<Card>,
+    /// Fills inputs, computes the experts that are not in VRAM, and keeps snapshots.
+    cpu: Cpu,
+    weights: Vram,
+    weights_used: Cell<usize>,
+    formats: RefCell<HashMap<Format, FormatKernels>>,
+    workspace: Rc<Workspace>,
+    own_memory: Vram,
+    borrowed_memory: RefCell<Option<Vram>>,
+    blocks: RefCell<Slabs<Vram>>,
+    max_block_bytes: usize,
+    /// The most parts that attention cuts a context into.
+    pub(crate) max_splits: usize,
+    staging: RefCell<Staging>,
+    /// Of the running pass.
+    batch: RefCell<Option<DeviceBatch>>,
+}
+
+impl Gpu {
+    /// Its pages and states have the layout of `cpu`'s.
+    pub fn new(card: &Arc<Card>, cpu: Cpu, budget: VramBudget) -> Result<Self, DeviceError> {
+        Ok(Self {
+            queue: Queue::new(card, budget.graphs),
+            card: card.clone(),
+            cpu,
+            weights: Vram::require(card, budget.weights + GRID_BYTES, "dense weights")?,
+            weights_used: Cell::new(0),
+            formats: RefCell::default(),
+            workspace: Rc::default(),
+            own_memory: Vram::require(card, budget.workspace, "buffers")?,
+            borrowed_memory: RefCell::default(),
+            blocks: RefCell::default(),
+            max_block_bytes: budget.blocks,
+            max_splits: attention::MAX_SPLITS,
+            staging: RefCell::new(Staging::new(card, budget.staging)?),
+            batch: RefCell::default(),
+        })
+    }
+
+    /// The workspace that the device needs for itself in a pass, beside the caller's buffers.
+    pub fn own_workspace_bytes(rows: usize, sequences: usize, context: usize, experts: usize) -> usize {
+        let pages = (context / PAGE_TOKENS + 1).next_power_of_two();
+        attention::SCRATCH_BYTES + rows * (64 + pages + 4 * experts) + 16 * sequences * pages + (64 << 10)
+    }
+
+    pub fn card(&self) -> &Card {
+        &self.card
+    }
+
+    pub fn cpu(&self) -> &Cpu {
+        &self.cpu
+    }
+
+    /// The calls since the last time that this was asked.
+    pub fn take_calls(&self) -> Calls {
+        self.queue.calls.take()
+    }
+
+    /// Makes sure of a larger workspace for long passes. False if there is no room. No pass may be running.
+    pub fn borrow_workspace(&self, bytes: usize) -> bool {
+        let mut borrowed = self.borrowed_memory.borrow_mut();
+        borrowed.take_if(|memory| memory.bytes < bytes);
+        if borrowed.is_none() {
+            *borrowed = Vram::new(&self.card, bytes);
+        }
+        borrowed.is_some()
+    }
+
+    /// No pass may be running.
+    pub fn return_workspace(&self) {
+        self.borrowed_memory.take();
+    }
+
+    fn store(&self, bytes: &[u8]) -> Result<Address, DeviceError> {
+        let address = self.weights.address() + self.weights_used.get() as Address;
+        self.weights_used.update(|used| used + padded(bytes.len()));
+        assert!(self.weights_used.get() <= self.weights.bytes, "the weights were counted in advance");
+        self.queue.flush().upload(address, bytes);
+        self.card.fault()?;
+        Ok(address)
+    }
+
+    fn batch(&self) -> Ref<'_, DeviceBatch> {
+        Ref::map(self.batch.borrow(), |batch| batch.as_ref().expect("a pass has begun"))
+    }
+
+    fn buffer(&self, rows: usize, width: usize) -> Buffer {
+        let buffer = self.workspace.take(rows, width);
+        if buffer.address == 0 {
+            self.card.fail(format!("the GPU's workspace has no room for {rows} rows of {width} values"));
+        }
+        buffer
+    }
+}

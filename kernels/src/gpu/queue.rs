@@ -1,0 +1,115 @@
+//! Kernel launches. They are collected until the host needs something of the GPU, and a list that has been seen before
+//! goes out as one graph. So layers are plain code, and decoding still costs few calls to the driver.
+
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+
+use super::driver::{Address, Command, KernelName, QueueKind};
+use super::graphs::Graphs;
+use super::launch::{Arguments, Launch, Shape, arguments};
+use super::stream::Stream;
+use super::{Bypass, Card};
+
+/// The GPU starts on this many launches while the host collects the next.
+const MAX_LAUNCHES: usize = 96;
+
+/// Calls to the driver that start work, and those that wait for it.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Calls {
+    pub launches: u64,
+    pub synchronizations: u64,
+}
+
+pub(super) struct Queue {
+    stream: Stream,
+    launches: RefCell<Vec<Launch>>,
+    graphs: RefCell<Graphs>,
+    /// Whether this pass is of a kind that comes again.
+    repeats: Cell<bool>,
+    pub calls: Cell<Calls>,
+}
+
+impl Queue {
+    pub fn new(card: &Arc<Card>, graph_bytes: usize) -> Self {
+        Self {
+            stream: Stream::new(card, QueueKind::Compute),
+            launches: RefCell::default(),
+            graphs: RefCell::new(Graphs::new(card, graph_bytes)),
+            repeats: Cell::new(false),
+            calls: Cell::default(),
+        }
+    }
+
+    /// What was collected before, such as the clearing of new pages, stays out of the pass's graphs.
+    pub fn begin_pass(&self, repeats: bool) {
+        self.flush();
+        self.repeats.set(repeats && !self.stream.card.bypasses(Bypass::Graphs));
+    }
+
+    /// The GPU is idle.
+    pub fn end_pass(&self) {
+        if self.repeats.replace(false) {
+            self.graphs.borrow_mut().end_pass();
+        }
+    }
+
+    pub fn launch(&self, name: KernelName, shape: Shape, arguments: Arguments) {
+        if shape.blocks.contains(&0) {
+            return;
+        }
+        self.launches.borrow_mut().push(Launch { kernel: self.stream.card.kernel(name), shape, arguments });
+        if self.launches.borrow().len() == MAX_LAUNCHES {
+            self.flush();
+        }
+    }
+
+    /// Both places hold whole, aligned runs of 16 bytes. A null `from` gives zeros.
+    pub fn copy(&self, to: Address, from: Address, bytes: usize) {
+        let count = bytes.div_ceil(16);
+        self.launch(("rows", "copy"), Shape::columns(1, count), arguments![to, from, count]);
+    }
+
+    /// The stream, with all that was collected in it.
+    pub fn flush(&self) -> &Stream {
+        let mut launches = self.launches.borrow_mut();
+        let sent = if self.stream.card.is_timing() { self.send_timed(&launches) } else { self.send(&launches) };
+        self.calls.update(|calls| Calls { launches: calls.launches + sent as u64, ..calls });
+        launches.clear();
+        &self.stream
+    }
+
+    /// Waits for all that was launched.
+    pub fn synchronize(&self) {
+        self.wait(|| self.stream.synchronize());
+    }
+
+    /// Gives the GPU its work before the host waits for something.
+    pub fn wait(&self, wait: impl FnOnce()) {
+        self.flush();
+        self.calls.update(|calls| Calls { synchronizations: calls.synchronizations + 1, ..calls });
+        wait();
+    }
+
+    /// Returns the number of commands that it took.
+    fn send(&self, launches: &[Launch]) -> usize {
+        let mut graph = None;
+        if self.repeats.get() && launches.len() > 1 {
+            graph = self.graphs.borrow_mut().find(self.stream.id, launches);
+        }
+        let commands = match graph {
+            Some(graph) => vec![Command::Graph(graph)],
+            None => launches.iter().map(Command::Launch).collect(),
+        };
+        // SAFETY: there is no copy among the commands.
+        unsafe { self.stream.submit(&commands) };
+        commands.len()
+    }
+
+    fn send_timed(&self, launches: &[Launch]) -> usize {
+        let card = &self.stream.card;
+        for (launch, seconds) in launches.iter().zip(card.driver.time(self.stream.id, launches)) {
+            card.add_time(launch.kernel, seconds);
+        }
+        launches.len()
+    }
+}

@@ -1,0 +1,121 @@
+//! In a long pass the experts that are not cached go through two buffers of half a layer each: one half is uploaded
+//! while the other is computed.
+
+use std::ops::Range;
+
+use super::driver::{Address, Fence};
+use super::memory::Vram;
+use super::queue::Queue;
+use super::slots::{ExpertSlots, place, slot_bytes};
+use super::uploader::Ticket;
+use crate::{Bytes, ExpertId};
+
+const HALVES: usize = 2;
+
+/// The VRAM for each of the two buffers, given the bytes of gate, up and down in each layer of `count` experts.
+pub fn stream_buffer_bytes(layers: impl IntoIterator<Item = [usize; 3]>, count: usize) -> usize {
+    let half_bytes = |matrices: [usize; 3]| slot_bytes([matrices.map(|bytes| bytes * count.div_ceil(HALVES))]);
+    layers.into_iter().map(half_bytes).max().unwrap_or(0)
+}
+
+pub(super) struct StreamBuffer {
+    memory: Vram,
+    filled: Ticket,
+    emptied: Fence,
+}
+
+impl ExpertSlots {
+    /// False if there is no room. No pass may be running.
+    pub fn take_stream_buffers(&mut self) -> bool {
+        let bytes = stream_buffer_bytes((0..self.shapes.len()).map(|layer| self.matrix_bytes(layer)), self.count);
+        while self.stream_buffers.len() < HALVES {
+            let Some(memory) = Vram::new(&self.card, bytes) else {
+                self.stream_buffers.clear();
+                return false;
+            };
+            self.stream_buffers.push(StreamBuffer { memory, filled: Ticket::default(), emptied: Fence::default() });
+        }
+        true
+    }
+
+    /// No pass may be running.
+    pub fn free_stream_buffers(&mut self) {
+        if !self.stream_buffers.is_empty() {
+            self.uploader.wait_for_all();
+            self.stream_buffers.clear();
+        }
+    }
+
+    /// Enters the place that each missing expert will have in its turn.
+    pub(super) fn add_streamed(&self, table: &mut [Address]) {
+        for layer in 0..self.shapes.len() {
+            for half in 0..HALVES {
+                for expert in self.missing(layer, half) {
+                    for (matrix, address) in self.streamed_place(expert, half).into_iter().enumerate() {
+                        table[self.entry(expert, matrix)] = address;
+                    }
+                }
+            }
+        }
+    }
+
+    pub(super) fn start_streaming(&mut self) {
+        for half in 0..HALVES {
+            self.fill(0, half);
+        }
+    }
+
+    /// Lets `work` queue the kernels for each half of a layer's experts. Then that half of the next layer can come.
+    pub(super) fn stream_layer(&mut self, queue: &Queue, layer: usize, work: impl Fn(Range<usize>)) {
+        for half in 0..HALVES {
+            // This also keeps the host within a layer of the GPU, so that it can break off a pass that nobody wants.
+            queue.wait(|| self.uploader.wait(self.stream_buffers[half].filled));
+            if !self.half(half).is_empty() {
+                work(self.half(half));
+            }
+            self.stream_buffers[half].emptied = queue.flush().fence();
+            if layer + 1 < self.shapes.len() {
+                self.fill(layer + 1, half);
+            }
+        }
+    }
+
+    fn half(&self, half: usize) -> Range<usize> {
+        let size = self.count.div_ceil(HALVES);
+        half * size..self.count.min((half + 1) * size)
+    }
+
+    fn missing(&self, layer: usize, half: usize) -> Vec<ExpertId> {
+        self.half(half).map(|index| ExpertId { layer, index }).filter(|&expert| !self.holds(expert)).collect()
+    }
+
+    /// A buffer has all its gates, then the ups, then the downs, as host memory has.
+    fn streamed_place(&self, expert: ExpertId, half: usize) -> [Address; 3] {
+        let experts = self.half(half);
+        let bytes = self.matrix_bytes(expert.layer);
+        let starts = place(self.stream_buffers[half].memory.address(), bytes.map(|bytes| bytes * experts.len()));
+        std::array::from_fn(|matrix| starts[matrix] + ((expert.index - experts.start) * bytes[matrix]) as Address)
+    }
+
+    /// Starts when the buffer has been emptied. Neighbours in host memory go as one copy.
+    fn fill(&mut self, layer: usize, half: usize) {
+        let missing = self.missing(layer, half);
+        let experts = self.source.fetch(&missing);
+        let mut copies: Vec<(Address, Bytes)> = Vec::new();
+        for matrix in 0..3 {
+            for (&id, expert) in missing.iter().zip(&experts) {
+                let address = self.streamed_place(id, half)[matrix];
+                let bytes = expert.matrices()[matrix].bytes();
+                if let Some((start, last)) = copies.last_mut()
+                    && *start + last.len() as Address == address
+                    && last.extend(bytes)
+                {
+                    continue;
+                }
+                copies.push((address, bytes.clone()));
+            }
+        }
+        let buffer = &mut self.stream_buffers[half];
+        buffer.filled = self.uploader.start(buffer.emptied, copies);
+    }
+}
