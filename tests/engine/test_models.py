@@ -30,6 +30,15 @@ def resident_kib(daemon):
     return int(Path(f"/proc/{daemon.starts()[0]}/status").read_text().split("RssAnon:")[1].split()[0])
 
 
+def with_settings(family, place, **settings):
+    """A copy of a tiny model with some of its text model's settings changed."""
+    folder = shutil.copytree(MODELS / family, place / family)
+    config = json.loads((folder / "config.json").read_text())
+    config.get("text_config", config).update(settings)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
 @pytest.mark.parametrize("file", ["", "model.gguf"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_parity(serve, family, file):
@@ -39,22 +48,33 @@ def test_parity(serve, family, file):
 @pytest.mark.parametrize(
     ("isa", "needs"), [("avx512-vnni", "avx512_vnni"), ("avx2-vnni", "avx_vnni"), ("avx2", "avx2"), ("portable", "")]
 )
-def test_parity_on_each_instruction_set(serve, isa, needs):
+def test_each_instruction_set_has_parity_or_is_refused(launch, isa, needs):
+    daemon = launch(MODELS / "qwen4_exp", *EXACT, "--isa", isa)
     if needs not in Path("/proc/cpuinfo").read_text():
-        pytest.skip(f"this CPU has no {needs}")
-    daemon = serve(MODELS / "qwen4_exp", *EXACT, "--isa", isa)
+        assert daemon.exits() == 1 and f"this CPU cannot run --isa {isa}" in daemon.log()
+        return
+    daemon.ready()
     assert f"({isa}," in daemon.status()["device"] and parity(daemon, MODELS / "qwen4_exp") < TOLERANCE
 
 
 def test_yarn_matches_transformers(serve, tmp_path):
-    folder, reference = (
-        shutil.copytree(MODELS / "qwen3", tmp_path / "m"),
-        json.loads((MODELS / "yarn.json").read_text()),
-    )
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"rope_parameters": reference["rope_parameters"]}))
+    reference = json.loads((MODELS / "qwen3/yarn.json").read_text())
+    folder = with_settings("qwen3", tmp_path, rope_parameters=reference["rope_parameters"])
     assert error(serve(folder, *EXACT), reference) < TOLERANCE
     assert error(serve(MODELS / "qwen3", *EXACT), reference) > 0.1
+
+
+def test_sparse_attention_selects_as_transformers_does_past_8192_tokens(serve, tmp_path):
+    reference = json.loads((MODELS / "qwen4_exp/long.json").read_text())
+    prompt = random_tokens(reference["length"])
+    assert len(prompt) > 8192
+
+    def error_with(name, **changes):
+        folder = with_settings("qwen4_exp", tmp_path / name, **reference["settings"] | changes)
+        return typical_distance(along(serve(folder, *EXACT), prompt, len(reference["top"])), reference["top"])
+
+    assert error_with("sparse") < TOLERANCE
+    assert error_with("dense", indexer_budget=16384) > 0.1
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "qwen4_exp"])

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import shutil
 import socket
 import subprocess
 import threading
@@ -10,8 +9,6 @@ import threading
 import pytest
 from harness import ROOT, TINY, wait_for
 from harness.asking import MESSAGES, ask, error_code
-
-pytestmark = pytest.mark.skipif(not shutil.which("haproxy"), reason="haproxy is not installed")
 
 
 @pytest.fixture

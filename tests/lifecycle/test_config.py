@@ -74,6 +74,7 @@ def test_the_python_servers_file_without_a_gguf_does_not_get_the_default_model(c
             {"device": {"Cuda": None}, "gpu_bypass": ["Graphs", "TensorCores"]},
         ),
         ("--speculate lookup --device cpu", {"speculation": "Lookup", "device": "Cpu"}),
+        ("--vram-limit .5G", {"vram_limit_bytes": 1 << 29}),
         ("--expert-cache 1.5G --vram-limit 12GiB", {"expert_cache": {"Bytes": 3 << 29}, "vram_limit_bytes": 12 << 30}),
         ("--expert-cache 40 --vram-reserve-mib 2", {"expert_cache": {"Experts": 40}, "vram_reserve_bytes": 2 << 20}),
         ("--expert-cache off --speculate off", {"expert_cache": "Off", "speculation": "Off"}),

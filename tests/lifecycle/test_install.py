@@ -1,7 +1,6 @@
 """The Debian package and the shell completions."""
 
 import os
-import shutil
 import subprocess
 
 import pytest
@@ -21,7 +20,6 @@ def test_bash_completes(generate, typed, offered):
     assert subprocess.check_output(["bash", "-c", script], text=True).split() == offered
 
 
-@pytest.mark.skipif(not shutil.which("dpkg-shlibdeps"), reason="dpkg-dev is not installed")
 def test_the_package_holds_programs_that_work(tmp_path):
     env = os.environ | {"STRATA_BIN": BIN, "CARGO_TARGET_DIR": tmp_path}
     package = subprocess.check_output([ROOT / "crates/stratad/debian/build"], env=env, text=True).strip()

@@ -58,5 +58,5 @@ def test_every_request_is_answered_and_memory_and_files_stay_flat(serve, pool):
         return memory
 
     warm, late = soak(0, 6), soak(CLIENTS, REQUESTS)
-    assert all(after - before < 32 << 10 for before, after in zip(warm, late, strict=True))
+    assert all(after - before < 4 << 10 for before, after in zip(warm, late, strict=True))
     assert len(daemon.starts()) == 1

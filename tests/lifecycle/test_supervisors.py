@@ -66,8 +66,5 @@ def test_the_units_do_not_restart_a_daemon_whose_first_load_failed(launch, unit)
 @pytest.mark.parametrize(("unit", "scope"), [("stratad.service", "--system"), ("stratad-user.service", "--user")])
 def test_systemd_has_no_complaint_about_the_units(tmp_path, unit, scope):
     command = ["systemd-analyze", scope, "verify", ROOT / "systemd" / unit]
-    try:
-        done = subprocess.run(command, env=os.environ | {"XDG_RUNTIME_DIR": tmp_path}, capture_output=True, text=True)
-    except FileNotFoundError:
-        pytest.skip("systemd-analyze is not installed")
+    done = subprocess.run(command, env=os.environ | {"XDG_RUNTIME_DIR": tmp_path}, capture_output=True, text=True)
     assert (done.returncode, done.stdout + done.stderr) == (0, "")

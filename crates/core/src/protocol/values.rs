@@ -66,8 +66,11 @@ pub fn expert_cache(text: &str) -> Result<ExpertCache, &'static str> {
 
 /// In bytes. `G`, `GB` and `GiB` are all powers of 1,024, as memory is sold. A bare number could be bytes or MiB.
 pub fn size(text: &str) -> Result<u64, &'static str> {
-    let text = text.trim();
-    match parse_size::Config::new().with_binary().parse_size(text) {
+    let mut text = text.trim().trim_start_matches('+').to_owned();
+    if text.starts_with('.') {
+        text.insert(0, '0');
+    }
+    match parse_size::Config::new().with_binary().parse_size(&text) {
         Ok(0) => Ok(0),
         Ok(bytes @ ..MAX_SIZE_BYTES) if text.ends_with(char::is_alphabetic) => Ok(bytes),
         _ => Err("use a size such as 512M or 1.5G"),

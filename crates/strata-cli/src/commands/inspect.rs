@@ -45,6 +45,7 @@ struct Report<'a> {
     kv_bytes: usize,
     /// For that conversation on the CPU, with the experts in RAM and with them read from disk.
     memory_bytes: usize,
+    #[serde(rename = "least_memory_bytes")]
     min_memory_bytes: usize,
 }
 

@@ -4,6 +4,7 @@ use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::sync::Once;
 use std::time::{Duration, Instant};
 
 use sd_notify::NotifyState;
@@ -33,8 +34,11 @@ pub struct Notifier {
 impl Notifier {
     pub fn from_environment() -> Self {
         let outbox = std::env::var_os("NOTIFY_SOCKET").map(|socket| {
+            let warning = Once::new();
             Outbox::spawn(move |message| {
-                let _nobody_listens = deliver(&message, socket.as_bytes());
+                if let Err(error) = deliver(&message, socket.as_bytes()) {
+                    warning.call_once(|| tracing::warn!("cannot use NOTIFY_SOCKET: {error}"));
+                }
             })
         });
         let watchdog = sd_notify::watchdog_enabled().map(|limit| Every::new(limit / 4));

@@ -57,6 +57,7 @@ pub(super) struct AnswerRules {
     is_promised: bool,
 }
 
+/// One model's, so all are in one syntax.
 #[derive(Default)]
 pub(super) struct Grammars {
     /// By the digest of their request, the latest first.

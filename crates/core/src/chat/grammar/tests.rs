@@ -287,7 +287,7 @@ fn unchanged_tools_are_not_built_again_and_nothing_is_built_for_a_client_that_le
     let first = grammars.get(&conversation, XML, &interest).unwrap().unwrap();
     drop(waiter);
     assert!(Arc::ptr_eq(&first, &grammars.get(&conversation, XML, &interest).unwrap().unwrap()));
-    assert!(grammars.get(&conversation, HERMES, &interest).is_err());
+    assert!(grammars.get(&with_tool(plan(), ToolChoice::Named("plan".into())), XML, &interest).is_err());
 }
 
 #[test]

@@ -1,0 +1,55 @@
+"""What transformers' MTP layer predicts at each place of a prompt."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from transformers.modeling_layers import MtpModel
+
+from .reference import load
+
+NAMES = {
+    "layers.0.": "mtp_block.",
+    "fc.": "eh_proj.",
+    "fc_embedding.": "e_proj.",
+    "fc_hidden.": "h_proj.",
+    "pre_fc_norm_embedding.": "enorm.",
+    "pre_fc_norm_hidden.": "hnorm.",
+    "norm.": "post_norm.",
+}
+
+
+def rename(stored: str) -> str:
+    name = stored.removeprefix("mtp.")
+    for old, new in NAMES.items():
+        if name.startswith(old):
+            return new + name.removeprefix(old)
+    return name
+
+
+def record(folder: Path, prompt: list[int]) -> dict[str, Any]:
+    model = load(folder)
+    config = model.config.get_text_config()
+    config.num_mtp_layers = 1
+    config.mtp_layer_types = config.layer_types[-1:]
+    mtp = MtpModel(model, 1).eval()
+    stored = load_file(folder / "model.safetensors")
+    mtp.layers[0].load_state_dict({rename(name): stored[name] for name in stored if name.startswith("mtp.")})
+
+    decoder = model.get_decoder()
+    streams: list[torch.Tensor] = []
+    decoder.layers[-1].register_forward_hook(lambda _, __, output: streams.append(output))
+    tokens = torch.tensor([prompt])
+    with torch.inference_mode():
+        normed = decoder(tokens[:, :-1]).last_hidden_state
+        # With several residual streams, the layer takes them before they are mixed.
+        hidden = streams[0] if hasattr(config, "hc_count") else normed
+        positions = torch.arange(1, len(prompt)).expand(1, 1, -1)
+        logits = mtp.shared_head(mtp.forward_layer(0, hidden, positions, None, tokens[:, 1:]))[0]
+
+    top = logits.log_softmax(-1).topk(3)
+    rows = []
+    for likeliest, logprobs in zip(top.indices.tolist(), top.values.tolist(), strict=True):
+        rows.append([[token, round(value, 5)] for token, value in zip(likeliest, logprobs, strict=True)])
+    return {"tokens": prompt, "top": rows}
