@@ -11,7 +11,7 @@ from harness.asking import ask
 @pytest.mark.parametrize(
     ("generate", "typed", "offered"),
     [("strata completions", "re", ["reload", "requests"]), ("stratad --completions", "--vi", ["--vision"])]
-    + [("stratad --completions", "--vram", ["--vram-reserve-mib", "--vram-limit"])],
+    + [("stratad --completions", "--vram", ["--vram-limit", "--vram-reserve-mib"])],
 )
 def test_bash_completes(generate, typed, offered):
     program = generate.split()[0]
