@@ -24,10 +24,19 @@ def test_unfinished_bodies_are_bounded_and_give_their_room_back(serve, count, mi
     daemon = serve(TINY, script={})
     padding = " " * (mib * MIB)
     with contextlib.ExitStack() as clients:
-        for _ in range(count):
+
+        def add_body():
             with contextlib.suppress(OSError):
                 clients.enter_context(open_post(daemon, len(padding) + 1)).sendall(padding.encode())
-        wait_for(lambda: error_code(ask(daemon, padding=padding)) == "too_many_large_requests", "a refusal")
+
+        def is_refused():
+            # Bodies that are read side by side can all be refused, which leaves room for one more.
+            add_body()
+            return error_code(ask(daemon, padding=padding)) == "too_many_large_requests"
+
+        for _ in range(count):
+            add_body()
+        wait_for(is_refused, "a refusal")
         assert daemon.peak_mib() < 450
         assert ask(daemon).status == 200
         assert mib < 4 or ask(daemon, padding=" " * MIB).status == 200
