@@ -60,7 +60,8 @@ def test_a_file_is_seen_as_a_viewer_shows_it(qwen, kind):
 def test_base64_as_people_write_it(qwen):
     expected = scored(qwen, user(CHAT, PNG))[1]
     wrapped, url_safe = base64.encodebytes(PNG).decode(), base64.urlsafe_b64encode(PNG).decode().rstrip("=")
-    for url in [wrapped, url_safe, f"DATA:image/jpeg;charset=utf-8;base64,{wrapped}"]:
+    headers = ["DATA:image/jpeg;charset=utf-8;base64", "data:image/png", "data:image/png;base64;name=a.png"]
+    for url in [wrapped, url_safe, *(f"{header},{wrapped}" for header in headers)]:
         assert distance(scored(qwen, user(CHAT, {"type": "image_url", "image_url": url}))[1], expected) < 1e-3
 
 

@@ -65,6 +65,7 @@ impl Tokenizer {
         // Files from before the key existed follow their family's habit, as in llama.cpp.
         let habit = whole_words || matches!(vocab.scheme, Scheme::SentencePiece);
         let adds_bos = keys.get("tokenizer.ggml.add_bos_token")?.unwrap_or(habit);
+        let bos = keys.get("tokenizer.ggml.bos_token_id")?;
         let piece = |token| Piece { bytes: vocab.bytes(token).into(), silent: vocab.is_silent(token, markers) };
         Ok(Self {
             bpe,
@@ -73,7 +74,7 @@ impl Tokenizer {
             added,
             added_tokens,
             pieces: (0..vocab.spellings.len()).map(piece).collect(),
-            bos: if adds_bos { keys.get("tokenizer.ggml.bos_token_id")? } else { None },
+            bos: if adds_bos { bos } else { None },
             guard: Guard::new(vocab).map_err(too_many)?,
         })
     }

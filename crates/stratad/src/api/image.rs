@@ -1,6 +1,6 @@
 //! An image part, in any dialect's shape. Its bytes must be in the request: nothing is fetched or opened for a client.
 
-use data_url::{DataUrl, DataUrlError, forgiving_base64};
+use data_url::forgiving_base64;
 use strata_core::chat::Picture;
 use strata_core::protocol::ImageFile;
 
@@ -22,17 +22,20 @@ pub fn read(part: &Field) -> Result<Picture, ApiError> {
     let Some(text) = source.text()?.map(str::trim) else {
         return Err(part.error(format_args!("is an image without data, and this server stores no files; {ADVICE}")));
     };
-    // Clients use either of base64's alphabets.
-    let standard = text.replace('-', "+").replace('_', "/");
-    let bytes = match DataUrl::process(&standard) {
-        Ok(url) => url.decode_to_vec().ok().map(|(bytes, _fragment)| bytes),
-        Err(DataUrlError::NoComma) => None,
-        Err(DataUrlError::NotADataUrl) if text.contains([':', '.']) => {
+    // Clients leave out `;base64`, or put parameters after it, so a data URL's header is not read.
+    let digits = match text.split_once(':') {
+        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("data") => {
+            rest.split_once(',').map_or(rest, |(_, data)| data)
+        }
+        None if !text.contains('.') => text,
+        _ => {
             let problem = "names an image by a URL or a path, which this server never fetches or opens";
             return Err(part.error(format_args!("{problem}; {ADVICE}")));
         }
-        Err(DataUrlError::NotADataUrl) => forgiving_base64::decode_to_vec(standard.as_bytes()).ok(),
     };
-    let bytes = bytes.ok_or_else(|| part.error("is an image whose data is not valid base64"))?;
+    // They use either of base64's alphabets.
+    let standard = digits.replace('-', "+").replace('_', "/");
+    let bytes = forgiving_base64::decode_to_vec(standard.as_bytes())
+        .map_err(|_| part.error("is an image whose data is not valid base64"))?;
     Ok(Picture { name: part.path().into(), file: ImageFile::new(bytes) })
 }
