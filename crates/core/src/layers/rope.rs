@@ -14,26 +14,18 @@ pub struct RopeId(pub(super) usize);
 pub struct RopeSpec {
     /// The values at the start of a head that are rotated.
     pub dim: usize,
-    pub base: f32,
-    /// One for each frequency, or none.
-    pub divisors: Vec<f32>,
-    pub scaling: Scaling,
+    /// Of each pair of them, scaled.
+    pub(super) frequencies: Vec<f32>,
+    pub(super) magnitude: f32,
+    /// The context that scaling extends the model to.
+    pub scaled_context: Option<usize>,
     /// M-RoPE: how many frequencies follow time, the row and the column of an image's token.
     pub sections: Option<[usize; 3]>,
     /// Each block of this many tokens has the position of its first.
     pub block: usize,
 }
 
-#[derive(Clone, PartialEq)]
-pub enum Scaling {
-    None,
-    Linear { factor: f32 },
-    Yarn(Yarn),
-}
-
-/// YaRN (Peng et al., 2023): waves that turn often within the original context are kept, slow ones are stretched.
-#[derive(Clone, PartialEq)]
-pub struct Yarn {
+struct Yarn {
     factor: f32,
     original_context: f32,
     beta_fast: f32,
@@ -47,20 +39,30 @@ impl RopeSpec {
     pub fn read(builder: &mut Builder, head_dim: usize) -> Result<Self, Error> {
         let dim = builder.size_or("rope.dimension_count", head_dim)?;
         Self::check_dim(builder, dim, head_dim)?;
-        let base = builder.get("rope.freq_base")?.unwrap_or(10_000.0);
+        let base: f32 = builder.get("rope.freq_base")?.unwrap_or(10_000.0);
         let sections = builder.get::<Vec<usize>>("rope.dimension_sections")?.and_then(|all| all.first_chunk().copied());
         let divisors = builder.outside_layer(|builder| match builder.find("rope_freqs") {
             Some(_) => builder.tensor("rope_freqs", &[dim / 2])?.floats(0..1),
             None => Ok(Vec::new()),
         })?;
         let factor = builder.get("rope.scaling.factor")?.filter(|&factor| factor > 0.0).unwrap_or(1.0);
-        let scaling = match builder.get("rope.scaling.type")?.unwrap_or("linear") {
-            "none" => Scaling::None,
-            "linear" => Scaling::Linear { factor },
-            "yarn" => Scaling::Yarn(Yarn::read(builder, factor)?),
+        let mut frequencies = Vec::new();
+        for pair in 0..dim / 2 {
+            let unscaled = base.powf((2 * pair) as f32 / dim as f32).recip();
+            frequencies.push(unscaled / divisors.get(pair).unwrap_or(&1.0));
+        }
+        let mut rope = Self { dim, frequencies, magnitude: 1.0, scaled_context: None, sections, block: 1 };
+        match builder.get("rope.scaling.type")?.unwrap_or("linear") {
+            "none" => {}
+            "linear" => {
+                for frequency in &mut rope.frequencies {
+                    *frequency /= factor;
+                }
+            }
+            "yarn" => Yarn::read(builder, factor)?.apply(&mut rope, base),
             other => return Err(builder.invalid("rope.scaling.type", other, "none, linear or yarn")),
-        };
-        Ok(Self { dim, base, divisors, scaling, sections, block: 1 })
+        }
+        Ok(rope)
     }
 
     pub(super) fn check_dim(builder: &Builder, dim: usize, head_dim: usize) -> Result<(), Error> {
@@ -70,44 +72,20 @@ impl RopeSpec {
         Ok(())
     }
 
-    /// The context that scaling extends the model to.
-    pub fn scaled_context(&self) -> Option<usize> {
-        match &self.scaling {
-            Scaling::Yarn(yarn) => Some((yarn.original_context * yarn.factor) as usize),
-            Scaling::None | Scaling::Linear { .. } => None,
-        }
-    }
-
     /// Cosines, then sines, for each row. The axes take turns until their sections end.
     pub(super) fn angles<D: Device>(&self, device: &D, tokens: &BatchTokens) -> D::Buffer {
-        let frequencies = self.frequencies();
-        let magnitude = if let Scaling::Yarn(yarn) = &self.scaling { yarn.attention_factor } else { 1.0 };
         let sections = self.sections.unwrap_or_default();
         device.input(self.dim, &|row, angles| {
             let index = (tokens.histories[row].len() - 1) / self.block * self.block;
             let axes = if self.sections.is_some() { tokens.images[row].position(index) } else { [index; 3] };
-            let (cosines, sines) = angles.split_at_mut(frequencies.len());
-            for (pair, frequency) in frequencies.iter().enumerate() {
+            let (cosines, sines) = angles.split_at_mut(self.frequencies.len());
+            for (pair, frequency) in self.frequencies.iter().enumerate() {
                 let axis = if pair / 3 < sections[pair % 3] { pair % 3 } else { 0 };
                 let (sin, cos) = (axes[axis] as f32 * frequency).sin_cos();
-                cosines[pair] = magnitude * cos;
-                sines[pair] = magnitude * sin;
+                cosines[pair] = self.magnitude * cos;
+                sines[pair] = self.magnitude * sin;
             }
         })
-    }
-
-    fn frequencies(&self) -> Vec<f32> {
-        let mut frequencies = Vec::new();
-        for pair in 0..self.dim / 2 {
-            let unscaled = self.base.powf((2 * pair) as f32 / self.dim as f32).recip();
-            let frequency = unscaled / self.divisors.get(pair).unwrap_or(&1.0);
-            frequencies.push(match &self.scaling {
-                Scaling::None => frequency,
-                Scaling::Linear { factor } => frequency / factor,
-                Scaling::Yarn(yarn) => frequency * yarn.scale(pair, self.dim / 2, self.base),
-            });
-        }
-        frequencies
     }
 }
 
@@ -122,6 +100,14 @@ impl Yarn {
             truncate: builder.get("rope.scaling.yarn_truncate")?.unwrap_or(true),
             attention_factor: builder.get("rope.scaling.yarn_attn_factor")?.unwrap_or(usual_attention_factor),
         })
+    }
+
+    fn apply(&self, rope: &mut RopeSpec, base: f32) {
+        for (pair, frequency) in rope.frequencies.iter_mut().enumerate() {
+            *frequency *= self.scale(pair, rope.dim / 2, base);
+        }
+        rope.magnitude = self.attention_factor;
+        rope.scaled_context = Some((self.original_context * self.factor) as usize);
     }
 
     /// What a pair's frequency is multiplied by.

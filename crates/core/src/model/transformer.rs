@@ -103,7 +103,7 @@ impl Model {
         if let Some(name) = builder.leftover(depth) {
             return Err(Error::unknown_tensor(name));
         }
-        let scaled_context = builder.ropes.iter().filter_map(RopeSpec::scaled_context).max().unwrap_or(1);
+        let scaled_context = builder.ropes.iter().filter_map(|rope| rope.scaled_context).max().unwrap_or(1);
         Ok(Self {
             vocab_size,
             context_length: scaled_context.max(builder.require::<u32>("context_length")? as usize),
