@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from harness.engine import random_tokens
 
 from .tokenizer import END_OF_TEXT
 
@@ -115,7 +116,7 @@ def record_yarn(folder: Path, prompt: list[int]) -> Case:
 
 def record_long(folder: Path) -> Case:
     """What follows each of the last prefixes of one long prompt, which the test draws again."""
-    prompt = Random(0).choices(range(370), k=LONG_TOKENS)
+    prompt = random_tokens(LONG_TOKENS)
     with torch.no_grad():
         output = load(folder, **LONG_SETTINGS)(input_ids=torch.tensor([prompt]), use_cache=False, logits_to_keep=9)
     return {"settings": LONG_SETTINGS, "length": LONG_TOKENS, "top": [likeliest(row) for row in output.logits[0]]}

@@ -31,7 +31,7 @@ const fn points<const N: usize>(mut text: &[u8]) -> Table<N> {
             points[point] |= ((*character - b'0') as u16) << shift(weight);
             weight += 1;
         } else if weight > 0 {
-            point = point + 1;
+            point += 1;
             weight = 0;
         }
         text = rest;

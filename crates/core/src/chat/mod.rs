@@ -189,7 +189,6 @@ impl ChatModel {
             opening,
             reasoning: template.reasoning,
             markup: has_tools.then(|| template.syntax.parser()),
-            dropped: if has_tools { Vec::new() } else { hidden_openers() },
             tools: conversation.tools.as_slice().into(),
             constrained: grammar.is_some(),
             json_text: conversation.format.is_some(),
@@ -277,7 +276,7 @@ impl Prompt {
             grammar: None,
             promises: Promises::default(),
             banned: None,
-            parser: OutputParser::new(Rules { dropped: hidden_openers(), ..Rules::default() }, Calls::Many),
+            parser: OutputParser::new(Rules::default(), Calls::Many),
             budget: None,
         })
     }
@@ -293,11 +292,6 @@ pub fn markers() -> Vec<String> {
         markers.extend(markup.openers.iter().chain(markup.closers));
     }
     markers.into_iter().map(String::from).collect()
-}
-
-/// A model may write one of these although it has no tools.
-fn hidden_openers() -> Vec<&'static str> {
-    SYNTAXES.iter().flat_map(|syntax| syntax.parser().hidden).copied().collect()
 }
 
 /// Refuses a text that is far past the context, with an estimate of its tokens.

@@ -54,7 +54,7 @@ impl Processor {
     /// An image that would take more than `max_tokens` is scaled down.
     pub(crate) fn read(header: &Header, max_tokens: usize) -> Result<Self, Error> {
         let builder = Builder::new(header, "clip.vision", KvType::F32)?;
-        let small = |key, most| builder.size_where(key, &format!("from 1 to {most}"), |size| size <= most);
+        let small = |key, max| builder.size_where(key, &format!("from 1 to {max}"), |size| size <= max);
         let patch = small("patch_size", 64)?;
         let projector =
             builder.get("projector_type")?.map_or_else(|| header.metadata.require("clip.projector_type"), Ok)?;

@@ -16,6 +16,7 @@ pub(super) use scanner::Scanner;
 
 use self::parser::Parser;
 use super::Tokenizer;
+use super::syntax::hidden_openers;
 use crate::protocol::engine::Token;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -85,7 +86,7 @@ impl OutputParser {
     pub(super) fn new(rules: Rules, calls: Calls) -> Self {
         Self {
             utf8: encoding_rs::UTF_8.new_decoder_without_bom_handling(),
-            dropped: rules.dropped.clone(),
+            dropped: if rules.markup.is_some() { Vec::new() } else { hidden_openers() },
             parser: Parser::new(rules),
             calls,
             called: false,

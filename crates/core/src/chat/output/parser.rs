@@ -28,8 +28,6 @@ pub(in crate::chat) struct Rules {
     pub reasoning: ReasoningMarkers,
     /// `None` if there are no tools.
     pub markup: Option<CallMarkup>,
-    /// Tokens that are left out of the text.
-    pub dropped: Vec<&'static str>,
     pub tools: Arc<[Tool]>,
     /// A grammar holds the answer, so a call that seems to start inside the reasoning is only talked about.
     pub constrained: bool,

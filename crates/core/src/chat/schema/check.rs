@@ -42,9 +42,9 @@ fn require(keyword: &'static str, holds: bool) -> Result<(), Failure> {
     if holds { Ok(()) } else { Err(Failure::Broken { keyword, pointer: String::new(), choice: None }) }
 }
 
-fn require_count(schema: &Value, [least, most]: [&'static str; 2], found: usize) -> Result<(), Failure> {
-    require(least, count(&schema[least]).is_none_or(|least| found >= least))?;
-    require(most, count(&schema[most]).is_none_or(|most| found <= most))
+fn require_count(schema: &Value, [min_key, max_key]: [&'static str; 2], found: usize) -> Result<(), Failure> {
+    require(min_key, count(&schema[min_key]).is_none_or(|min| found >= min))?;
+    require(max_key, count(&schema[max_key]).is_none_or(|max| found <= max))
 }
 
 impl<'a> Checker<'a> {

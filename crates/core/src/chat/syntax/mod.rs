@@ -45,6 +45,11 @@ pub(super) fn instructions(syntax: Syntax, tools: &[Value]) -> String {
     format!("You can call these tools:\n{}\n\nTo call one, answer in this form:\n{example}", tools.join("\n"))
 }
 
+/// A model may write one of these although it has no tools.
+pub(super) fn hidden_openers() -> Vec<&'static str> {
+    SYNTAXES.iter().flat_map(|syntax| syntax.parser().hidden).copied().collect()
+}
+
 /// A call in a syntax that writes it as JSON.
 fn json_call(call: &Call, arguments_key: &str) -> Value {
     json!({ "name": call.name, arguments_key: call.arguments })

@@ -166,7 +166,7 @@ mod tests {
             let source = (drafted > 0).then_some(source);
             tuner.learn(&Outcome { rows, source, drafted, accepted, drafting_seconds, seconds });
             pending = if replays && accepted < drafted { pending + accepted + 1 } else { 1 };
-            tokens = tokens + 1 + accepted;
+            tokens += 1 + accepted;
             time += seconds;
         }
         tokens as f64 / time
