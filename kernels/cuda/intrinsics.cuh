@@ -22,8 +22,6 @@ template <class T> DEVICE T load(const void* from) { return __ldg(static_cast<co
 
 template <class T> DEVICE T shuffle_xor(T value, u32 lanes) { return __shfl_xor_sync(~0u, value, lanes); }
 
-DEVICE bool any_lane(bool holds) { return __any_sync(~0u, holds); }
-
 // Adds the four products of signed bytes.
 DEVICE int dot4(u32 a, u32 b, int sum) {
     asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));

@@ -14,7 +14,6 @@ DEVICE uint4 one_mma_step(uint4 x) {
 }
 
 PROBE(probe_shuffle_xor, {shuffle_xor(x.x, 5), 0, 0, 0})
-PROBE(probe_any_lane, {any_lane(x.x), any_lane(x.y), 0, 0})
 PROBE(probe_dot4, {u32(dot4(x.x, x.y, x.z)), 0, 0, 0})
 PROBE(probe_permute, {permute(x.x, x.y, x.z), 0, 0, 0})
 PROBE(probe_from_half, {__float_as_uint(from_half(x.x)), 0, 0, 0})

@@ -46,20 +46,34 @@ KERNEL(score_blocks, 128, 4, float* scores, const float4* queries, const Row* ro
     }
 }
 
+// Over the threads before this one. The whole block must call it.
+DEVICE u32 sum_before(u32 value, u32* values) {
+    __shared__ u32 warps[CHOOSE_THREADS / 32];
+    const u32 warp = threadIdx.x / 32, warp_total = lanes_sum(value, 32);
+    __syncthreads();
+    values[threadIdx.x] = value;
+    if (threadIdx.x % 32 == 0) warps[warp] = warp_total;
+    __syncthreads();
+    u32 sum = 0;
+    for (u32 other = 0; other < warp; other++) sum += warps[other];
+    for (u32 other = 32 * warp; other < threadIdx.x; other++) sum += values[other];
+    return sum;
+}
+
 // A block for each row. Scores are not negative, so their bits sort as they do. A tie goes to the earlier block.
-KERNEL(choose_blocks, CHOOSE_THREADS, 1, u8* selection, const u32* scores, const Row* rows, u32 first, u32 pages,
+KERNEL(choose_blocks, CHOOSE_THREADS, 1, u32* selection, const u32* scores, const Row* rows, u32 first, u32 stride,
        u32 budget) {
     __shared__ u32 counts[CHOOSE_THREADS], found[2];
     const u32 complete = complete_blocks(rows[first + blockIdx.x]), thread = threadIdx.x;
-    scores += u64(blockIdx.x) * pages * PAGE_BLOCKS, selection += u64(first + blockIdx.x) * pages;
+    scores += u64(blockIdx.x) * stride, selection += u64(first + blockIdx.x) * (budget + 1);
 
     // The lowest chosen score, a byte at a time, and how many blocks with just that score are chosen.
-    u32 least = 0, ties = budget;
+    u32 lowest = 0, ties = budget;
     for (int shift = 24; shift >= 0 && complete > budget; shift -= 8) {
         counts[thread] = 0;
         __syncthreads();
         for (u32 block = thread; block < complete; block += CHOOSE_THREADS) {
-            if ((scores[block] ^ least) >> shift < 256) atomicAdd(&counts[scores[block] >> shift & 255], 1);
+            if ((scores[block] ^ lowest) >> shift < 256) atomicAdd(&counts[scores[block] >> shift & 255], 1);
         }
         __syncthreads();
         if (thread < 256) {
@@ -68,24 +82,16 @@ KERNEL(choose_blocks, CHOOSE_THREADS, 1, u8* selection, const u32* scores, const
             if (above < ties && above + counts[thread] >= ties) found[0] = thread, found[1] = ties - above;
         }
         __syncthreads();
-        least |= found[0] << shift, ties = found[1];
+        lowest |= found[0] << shift, ties = found[1];
     }
 
-    const u32 share = (complete / PAGE_BLOCKS + CHOOSE_THREADS) / CHOOSE_THREADS;
-    const u32 start = thread * share, end = min(start + share, complete / PAGE_BLOCKS + 1);
-    u32 tied = 0;
-    for (u32 block = start * PAGE_BLOCKS; block < min(end * PAGE_BLOCKS, complete); block++) {
-        tied += scores[block] == least;
+    const u32 share = complete / CHOOSE_THREADS + 1, start = thread * share, end = min(start + share, complete);
+    u32 above = 0, tied = 0;
+    for (u32 block = start; block < end; block++) above += scores[block] > lowest, tied += scores[block] == lowest;
+    u32 earlier_ties = sum_before(tied, counts);
+    u32 place = sum_before(above, counts) + min(earlier_ties, ties);
+    for (u32 block = start; block < end; block++) {
+        if (scores[block] > lowest || (scores[block] == lowest && earlier_ties++ < ties)) selection[place++] = block;
     }
-    counts[thread] = tied;
-    __syncthreads();
-    u32 earlier = 0;
-    for (u32 other = 0; tied > 0 && other < thread; other++) earlier += counts[other];
-    for (u32 page = start; page < end; page++) {
-        u32 bits = 0;
-        for (u32 bit = 0, block = page * PAGE_BLOCKS; bit < PAGE_BLOCKS && block <= complete; bit++, block++) {
-            bits |= (block == complete || scores[block] > least || (scores[block] == least && earlier++ < ties)) << bit;
-        }
-        selection[page] = bits;
-    }
+    if (thread == 0) selection[min(complete, budget)] = complete;
 }

@@ -6,6 +6,7 @@ use crate::PAGE_TOKENS;
 
 /// The keys that a sparse layer selects or drops together.
 pub const INDEX_BLOCK: usize = 4;
+pub(crate) const PAGE_BLOCKS: usize = PAGE_TOKENS / INDEX_BLOCK;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum BlockKind {
@@ -13,8 +14,6 @@ pub enum BlockKind {
     Page,
     /// What all recurrent layers keep of a running sequence.
     State,
-    /// A copy of a state that is not computed with, and so need not be in VRAM.
-    Snapshot,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -71,7 +70,7 @@ impl CacheLayout {
         let id = CacheId { spec, kv_type: self.kv_type, offset };
         match spec {
             CacheSpec::Kv { .. } => self.page_bytes = id.kv().bytes().end,
-            CacheSpec::IndexKeys { dim } => self.page_bytes += PAGE_TOKENS / INDEX_BLOCK * dim * 4,
+            CacheSpec::IndexKeys { dim } => self.page_bytes += PAGE_BLOCKS * dim * 4,
             CacheSpec::State { floats } => self.state_floats = offset.saturating_add(floats.next_multiple_of(16)),
         }
         id
@@ -80,7 +79,7 @@ impl CacheLayout {
     pub fn bytes(&self, kind: BlockKind) -> usize {
         match kind {
             BlockKind::Page => self.page_bytes,
-            BlockKind::State | BlockKind::Snapshot => 4 * self.state_floats,
+            BlockKind::State => 4 * self.state_floats,
         }
     }
 }

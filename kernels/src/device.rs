@@ -77,6 +77,9 @@ pub trait Device {
     fn allocate(&self, kind: BlockKind) -> Option<BlockId>;
     fn free(&self, block: BlockId);
     fn copy(&self, from: BlockId, to: BlockId);
+    /// A block's bytes, which only a device of the same kind can load.
+    fn save(&self, block: BlockId, bytes: &mut [u8]) -> Result<(), DeviceError>;
+    fn load(&self, block: BlockId, bytes: &[u8]);
 
     /// Starts a forward pass.
     fn begin(&self, batch: &Batch);

@@ -17,6 +17,10 @@ pub struct Arena {
 
 impl Arena {
     pub fn new(bytes: usize) -> io::Result<Self> {
+        if bytes < HUGE_PAGE_BYTES {
+            // Plain mappings merge, so thousands of them stay below the system's limit.
+            return Ok(Self { memory: MmapMut::map_anon(bytes.max(1))?, range: 0..bytes });
+        }
         let memory = MmapMut::map_anon(bytes.saturating_add(HUGE_PAGE_BYTES))?;
         let start = memory.as_ptr().align_offset(HUGE_PAGE_BYTES);
         // Only a hint: a kernel without huge pages refuses it.

@@ -3,8 +3,8 @@
 use fastrand::Rng;
 use strata_kernels::cpu::{Cpu, Pool, Rows};
 use strata_kernels::{
-    Arena, Batch, BlockKind, CacheId, CacheLayout, CacheSpec, Device, Expert, Format, Isa, KvType, Matrix, PAGE_TOKENS,
-    Packing, Routing,
+    Arena, Batch, BlockKind, CacheId, CacheLayout, CacheSpec, Device, Expert, Format, INDEX_BLOCK, Isa, KvType, Matrix,
+    PAGE_TOKENS, Packing, Routing,
 };
 
 fn cpus() -> Vec<Cpu> {
@@ -181,6 +181,68 @@ fn attention_is_right_and_the_same_in_any_chunks() {
             let case = format!("{} {kv:?}", cpu.isa().name());
             assert_close(&whole, &expected, limit, &case);
             assert!(whole == attend(&cpu, cache, &qkv, &[1, 2, 29, 1, 222, 1, 1, 300, 40, 1, 2], scale), "{case}");
+        }
+    }
+}
+
+#[test]
+fn a_deep_context_gives_the_same_bits_in_waves_of_spans() {
+    const TOKENS: usize = 2600;
+    let mut rng = Rng::with_seed(5);
+    let mut layout = CacheLayout::new(KvType::F16);
+    let cache = layout.add(CacheSpec::Kv { heads: 1, dim: 256 });
+    let cpu = Cpu::new(Isa::available()[0], Pool::new(3).unwrap(), layout, usize::MAX);
+    let pages: Vec<_> = (0..TOKENS.div_ceil(PAGE_TOKENS)).map(|_| cpu.allocate(BlockKind::Page).unwrap()).collect();
+    let keys = random(TOKENS, 256, &mut rng);
+    let attend = |queries: &Rows, start: usize| {
+        let mut batch = Batch::default();
+        batch.push(start..TOKENS, pages.iter().copied(), None, 0);
+        cpu.begin(&batch);
+        let keys = part(&keys, start..TOKENS);
+        cpu.attend(cache, [queries, &keys, &keys], 0.1, None)
+    };
+    attend(&keys, 0);
+    // The partials of 23 tokens with 32 heads fill the scratch with five spans. 24 tokens keep every thread busy.
+    let queries = random(24, 32 * 256, &mut rng);
+    let in_turn = attend(&queries, TOKENS - 24);
+    assert!(attend(&part(&queries, 1..24), TOKENS - 23).values() == part(&in_turn, 1..24).values());
+}
+
+#[test]
+fn sparse_attention_reads_only_what_it_selects() {
+    const TOKENS: usize = 1203;
+    const BUDGET: usize = 70;
+    let mut rng = Rng::with_seed(6);
+    let is_chosen = |token: usize| token / INDEX_BLOCK % 4 == 1 && token < 16 * BUDGET || token >= TOKENS - 3;
+    for kv in [KvType::F32, KvType::F16, KvType::Int8] {
+        let mut layout = CacheLayout::new(kv);
+        let cache = layout.add(CacheSpec::Kv { heads: 2, dim: 32 });
+        let index = layout.add(CacheSpec::IndexKeys { dim: 16 });
+        let mut qkv = [6, 2, 2].map(|heads| random(TOKENS, heads * 32, &mut rng));
+        let mut index_keys = Rows::new(TOKENS, 16);
+        let mut chosen = [Vec::new(), Vec::new(), Vec::new()];
+        for token in 0..TOKENS {
+            index_keys.values_mut()[16 * token..][..16].fill(f32::from(is_chosen(token)));
+            for (rows, chosen) in qkv.iter_mut().zip(&mut chosen) {
+                let width = rows.width();
+                let row = &mut rows.values_mut()[token * width..][..width];
+                if is_chosen(token) { chosen.extend_from_slice(row) } else { row.fill(f32::NAN) }
+            }
+        }
+        let count = BUDGET * INDEX_BLOCK + 3;
+        let chosen = chosen.map(|values| {
+            let mut rows = Rows::new(count, values.len() / count);
+            rows.values_mut().copy_from_slice(&values);
+            rows
+        });
+        for cpu in cpus_with(layout) {
+            let dense = attend(&cpu, cache, &chosen, &[count], 0.5);
+            let mut batch = Batch::default();
+            batch.push(0..TOKENS, std::iter::repeat_with(|| cpu.allocate(BlockKind::Page).unwrap()), None, 0);
+            cpu.begin(&batch);
+            let selection = cpu.select(index, &index_keys, &index_keys, BUDGET);
+            let sparse = cpu.attend(cache, qkv.each_ref(), 0.5, selection.as_ref());
+            assert_eq!(part(&sparse, TOKENS - 3..TOKENS).values(), &dense[(count - 3) * 6 * 32..], "{kv:?}");
         }
     }
 }

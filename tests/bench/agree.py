@@ -26,7 +26,7 @@ def main(llama_server: str, model: str, *lengths: str) -> None:
     with (
         tempfile.TemporaryDirectory() as folder,
         serve([llama_server, "--model", model, "--parallel", 1, "-c", 8192]) as theirs,
-        serve([BIN / "stratad", "--model", model, "--socket", f"{folder}/admin"]) as ours,
+        serve([BIN / "stratad", "--model", model, "--cache-disk=0", "--socket", f"{folder}/admin"]) as ours,
     ):
         for length in map(int, lengths):
             prompt, errors, same = random.Random(length).choices(range(500), k=length), [], 0

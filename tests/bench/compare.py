@@ -107,7 +107,7 @@ def measure(arguments: argparse.Namespace, model: Path, case: str) -> Iterator[t
     # The peer is faster at depth without its flash attention.
     peer = [arguments.llama_server, *common, "-c", 16384, *(["-fa", "off"] if case == "deep" else [])]
     with tempfile.TemporaryDirectory() as folder:
-        own = [BIN / "stratad", *common, "--max-context=16384", "--device=cpu", "--speculate=off"]
+        own = [BIN / "stratad", *common, "--max-context=16384", "--device=cpu", "--speculate=off", "--cache-disk=0"]
         # Both start with the file in the system's cache.
         subprocess.run(["cat", model], stdout=subprocess.DEVNULL, check=True)
         with serve(peer) as theirs, serve([*own, "--socket", f"{folder}/admin", *arguments.flags]) as ours:

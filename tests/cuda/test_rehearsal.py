@@ -103,7 +103,7 @@ def test_a_hang_and_a_crash_cost_only_their_own_stage_or_case(machine):
     code, report = machine.run(*stages, plant="hang:probe_dot4,crash:layer_norm")
     assert (code, report["status"]) == (1, "failed")
     assert statuses(report) == {"machine": "passed", "probes": "timeout", "kernels": "failed", "rates": "passed"}
-    assert list(results(report, "probes")) == ["probe_shuffle_xor", "probe_any_lane"]
+    assert list(results(report, "probes")) == ["probe_shuffle_xor"]
     failed = {name: result["error"] for name, result in results(report, "kernels").items() if "error" in result}
     assert len(failed) == 3 and all(name.startswith("Image") and "crashed" in error for name, error in failed.items())
     assert "distance" in report["stages"]["kernels"]["results"][-1]

@@ -105,7 +105,8 @@ class Daemon:
     """A stratad on a free port, in its own process group unless `own_group=False`.
 
     Its engine program is a shell script that records each start and then becomes the real engine or, given a
-    `script`, scripted_engine.py. With `wrapped=False` stratad starts its engine as it does for users.
+    `script`, scripted_engine.py. With `wrapped=False` stratad starts its engine as it does for users. So that no run
+    finds another's prompts, it keeps none on disk unless the flags name a folder, or `disk=True`.
     """
 
     def __init__(
@@ -116,6 +117,7 @@ class Daemon:
         wrapped: bool = True,
         default_socket: bool = False,
         own_group: bool = True,
+        disk: bool = False,
         env: Mapping[str, str | Path] | None = None,
     ):
         # pytest's own folders are too deep for a socket's path.
@@ -132,6 +134,7 @@ class Daemon:
         self.command += ["--model", model] if model else []
         self.command += [] if default_socket else ["--socket", self.socket]
         self.command += ["--engine-program", self.program] if wrapped else []
+        self.command += [] if disk or "--cache-dir" in flags else ["--cache-disk", "0"]
         self.command += flags
         self._group: dict[str, Any] = {"process_group": 0} if own_group else {}
         self._scripted = script is not None

@@ -11,6 +11,7 @@ The script is read again before every step, so a test can hold the engine at a p
     hold_load   the load goes on working, half done
     load_error  the load fails with this text
     stall       heartbeats go on, but no work gets done
+    max_context the context that it has memory for
     version     the protocol version to claim
     gpu         GpuStats to report
 """
@@ -67,11 +68,12 @@ class Engine:
     def beat(self) -> None:
         while True:
             counts = ["running", "queued", "kv_bytes", "prefix_cache_bytes", "drafted_tokens", "accepted_tokens"]
-            stats = {**dict.fromkeys(counts, 0), "gpu": script().get("gpu")}
+            tiers = {"ram": {"bytes": 0, "max_bytes": 0}, "disk_written_bytes": 0}
+            stats = {**dict.fromkeys(counts, 0), "prefix_cache": tiers, "gpu": script().get("gpu")}
             self.send({"Heartbeat": {"work_done": self.work_done, "stats": stats}})
             time.sleep(0.2)
 
-    def load(self) -> None:
+    def load(self, max_context: int) -> None:
         self.send({"Progress": {"stage": "reading weights", "done_bytes": 1 << 29, "total_bytes": 1 << 30}})
         while (now := script()).get("hold_load") or now.get("stall"):
             self.work_done += not now.get("stall")
@@ -79,12 +81,13 @@ class Engine:
         if "load_error" in now:
             self.send({"Failed": now["load_error"]})
             os._exit(1)
-        self.send({"Ready": {"device": "a script", "warnings": []}})
+        self.send({"Ready": {"device": "a script", "max_context": now.get("max_context", max_context), "warnings": []}})
 
     def take_messages(self) -> None:
         while not self.jobs or not self.inbox.empty():
             match self.inbox.get():
                 case {"Generate": [number, request]}:
+                    self.jobs.pop(request["replaces"], None)
                     self.jobs[number] = Job(request)
                 case {"Cancel": number}:
                     self.jobs.pop(number, None)
@@ -114,15 +117,15 @@ class Engine:
         return True
 
     def run(self) -> None:
-        self.send({"Hello": {"version": script().get("version", 4)}})
+        self.send({"Hello": {"version": script().get("version", 5)}})
         for task in (self.listen, self.beat):
             threading.Thread(target=task, daemon=True).start()
-        parallel = self.inbox.get()["Load"]["parallel"]
-        self.load()
+        config = self.inbox.get()["Load"]
+        self.load(config["max_context"])
         while True:
             self.take_messages()
             now = script()
-            running = [] if now.get("stall") else list(self.jobs.items())[:parallel]
+            running = [] if now.get("stall") else list(self.jobs.items())[: config["parallel"]]
             moved = [self.step(number, job, now) for number, job in running]
             self.work_done += len(running)
             time.sleep(now.get("delay", 0) if any(moved) else PAUSE)

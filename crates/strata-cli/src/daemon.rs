@@ -12,7 +12,7 @@ use hyperlocal::{UnixClientExt, UnixConnector, Uri};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use strata_core::protocol::admin::{LoggedRequest, Order, Status};
+use strata_core::protocol::admin::{CachedPrompts, LoggedRequest, Order, Status};
 use strata_core::protocol::runtime;
 use strata_core::system::terminal::Bar;
 use tokio::net::UnixStream;
@@ -43,6 +43,14 @@ impl Target {
                 several.iter().map(|daemon| format!("  --socket {}", daemon.socket.display())).collect();
             Error::Usage(format!("several daemons are running; choose one:\n{}", choices.join("\n")))
         })
+    }
+
+    /// `None` if no daemon was named and none is running.
+    pub async fn connect_if_running(&self) -> Result<Option<Daemon>, Error> {
+        match self.connect().await {
+            Err(Error::NoDaemon(_)) if self.socket.is_none() => Ok(None),
+            connected => connected.map(Some),
+        }
     }
 
     /// At least one.
@@ -97,6 +105,14 @@ impl Daemon {
 
     pub async fn requests(&self) -> Result<Vec<LoggedRequest>, Error> {
         self.get("/admin/requests").await
+    }
+
+    pub async fn cached_prompts(&self) -> Result<CachedPrompts, Error> {
+        self.get("/admin/cache").await
+    }
+
+    pub async fn clear_cached_prompts(&self) -> Result<CachedPrompts, Error> {
+        parse(self.send(Method::DELETE, "/admin/cache", Vec::new()).await?).await
     }
 
     /// Fails if the daemon is gone.

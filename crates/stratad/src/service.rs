@@ -30,7 +30,11 @@ pub struct Generation {
     usage: Usage,
     /// When the job left the queue, and from the first token on, when that came.
     mark: Instant,
-    _ticket: Ticket,
+    ticket: Ticket,
+    /// Until it has started, the job whose slot it takes. A cancel of that would give the slot to another.
+    replaced: Option<Ticket>,
+    /// Held beyond the job's end, for one that may replace it.
+    place: Option<Arc<Place>>,
 }
 
 pub enum Step {
@@ -64,7 +68,34 @@ impl Service {
         if self.status().state == strata_core::protocol::admin::State::Stopping {
             return Err(ApiError::Stopping);
         }
-        let place = Arc::new(self.take_place()?);
+        self.submit_in(Arc::new(self.take_place()?), record, lease, prepare).await
+    }
+
+    /// Has `job` go on in the place of one with a reasoning budget, without queuing again.
+    pub async fn replace(
+        &self,
+        old: Generation,
+        lease: &Lease,
+        model: Arc<Model>,
+        job: Job,
+    ) -> Result<Generation, ApiError> {
+        let place = old.place.expect("a job with a budget holds its place");
+        let job = Job { replaces: Some(old.ticket.id), reasoning_budget: None, ..job };
+        let prepare = move |now: &Arc<Model>, _: &Interest| {
+            let is_same = Arc::ptr_eq(now, &model) && job.prompt.len() + job.max_tokens <= model.max_context();
+            if is_same { Ok((job.clone(), ())) } else { Err(ApiError::Unloaded) }
+        };
+        let (new, ()) = self.submit_in(place, &old.record, lease, prepare).await?;
+        Ok(Generation { replaced: Some(old.ticket), ..new })
+    }
+
+    async fn submit_in<T: Send + 'static>(
+        &self,
+        place: Arc<Place>,
+        record: &Record,
+        lease: &Lease,
+        prepare: impl Fn(&Arc<Model>, &Interest) -> Result<(Job, T), ApiError> + Send + Sync + 'static,
+    ) -> Result<(Generation, T), ApiError> {
         let prepare = Arc::new(prepare);
         let mut model = self.lifecycle.setup().known_model();
         loop {
@@ -77,15 +108,19 @@ impl Service {
                 let (model, place, (job, extra)) = work.await?;
                 let usage = Usage { prompt_tokens: job.prompt.len(), ..Usage::default() };
                 record.count(usage);
+                let held = job.reasoning_budget.map(|_| place.clone());
                 let (made, events) = Submission::new(model, job, place);
                 submission = Some(made);
-                prepared = Some((events, usage, extra));
+                prepared = Some((events, usage, held, extra));
             }
             match (self.lifecycle.ask(Request::Generate(submission)).await?, prepared) {
-                ((Grant::Done, ticket), Some((events, usage, extra))) => {
+                ((Grant::Done, ticket), Some((events, usage, held, extra))) => {
                     let record = record.clone();
                     let mark = Instant::now();
-                    return Ok((Generation { events, record, usage, mark, _ticket: ticket }, extra));
+                    return Ok((
+                        Generation { events, record, usage, mark, ticket, replaced: None, place: held },
+                        extra,
+                    ));
                 }
                 ((Grant::OtherModel(loaded), _), _) => model = Some(loaded),
                 ((Grant::Done, _), None) => unreachable!("only a submission can be taken"),
@@ -114,6 +149,7 @@ impl Generation {
     /// Cancel-safe. `Finished` or an error is the last.
     pub async fn next(&mut self) -> Result<Step, ApiError> {
         let delivery = self.events.recv().await.unwrap_or(Err(ApiError::Stopping));
+        self.replaced = None;
         let step = delivery.and_then(|(arrival, event)| self.count(arrival, event));
         self.record.count(self.usage);
         step.inspect_err(|error| self.record.fail(error))

@@ -3,29 +3,45 @@
 use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::ops::ControlFlow;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use strata_core::chat::{self, ChatModel};
 use strata_core::engine::{MemoryNeed, memory_need};
 use strata_core::hub::name::{Located, Network, Watcher, locate, locate_encoder};
 use strata_core::model;
-use strata_core::protocol::engine::{EngineConfig, VisionConfig};
+use strata_core::protocol::engine::{DiskCache, EngineConfig, VisionConfig};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
 use crate::config::{self, Mtp, ReplyDefaults, Settings};
 use crate::progress::Meter;
 
+/// Without `--max-context`, a longer context than this is not worth reading the experts from disk.
+const ASSURED_CONTEXT: usize = 32 << 10;
+
 /// All that the daemon knows of a model without an engine.
 pub struct Model {
     pub name: String,
-    pub max_context: usize,
+    /// What was asked for, until an engine has said what fits.
+    max_context: AtomicUsize,
     pub vocab_size: usize,
+    pub is_recurrent: bool,
     pub chat: ChatModel,
     pub defaults: ReplyDefaults,
     pub engine: EngineConfig,
     pub need: MemoryNeed,
     files: Located,
+}
+
+impl Model {
+    pub fn max_context(&self) -> usize {
+        self.max_context.load(Ordering::Relaxed)
+    }
+
+    pub fn set_max_context(&self, tokens: usize) {
+        self.max_context.store(tokens, Ordering::Relaxed);
+    }
 }
 
 pub struct Setup {
@@ -154,7 +170,11 @@ impl Setup {
             quantize: files.quantize.clone(),
             parallel: settings.parallel.into(),
             max_context,
+            assured_context: if settings.max_context.is_some() { max_context } else { ASSURED_CONTEXT },
             cache_ram_bytes: settings.cache_ram,
+            disk_cache: disk_cache(settings),
+            // The rest is for the system, which takes seconds to free a large model.
+            save_timeout: settings.stop_timeout / 2,
             vram_reserve_bytes: u64::from(settings.vram_reserve_mib) << 20,
             map_experts: settings.mmap_experts,
             no_repack: settings.no_repack,
@@ -167,13 +187,27 @@ impl Setup {
         };
         Ok(Arc::new(Model {
             name: settings.served_name().into(),
-            max_context,
+            max_context: max_context.into(),
             vocab_size: shape.vocab_size,
+            is_recurrent: shape.is_recurrent(),
             chat,
             defaults: settings.replies.clone(),
             need: memory_need(&header, &engine)?,
             engine,
             files,
         }))
+    }
+}
+
+fn disk_cache(settings: &Settings) -> Option<DiskCache> {
+    if settings.cache_disk == 0 {
+        return None;
+    }
+    match settings.prompt_folder() {
+        Ok(folder) => Some(DiskCache { folder, max_bytes: settings.cache_disk }),
+        Err(problem) => {
+            tracing::warn!("no prompts are kept on disk: {problem}");
+            None
+        }
     }
 }

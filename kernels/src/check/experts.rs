@@ -38,7 +38,7 @@ impl Mixture {
 pub(super) trait MoeDevice: Device {
     type Layers;
 
-    fn load(&self, mixture: Mixture, stacks: &[Matrix; 3]) -> Result<Self::Layers, DeviceError>;
+    fn load_experts(&self, mixture: Mixture, stacks: &[Matrix; 3]) -> Result<Self::Layers, DeviceError>;
 
     /// The sum of what each layer makes of `x`.
     fn mix(&self, layers: &mut Self::Layers, mixture: Mixture, x: &Self::Buffer, logits: &Self::Buffer)
@@ -48,7 +48,7 @@ pub(super) trait MoeDevice: Device {
 impl MoeDevice for Cpu {
     type Layers = Vec<Vec<Expert>>;
 
-    fn load(&self, mixture: Mixture, stacks: &[Matrix; 3]) -> Result<Self::Layers, DeviceError> {
+    fn load_experts(&self, mixture: Mixture, stacks: &[Matrix; 3]) -> Result<Self::Layers, DeviceError> {
         Ok(mixture.layers(stacks))
     }
 
@@ -64,7 +64,7 @@ impl MoeDevice for Cpu {
 impl MoeDevice for Gpu {
     type Layers = Moe;
 
-    fn load(&self, mixture: Mixture, stacks: &[Matrix; 3]) -> Result<Moe, DeviceError> {
+    fn load_experts(&self, mixture: Mixture, stacks: &[Matrix; 3]) -> Result<Moe, DeviceError> {
         let slots = ExpertSlots::new(self, Rc::new(mixture.layers(stacks)), LAYERS, mixture.count)?;
         let mut moe = Moe::new(self, slots, mixture.routing.top_k)?;
         let slots = &mut moe.slots;

@@ -9,7 +9,7 @@ use trial::{CHANNELS, Trial};
 
 use crate::cpu::{Cpu, Pool};
 use crate::gpu::{Card, Gpu, VramBudget, padded};
-use crate::{CacheLayout, CacheSpec, Convolution, DeltaRule, DeviceError, Format, Isa, KvType, Routing};
+use crate::{BlockKind, CacheLayout, CacheSpec, Convolution, DeltaRule, DeviceError, Format, Isa, KvType, Routing};
 
 /// A prompt, a few tokens, one token of each sequence until that is a graph, and one token alone.
 const PASSES: [[usize; 2]; 6] = [[37, 3], [5, 1], [1, 1], [1, 1], [1, 1], [1, 0]];
@@ -109,9 +109,11 @@ impl Case {
         if let Operation::Attention(Attention { split: false, .. }) = self.operation {
             gpu.max_splits = 1;
         }
-        let found =
-            Trial::new(&gpu, self, &caches).run().map_err(|error| DeviceError(format!("{error}, in {self}")))?;
-        let expected = Trial::new(gpu.cpu(), self, &caches).run()?;
+        let state_bytes = layout.bytes(BlockKind::State);
+        let found = Trial::new(&gpu, self, &caches, state_bytes)
+            .run()
+            .map_err(|error| DeviceError(format!("{error}, in {self}")))?;
+        let expected = Trial::new(gpu.cpu(), self, &caches, state_bytes).run()?;
         let mut worst = 0f32;
         for (pass, (found, expected)) in found.iter().zip(&expected).enumerate() {
             let distance = relative_distance(found, expected);

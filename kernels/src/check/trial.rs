@@ -20,6 +20,7 @@ pub(super) struct Trial<'a, D> {
     device: &'a D,
     case: &'a Case,
     caches: &'a [CacheId],
+    state_bytes: usize,
     rng: Rng,
     /// Of the running pass: the later half of each sequence's rows.
     output_rows: usize,
@@ -32,8 +33,8 @@ struct Sequence {
 }
 
 impl<'a, D: MoeDevice> Trial<'a, D> {
-    pub fn new(device: &'a D, case: &'a Case, caches: &'a [CacheId]) -> Self {
-        Self { device, case, caches, rng: Rng::with_seed(1), output_rows: 0 }
+    pub fn new(device: &'a D, case: &'a Case, caches: &'a [CacheId], state_bytes: usize) -> Self {
+        Self { device, case, caches, state_bytes, rng: Rng::with_seed(1), output_rows: 0 }
     }
 
     pub fn run(mut self) -> Results {
@@ -49,7 +50,7 @@ impl<'a, D: MoeDevice> Trial<'a, D> {
             Operation::Convolution(convolution) => self.convolution(convolution),
             Operation::DeltaRule(rule) => self.delta_rule(rule),
             Operation::Experts(mixture) => {
-                let mut layers = device.load(mixture, &mixture.stacks(&mut self.rng)?)?;
+                let mut layers = device.load_experts(mixture, &mixture.stacks(&mut self.rng)?)?;
                 self.each_pass(|trial| {
                     let x = trial.product_input(mixture.width(), mixture.formats[0]);
                     device.mix(&mut layers, mixture, &x, &trial.input(mixture.count, 2.0))
@@ -185,11 +186,14 @@ impl<'a, D: MoeDevice> Trial<'a, D> {
         if !matches!(self.case.operation, Operation::Convolution(_) | Operation::DeltaRule(_)) {
             return Ok(());
         }
-        for kind in [BlockKind::State, BlockKind::Snapshot, BlockKind::State] {
-            let next = allocate(kind)?;
-            if let Some(previous) = sequence.state.replace(next) {
-                device.copy(previous, next);
-            }
+        // Between passes the state moves, as it does for a draft and through the prefix cache.
+        let next = allocate(BlockKind::State)?;
+        if let Some(previous) = sequence.state.replace(next) {
+            let copy = allocate(BlockKind::State)?;
+            device.copy(previous, copy);
+            let mut bytes = vec![0; self.state_bytes];
+            device.save(copy, &mut bytes)?;
+            device.load(next, &bytes);
         }
         Ok(())
     }

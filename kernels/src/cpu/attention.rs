@@ -1,7 +1,8 @@
-//! Attention over paged keys and values, in memory that does not grow with the square of the context.
+//! Attention over paged keys and values, in memory that does not grow with the context.
 //!
 //! The context is cut into spans at fixed positions. Each span gives a partial softmax, and the partials are merged in
-//! order, so the result is the same whether one thread or many compute them.
+//! order, so the result is the same whether one thread or many compute them. A token of a sparse layer has a context
+//! of its own: the blocks that it selects, gathered into pages.
 
 use std::f32::consts::{LN_2, LOG2_E};
 use std::ops::Range;
@@ -11,18 +12,21 @@ use half::f16;
 use super::blocks::Blocks;
 use super::kv::{Head, KvElement};
 use super::math::{exp, tiles};
+use super::pool::Disjoint;
 use super::rows::View;
 use super::select::Selection;
 use super::{Cpu, Rows};
 use crate::batch::Run;
-use crate::cache::KvCache;
+use crate::cache::{KvCache, PAGE_BLOCKS};
 use crate::simd::{Floats, Isa, MAX_LANES, Simd, TO_L1, prefetch, vectorized, with_simd};
-use crate::{Batch, KvType, PAGE_TOKENS};
+use crate::{Batch, INDEX_BLOCK, KvType, PAGE_TOKENS};
 
 const SPAN_PAGES: usize = 8;
 const SPAN_TOKENS: usize = SPAN_PAGES * PAGE_TOKENS;
 /// About as many queries as share one reading of a span.
 const UNIT_QUERIES: usize = 32;
+/// For the partials of spans that are computed side by side.
+pub const SCRATCH_BYTES: usize = 4 << 20;
 
 /// The queries of a few tokens that read one KV head. A partial result has a row for each of them: the weighted sum of
 /// the values, then the highest score, then the sum of the weights.
@@ -30,11 +34,33 @@ struct Unit<'a> {
     run: &'a Run,
     rows: Range<usize>,
     head: usize,
+    /// For a single token that leaves some out.
+    selection: Option<&'a Selection>,
 }
 
 impl Unit<'_> {
+    /// The tokens in the row's context.
+    #[inline(always)]
+    fn seen(&self, row: usize) -> usize {
+        match self.selection {
+            Some(selection) => selection.tokens(self.run.position_of(row)),
+            None => self.run.last_seen(row) + 1,
+        }
+    }
+
+    fn pages(&self) -> usize {
+        self.seen(self.rows.end - 1).div_ceil(PAGE_TOKENS)
+    }
+
     fn spans(&self) -> usize {
-        self.run.last_seen(self.rows.end - 1) / SPAN_TOKENS + 1
+        self.pages().div_ceil(SPAN_PAGES)
+    }
+
+    /// A bit for each token of the page that the row may see.
+    #[inline(always)]
+    fn visible(&self, row: usize, page: usize) -> u32 {
+        let earlier = self.seen(row).saturating_sub(page * PAGE_TOKENS).min(PAGE_TOKENS);
+        ((1u64 << earlier) - 1) as u32
     }
 }
 
@@ -59,49 +85,42 @@ impl Cpu {
         let work = Attention { isa: self.isa, cache, batch, blocks, queries: queries.view(), group, scale, selection };
         let units = work.units();
         let size = units.iter().map(|unit| unit.rows.len()).max().unwrap_or(0) * group * (dim + 2);
+        let spans = units.iter().map(Unit::spans).max().unwrap_or(0);
+        let mut out = Rows::new(queries.rows(), queries.width());
+        let heads = Disjoint::new(out.values_mut());
+        if spans == 1 || units.len() >= 8 * self.pool.threads() {
+            self.pool.run(units.len(), &|task| {
+                let unit = &units[task];
+                let mut merged = Rows::new(1, size);
+                let mut partial = Rows::new(1, size);
+                for span in 0..unit.spans() {
+                    work.span(unit, span, partial.values_mut());
+                    work.add(unit, span, partial.values(), merged.values_mut(), &heads);
+                }
+            });
+            return out;
+        }
 
-        // Too few units to keep every thread busy: compute their spans side by side first.
-        let spans = batch.longest().div_ceil(SPAN_TOKENS);
-        let mut partials = None;
-        if spans > 1 && units.len() < 8 * self.pool.threads() {
-            let partials = partials.insert(Rows::new(units.len() * spans, size));
+        // Too few units to keep every thread busy, so a wave of their spans is computed side by side.
+        let wave = (SCRATCH_BYTES / (4 * size * units.len())).clamp(1, spans);
+        let mut merged = Rows::new(units.len(), size);
+        let mut partials = Rows::new(units.len() * wave, size);
+        for first in (0..spans).step_by(wave) {
             self.pool.pieces(partials.values_mut(), size, |task, partial| {
-                let unit = &units[task / spans];
-                let span = task % spans;
+                let unit = &units[task / wave];
+                let span = first + task % wave;
                 if span < unit.spans() {
                     work.span(unit, span, partial);
                 }
             });
+            let partials = partials.view();
+            self.pool.pieces(merged.values_mut(), size, |task, merged| {
+                let unit = &units[task];
+                for span in first..unit.spans().min(first + wave) {
+                    work.add(unit, span, partials.row(task * wave + span - first), merged, &heads);
+                }
+            });
         }
-        let partials = partials.as_ref().map(Rows::view);
-        let mut out = Rows::new(queries.rows(), queries.width());
-        let heads = super::pool::Disjoint::new(out.values_mut());
-        self.pool.run(units.len(), &|task| {
-            let unit = &units[task];
-            let mut merged = Rows::new(1, size);
-            let mut own = Rows::new(1, size);
-            let merged = &mut merged.values_mut()[..unit.rows.len() * group * (dim + 2)];
-            for span in 0..unit.spans() {
-                let partial = match partials {
-                    Some(all) => all.row(task * spans + span),
-                    None => work.span(unit, span, own.values_mut()),
-                };
-                if span == 0 {
-                    merged.copy_from_slice(&partial[..merged.len()])
-                } else {
-                    vectorized!(work.isa, merge(merged, partial, dim))
-                }
-            }
-            for (query, merged) in merged.chunks_exact(dim + 2).enumerate() {
-                let (row, column) = work.place(unit, query);
-                // SAFETY: each query belongs to one unit.
-                let out = unsafe { heads.part(row * work.queries.width + column, dim) };
-                let factor = merged[dim + 1].recip();
-                for (out, sum) in out.iter_mut().zip(merged) {
-                    *out = sum * factor;
-                }
-            }
-        });
         out
     }
 }
@@ -124,14 +143,42 @@ impl<'a> Attention<'a> {
         let step = UNIT_QUERIES.div_ceil(self.group);
         let mut units = Vec::new();
         for run in &self.batch.runs {
+            let first_sparse = self.selection.map_or(usize::MAX, Selection::first_sparse_position);
+            let dense_end = run.rows.start + first_sparse.saturating_sub(run.position).min(run.rows.len());
             for head in 0..self.cache.heads {
+                for row in dense_end..run.rows.end {
+                    units.push(Unit { run, rows: row..row + 1, head, selection: self.selection });
+                }
                 // The latest tokens have the most to do, so they go first.
-                for start in run.rows.clone().step_by(step).rev() {
-                    units.push(Unit { run, rows: start..run.rows.end.min(start + step), head });
+                for start in (run.rows.start..dense_end).step_by(step).rev() {
+                    units.push(Unit { run, rows: start..dense_end.min(start + step), head, selection: None });
                 }
             }
         }
         units
+    }
+
+    /// Merges a span's partial into those before it. After the last, writes the unit's queries to `out`.
+    fn add(&self, unit: &Unit, span: usize, partial: &[f32], merged: &mut [f32], out: &Disjoint<f32>) {
+        let dim = self.cache.dim;
+        let merged = &mut merged[..unit.rows.len() * self.group * (dim + 2)];
+        if span == 0 {
+            merged.copy_from_slice(&partial[..merged.len()]);
+        } else {
+            vectorized!(self.isa, merge(merged, partial, dim));
+        }
+        if span + 1 < unit.spans() {
+            return;
+        }
+        for (query, merged) in merged.chunks_exact(dim + 2).enumerate() {
+            let (row, column) = self.place(unit, query);
+            // SAFETY: each query belongs to one unit.
+            let out = unsafe { out.part(row * self.queries.width + column, dim) };
+            let factor = merged[dim + 1].recip();
+            for (out, sum) in out.iter_mut().zip(merged) {
+                *out = sum * factor;
+            }
+        }
     }
 
     /// The row and first column of a unit's query.
@@ -139,41 +186,58 @@ impl<'a> Attention<'a> {
         (unit.rows.start + query / self.group, (unit.head * self.group + query % self.group) * self.cache.dim)
     }
 
-    /// A bit for each token of the page that the row may see.
-    #[inline(always)]
-    fn visible(&self, run: &Run, row: usize, page: usize) -> u32 {
-        let earlier = (run.last_seen(row) + 1).saturating_sub(page * PAGE_TOKENS).min(PAGE_TOKENS);
-        let causal = ((1u64 << earlier) - 1) as u32;
-        match self.selection {
-            Some(selection) if causal != 0 => causal & selection.tokens(row, page),
-            _ => causal,
-        }
-    }
-
-    fn span<'p>(&self, unit: &Unit, span: usize, partial: &'p mut [f32]) -> &'p [f32] {
+    fn span(&self, unit: &Unit, span: usize, partial: &mut [f32]) {
         with_simd!(self.isa, |simd| match self.cache.kv_type {
             KvType::F32 => self.span_as::<_, f32>(simd, unit, span, partial),
             KvType::F16 => self.span_as::<_, f16>(simd, unit, span, partial),
             KvType::Int8 => self.span_as::<_, i8>(simd, unit, span, partial),
         });
-        partial
+    }
+
+    /// The unit's head in a page of its sequence.
+    #[inline(always)]
+    fn head<E: KvElement>(&self, unit: &Unit, page: usize) -> Head<'a, E> {
+        let bytes = self.cache.head_bytes();
+        let page = self.blocks.get(self.batch.table(unit.run)[page]);
+        Head::new(&page[self.cache.offset + unit.head * bytes..][..bytes], self.cache.dim)
+    }
+
+    /// These pages of a sparse token's context, a head to a row.
+    fn gather<E: KvElement>(&self, unit: &Unit, selection: &Selection, pages: Range<usize>) -> Rows {
+        let row = unit.rows.start;
+        let selected = &selection.blocks(row)[..unit.seen(row).div_ceil(INDEX_BLOCK)];
+        let mut gathered = Rows::new(pages.len(), self.cache.head_bytes() / 4);
+        let heads = bytemuck::cast_slice_mut(gathered.values_mut()).chunks_exact_mut(self.cache.head_bytes());
+        for (head, blocks) in heads.zip(selected.chunks(PAGE_BLOCKS).skip(pages.start)) {
+            // A stale value could be a NaN, which a weight of zero does not hide.
+            if blocks.len() < PAGE_BLOCKS {
+                head.fill(0);
+            }
+            for (place, &block) in blocks.iter().enumerate() {
+                let block = block as usize;
+                self.head::<E>(unit, block / PAGE_BLOCKS).copy_block(block % PAGE_BLOCKS, head, place);
+            }
+        }
+        gathered
     }
 
     fn span_as<S: Simd, E: KvElement>(&self, simd: S, unit: &Unit, span: usize, partial: &mut [f32]) {
         let dim = self.cache.dim;
-        let table = self.batch.table(unit.run);
-        let offset = self.cache.offset + unit.head * self.cache.head_bytes();
-        let page =
-            |page: usize| Head::<E>::new(&self.blocks.get(table[page])[offset..][..self.cache.head_bytes()], dim);
-        let pages_of = |span: usize| span * SPAN_PAGES..table.len().min((span + 1) * SPAN_PAGES);
+        let pages_of = |span: usize| span * SPAN_PAGES..unit.pages().min((span + 1) * SPAN_PAGES);
         let mut heads = [None; SPAN_PAGES];
         let mut next_keys = [std::ptr::null(); SPAN_PAGES];
-        for (head, number) in heads.iter_mut().zip(pages_of(span)) {
-            *head = Some(page(number));
-        }
-        let next = pages_of(span + 1).filter(|&number| self.visible(unit.run, unit.rows.start, number) != 0);
-        for (keys, number) in next_keys.iter_mut().zip(next) {
-            *keys = page(number).keys.as_ptr();
+        let gathered = unit.selection.map(|selection| self.gather::<E>(unit, selection, pages_of(span)));
+        if let Some(gathered) = &gathered {
+            for (head, values) in heads.iter_mut().zip(gathered.values().chunks_exact(gathered.width())) {
+                *head = Some(Head::<E>::new(bytemuck::cast_slice(values), dim));
+            }
+        } else {
+            for (head, number) in heads.iter_mut().zip(pages_of(span)) {
+                *head = Some(self.head(unit, number));
+            }
+            for (keys, number) in next_keys.iter_mut().zip(pages_of(span + 1)) {
+                *keys = self.head::<E>(unit, number).keys.as_ptr();
+            }
         }
         let mut queries = Rows::new(S::TILE, dim);
         let mut weights = Rows::new(S::TILE, SPAN_TOKENS);
@@ -190,8 +254,8 @@ impl<'a> Attention<'a> {
             let mut count = 0;
             for (number, &head) in pages_of(span).zip(heads.iter().flatten()) {
                 let mut visible = [u32::MAX; R];
-                if self.selection.is_some() || self.visible(unit.run, places[0].0, number) != u32::MAX {
-                    visible = places.map(|(row, _)| self.visible(unit.run, row, number));
+                if unit.visible(places[0].0, number) != u32::MAX {
+                    visible = places.map(|(row, _)| unit.visible(row, number));
                 }
                 if visible != [0; R] {
                     pages[count] = Some((head, visible));

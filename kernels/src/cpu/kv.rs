@@ -6,9 +6,9 @@ use half::slice::HalfFloatSliceExt;
 
 use super::rows::View;
 use super::{Cpu, Rows};
-use crate::cache::KvCache;
+use crate::cache::{KvCache, PAGE_BLOCKS};
 use crate::simd::Element;
-use crate::{KvType, PAGE_TOKENS};
+use crate::{INDEX_BLOCK, KvType, PAGE_TOKENS};
 
 pub(super) trait KvElement: Element {
     const SCALED: bool = false;
@@ -62,6 +62,25 @@ impl<'a, E: KvElement> Head<'a, E> {
         let (elements, scales) = bytes.split_at(2 * PAGE_TOKENS * dim * size_of::<E>());
         let (keys, values) = bytemuck::cast_slice(elements).split_at(PAGE_TOKENS * dim);
         Self { keys, values, scales: bytemuck::cast_slice(scales) }
+    }
+
+    /// Copies the tokens of one index block into another head's bytes.
+    pub fn copy_block(&self, block: usize, to: &mut [u8], to_block: usize) {
+        let (elements, scales) = to.split_at_mut(2 * size_of_val(self.keys));
+        let (keys, values) = bytemuck::cast_slice_mut::<_, E>(elements).split_at_mut(self.keys.len());
+        copy_columns(self.keys, block, keys, to_block);
+        copy_columns::<f32>(self.scales.as_flattened(), block, bytemuck::cast_slice_mut(scales), to_block);
+        let len = values.len() / PAGE_BLOCKS;
+        values[to_block * len..][..len].copy_from_slice(&self.values[block * len..][..len]);
+    }
+}
+
+/// In rows that have an element for each token of a page.
+fn copy_columns<T: Copy>(from: &[T], block: usize, to: &mut [T], to_block: usize) {
+    let from = from.as_chunks::<INDEX_BLOCK>().0.as_chunks::<PAGE_BLOCKS>().0;
+    let to = to.as_chunks_mut::<INDEX_BLOCK>().0.as_chunks_mut::<PAGE_BLOCKS>().0;
+    for (from, to) in from.iter().zip(to) {
+        to[to_block] = from[block];
     }
 }
 

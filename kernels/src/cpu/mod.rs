@@ -21,6 +21,7 @@ mod select;
 use std::cell::RefCell;
 use std::rc::Rc;
 
+pub use attention::SCRATCH_BYTES as ATTENTION_SCRATCH_BYTES;
 use blocks::Blocks;
 pub use pool::Pool;
 pub use rows::Rows;
@@ -35,7 +36,7 @@ pub struct Cpu {
     isa: Isa,
     pool: Rc<Pool>,
     pub(crate) layout: CacheLayout,
-    pub(crate) blocks: RefCell<Blocks>,
+    blocks: RefCell<Blocks>,
     batch: RefCell<Batch>,
 }
 
@@ -111,6 +112,15 @@ impl Device for Cpu {
 
     fn copy(&self, from: BlockId, to: BlockId) {
         self.blocks.borrow_mut().copy(from, to);
+    }
+
+    fn save(&self, block: BlockId, bytes: &mut [u8]) -> Result<(), DeviceError> {
+        bytes.copy_from_slice(self.blocks.borrow().get(block));
+        Ok(())
+    }
+
+    fn load(&self, block: BlockId, bytes: &[u8]) {
+        self.blocks.borrow_mut().get_mut(block).copy_from_slice(bytes);
     }
 
     fn begin(&self, batch: &Batch) {

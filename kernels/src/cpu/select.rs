@@ -2,26 +2,33 @@
 
 use super::math::dot;
 use super::{Cpu, Rows};
-use crate::cache::IndexCache;
+use crate::INDEX_BLOCK;
+use crate::cache::{IndexCache, PAGE_BLOCKS};
 use crate::simd::vectorized;
-use crate::{INDEX_BLOCK, PAGE_TOKENS};
 
-const PAGE_BLOCKS: usize = PAGE_TOKENS / INDEX_BLOCK;
 /// Rows whose scores are held at one time, and blocks that one task scores for them.
 const ROWS: usize = 16;
 const BLOCKS: usize = 512;
 
-/// A byte for each row and page, with a bit for each block.
+/// For each row: its chosen blocks in order, then its incomplete one.
 pub struct Selection {
-    blocks: Vec<u8>,
-    pages: usize,
+    blocks: Vec<u32>,
+    budget: usize,
 }
 
 impl Selection {
-    /// A bit for each selected token of the page.
-    pub(super) fn tokens(&self, row: usize, page: usize) -> u32 {
-        let blocks = u32::from(self.blocks[row * self.pages + page]);
-        (0..PAGE_BLOCKS).map(|block| (blocks >> block & 1) * (0xf << (INDEX_BLOCK * block))).sum()
+    /// From this position on, a token leaves some out.
+    pub(super) fn first_sparse_position(&self) -> usize {
+        (self.budget + 1) * INDEX_BLOCK - 1
+    }
+
+    /// How many tokens one at such a position sees.
+    pub(super) fn tokens(&self, position: usize) -> usize {
+        self.budget * INDEX_BLOCK + (position + 1) % INDEX_BLOCK
+    }
+
+    pub(super) fn blocks(&self, row: usize) -> &[u32] {
+        &self.blocks[row * (self.budget + 1)..][..self.budget + 1]
     }
 }
 
@@ -47,11 +54,11 @@ impl Cpu {
         let queries = queries.view();
         let IndexCache { dim, offset } = cache;
         let complete = |row: usize| (batch.run_of(row).position_of(row) + 1) / INDEX_BLOCK;
-        let pages = batch.longest() / PAGE_TOKENS + 1;
+        let width = budget + 1;
         let pieces = (batch.longest() / INDEX_BLOCK).div_ceil(BLOCKS);
-        let mut selection = Selection { blocks: vec![0; batch.rows() * pages], pages };
-        for (tile, selected) in selection.blocks.chunks_mut(ROWS * pages).enumerate() {
-            let mut scores = Rows::new(selected.len() / pages, pieces * BLOCKS);
+        let mut selection = Selection { blocks: vec![0; batch.rows() * width], budget };
+        for (tile, selected) in selection.blocks.chunks_mut(ROWS * width).enumerate() {
+            let mut scores = Rows::new(selected.len() / width, pieces * BLOCKS);
             self.pool.pieces(scores.values_mut(), BLOCKS, |task, scores| {
                 let row = tile * ROWS + task / pieces;
                 let table = batch.table(batch.run_of(row));
@@ -67,7 +74,7 @@ impl Cpu {
                 );
             });
             let scores = scores.view();
-            self.pool.pieces(selected, pages, |row, selected| {
+            self.pool.pieces(selected, width, |row, selected| {
                 let scores = scores.row(row);
                 let complete = complete(tile * ROWS + row);
                 let mut best: Vec<usize> = (0..complete).collect();
@@ -75,8 +82,10 @@ impl Cpu {
                     best.select_nth_unstable_by(budget, |&a, &b| scores[b].total_cmp(&scores[a]).then(a.cmp(&b)));
                     best.truncate(budget);
                 }
-                for block in best.into_iter().chain([complete]) {
-                    selected[block / PAGE_BLOCKS] |= 1 << (block % PAGE_BLOCKS);
+                best.sort_unstable();
+                best.push(complete);
+                for (selected, block) in selected.iter_mut().zip(best) {
+                    *selected = block as u32;
                 }
             });
         }

@@ -2,8 +2,8 @@
 
 use super::launch::{Shape, arguments};
 use super::{Buffer, Bypass, Gpu};
-use crate::cache::{IndexCache, KvCache};
-use crate::{INDEX_BLOCK, KvType, PAGE_TOKENS};
+use crate::cache::{IndexCache, KvCache, PAGE_BLOCKS};
+use crate::{KvType, PAGE_TOKENS};
 
 pub(super) const MAX_SPLITS: usize = 256;
 /// As in attention.cuh and select.cu.
@@ -46,14 +46,17 @@ impl Gpu {
         let module = module(cache.kv_type);
         let heads = q.width / dim;
         let group = heads / cache.heads;
-        let tiles = runs.iter().map(|run| (run.rows.len() * group).div_ceil(WARP_QUERIES));
+        // Each token of a sparse layer has a context of its own, and so its own warps.
+        let token_queries = if selection.is_some() { group.next_multiple_of(WARP_QUERIES) } else { group };
+        let pages = selection.map_or(self.page_bound(), |selection| selection.width.div_ceil(PAGE_BLOCKS));
+        let tiles = runs.iter().map(|run| (run.rows.len() * token_queries).div_ceil(WARP_QUERIES));
         let max_tiles = tiles.clone().max().unwrap_or(0);
         let all_warps = tiles.sum::<usize>() * cache.heads;
 
         // With few queries, the context is split so that every multiprocessor has warps.
         let splits = 8 * self.card.limits().multiprocessors / all_warps;
         let splits = splits.min(SCRATCH_BYTES / (4 * q.rows * heads * (dim + 2)));
-        let splits = splits.min(self.page_bound()).clamp(1, self.max_splits);
+        let splits = splits.min(pages).clamp(1, self.max_splits);
         let partials = (splits > 1).then(|| self.buffer(q.rows * heads, splits * (dim + 2)));
         let arguments = arguments![
             batch.rows,
@@ -68,7 +71,7 @@ impl Gpu {
             cache.heads,
             group,
             dim,
-            self.page_bound(),
+            selection.map_or(0, |selection| selection.width - 1),
             scale,
             runs[0].bidirectional,
         ];
@@ -80,7 +83,11 @@ impl Gpu {
             let warp_bytes = WARP_QUERIES * dim * if cache.kv_type == KvType::F32 { 4 } else { 2 };
             let warps = max_tiles.min(4).min((48 << 10) / warp_bytes);
             let blocks = [max_tiles.div_ceil(warps), splits, runs.len() * cache.heads];
-            let kernel = ["attend_64", "attend_128", "attend_256", "attend_256"][(dim - 1) / 64];
+            let kernels = match selection {
+                Some(_) => ["attend_sparse_64", "attend_sparse_128", "attend_sparse_256", "attend_sparse_256"],
+                None => ["attend_64", "attend_128", "attend_256", "attend_256"],
+            };
+            let kernel = kernels[(dim - 1) / 64];
             let shape = Shape { blocks, threads: 32 * warps, shared_bytes: warps * warp_bytes };
             self.queue.launch((module, kernel), shape, arguments);
         }
@@ -102,16 +109,15 @@ impl Gpu {
         assert!(queries.width.is_multiple_of(dim));
         let rows = self.batch().rows;
         let heads = queries.width / dim;
-        let pages = self.page_bound();
-        let blocks = pages * PAGE_TOKENS / INDEX_BLOCK;
-        let selection = self.buffer(queries.rows, pages / 4);
+        let blocks = self.page_bound() * PAGE_BLOCKS;
+        let selection = self.buffer(queries.rows, budget + 1);
         let scores = self.buffer((SCRATCH_BYTES / (4 * blocks)).clamp(1, queries.rows), blocks);
         for first in (0..queries.rows).step_by(scores.rows) {
             let end = queries.rows.min(first + scores.rows);
             let shape = Shape::new([blocks.div_ceil(128), (end - first).div_ceil(SCORE_ROWS), 1], 128);
             let arguments = arguments![&scores, queries, rows, first, end, blocks, offset, heads, dim / 4];
             self.queue.launch(("select", "score_blocks"), shape, arguments);
-            let arguments = arguments![&selection, &scores, rows, first, pages, budget];
+            let arguments = arguments![&selection, &scores, rows, first, blocks, budget];
             self.queue.launch(("select", "choose_blocks"), Shape::new([end - first, 1, 1], 512), arguments);
         }
         selection

@@ -1,17 +1,10 @@
-//! Pages and states in VRAM. Snapshots stay in host memory.
+//! Pages and states in VRAM.
 
 use super::Gpu;
 use super::driver::Address;
 use super::memory::{Vram, footprint};
 use crate::slabs::slab_bytes;
-use crate::{BlockId, BlockKind, Device};
-
-/// Marks the number of one of the CPU's blocks.
-const ON_HOST: BlockId = 1 << 31;
-
-fn on_host(block: BlockId) -> Option<BlockId> {
-    block.checked_sub(ON_HOST)
-}
+use crate::{BlockId, BlockKind, DeviceError};
 
 impl Gpu {
     /// The VRAM that pages and states hold.
@@ -24,6 +17,14 @@ impl Gpu {
         (blocks * block_bytes).div_ceil(slab_bytes(block_bytes).max(1)) * footprint(slab_bytes(block_bytes))
     }
 
+    /// How many blocks of this size fit in this much VRAM.
+    pub fn blocks_in(bytes: usize, block_bytes: usize) -> usize {
+        if block_bytes == 0 {
+            return usize::MAX;
+        }
+        bytes / footprint(slab_bytes(block_bytes)) * (slab_bytes(block_bytes) / block_bytes)
+    }
+
     pub(super) fn address(&self, block: BlockId) -> Address {
         let blocks = self.blocks.borrow();
         let (slab, place) = blocks.get(block);
@@ -31,9 +32,6 @@ impl Gpu {
     }
 
     pub(super) fn allocate_block(&self, kind: BlockKind) -> Option<BlockId> {
-        if kind == BlockKind::Snapshot {
-            return self.cpu.allocate(kind).map(|block| block + ON_HOST);
-        }
         let bytes = self.cpu.layout.bytes(kind);
         let room = self.max_block_bytes.saturating_sub(self.block_bytes());
         let obtain = |slab_bytes| if footprint(slab_bytes) <= room { Vram::new(&self.card, slab_bytes) } else { None };
@@ -43,20 +41,28 @@ impl Gpu {
     }
 
     pub(super) fn free_block(&self, block: BlockId) {
-        if let Some(block) = on_host(block) {
-            self.cpu.free(block);
-        } else if let Some(_slab) = self.blocks.borrow_mut().free(block) {
+        if let Some(_slab) = self.blocks.borrow_mut().free(block) {
             self.queue.synchronize();
         }
     }
 
     pub(super) fn copy_block(&self, from: BlockId, to: BlockId) {
-        let mut host = self.cpu.blocks.borrow_mut();
-        match (on_host(from), on_host(to)) {
-            (None, None) => self.queue.copy(self.address(to), self.address(from), self.blocks.borrow().get(to).1.len()),
-            (None, Some(to)) => self.queue.flush().download(host.get_mut(to), self.address(from)),
-            (Some(from), None) => self.queue.flush().upload(self.address(to), host.get(from)),
-            (Some(from), Some(to)) => host.copy(from, to),
-        }
+        self.queue.copy(self.address(to), self.address(from), self.block_len(to));
+    }
+
+    pub(super) fn save_block(&self, block: BlockId, bytes: &mut [u8]) -> Result<(), DeviceError> {
+        assert_eq!(bytes.len(), self.block_len(block));
+        self.queue.flush().download(bytes, self.address(block));
+        self.card.fault()
+    }
+
+    pub(super) fn load_block(&self, block: BlockId, bytes: &[u8]) {
+        assert_eq!(bytes.len(), self.block_len(block));
+        self.queue.flush().upload(self.address(block), bytes);
+    }
+
+    fn block_len(&self, block: BlockId) -> usize {
+        let (_, place) = self.blocks.borrow().get(block);
+        place.len()
     }
 }

@@ -72,7 +72,7 @@ pub struct Gpu {
     /// Declared first, so that its work has ended before the memory is freed.
     queue: Queue,
     card: Arc<Card>,
-    /// Fills inputs, computes the experts that are not in VRAM, and keeps snapshots.
+    /// Fills inputs, and computes the experts that are not in VRAM.
     cpu: Cpu,
     weights: Vram,
     weights_used: Cell<usize>,
@@ -113,7 +113,7 @@ impl Gpu {
     /// The workspace that the device needs for itself in a pass, beside the caller's buffers.
     pub fn own_workspace_bytes(rows: usize, sequences: usize, context: usize, experts: usize) -> usize {
         let pages = (context / PAGE_TOKENS + 1).next_power_of_two();
-        attention::SCRATCH_BYTES + rows * (64 + pages + 4 * experts) + 16 * sequences * pages + (64 << 10)
+        attention::SCRATCH_BYTES + rows * (64 + 4 * experts) + 16 * sequences * pages + (64 << 10)
     }
 
     pub fn card(&self) -> &Card {

@@ -64,6 +64,14 @@ impl Device for Gpu {
         self.copy_block(from, to);
     }
 
+    fn save(&self, block: BlockId, bytes: &mut [u8]) -> Result<(), DeviceError> {
+        self.save_block(block, bytes)
+    }
+
+    fn load(&self, block: BlockId, bytes: &[u8]) {
+        self.load_block(block, bytes);
+    }
+
     fn begin(&self, batch: &Batch) {
         self.queue.begin_pass(batch.rows() <= MATVEC_ROWS);
         match &*self.borrowed_memory.borrow() {

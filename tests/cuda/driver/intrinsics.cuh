@@ -48,11 +48,6 @@ template <class T> T load(const void* from) { return *static_cast<const T*>(from
 
 template <class T> T shuffle_xor(T value, u32 lanes) { return exchange(value)[threadIdx.x % 32 ^ lanes]; }
 
-inline bool any_lane(bool holds) {
-    const bool* lanes = exchange(holds);
-    return std::count(lanes, lanes + 32, true) > 0;
-}
-
 inline int dot4(u32 a, u32 b, int sum) {
     for (u32 i = 0; i < 32; i += 8) sum += int8_t(a >> i) * int8_t(b >> i);
     return sum;

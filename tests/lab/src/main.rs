@@ -121,7 +121,7 @@ fn vram_limit(card: &Card, path: &Path, share: f64) -> Result {
     let header = model::open(path)?;
     let config = EngineConfig {
         max_context: Model::read(&header)?.context_length,
-        cache_ram_bytes: 2 << 30,
+        cache_ram_bytes: None,
         speculation: Speculation::Auto,
         ..EngineConfig::new(path)
     };

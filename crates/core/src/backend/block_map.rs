@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use strata_kernels::{BlockId, BlockKind};
+use strata_kernels::{BlockId, BlockKind, DeviceError};
 
 use super::stage::{Blocks, Stage};
 
@@ -57,6 +57,25 @@ impl Blocks for BlockMap {
     fn copy(&self, from: BlockId, to: BlockId) {
         for (index, stage) in self.stages.iter().enumerate() {
             stage.blocks().copy(self.in_stage(from, index), self.in_stage(to, index));
+        }
+    }
+
+    fn save(&self, block: BlockId, kind: BlockKind, bytes: &mut [u8]) -> Result<(), DeviceError> {
+        let mut start = 0;
+        for (index, stage) in self.stages.iter().enumerate() {
+            let end = start + stage.blocks().bytes(kind);
+            stage.blocks().save(self.in_stage(block, index), kind, &mut bytes[start..end])?;
+            start = end;
+        }
+        Ok(())
+    }
+
+    fn load(&self, block: BlockId, kind: BlockKind, bytes: &[u8]) {
+        let mut start = 0;
+        for (index, stage) in self.stages.iter().enumerate() {
+            let end = start + stage.blocks().bytes(kind);
+            stage.blocks().load(self.in_stage(block, index), kind, &bytes[start..end]);
+            start = end;
         }
     }
 }

@@ -13,7 +13,7 @@ use strata_kernels::{Batch, BlockId, BlockKind, Device, DeviceError, PAGE_TOKENS
 use super::load::Loader;
 use super::{LoadError, SequenceInput};
 use crate::layers::{ImageInput, Weights};
-use crate::protocol::engine::{Image, Token};
+use crate::protocol::engine::Image;
 use crate::vision::{self, Processor, Tower};
 
 /// Embeddings are kept for an image that comes again after another beginning.
@@ -35,12 +35,12 @@ pub struct Encoder {
 }
 
 struct DecodedImage {
-    key: Token,
+    digest: [u8; 32],
     views: Vec<RgbImage>,
 }
 
 struct KeptView {
-    key: Token,
+    digest: [u8; 32],
     view: usize,
     embeddings: Arc<[f32]>,
 }
@@ -125,13 +125,13 @@ impl Encoder {
         should_continue: &mut dyn FnMut() -> ControlFlow<()>,
     ) -> Embeddings {
         let mut kept = self.kept.borrow_mut();
-        let place = kept.iter().position(|known| known.key == image.key && known.view == view);
+        let place = kept.iter().position(|known| known.digest == image.digest && known.view == view);
         let embeddings = match place.and_then(|place| kept.remove(place)) {
             Some(known) => Some(known.embeddings),
             None => self.encode(image, view, should_continue)?,
         };
         if let Some(embeddings) = embeddings.clone() {
-            kept.push_back(KeptView { key: image.key, view, embeddings });
+            kept.push_back(KeptView { digest: image.digest, view, embeddings });
         }
         while kept.iter().map(|known| size_of_val(&*known.embeddings)).sum::<usize>() > KEPT_BYTES {
             kept.pop_front();
@@ -141,11 +141,11 @@ impl Encoder {
 
     fn encode(&self, image: &Image, view: usize, should_continue: &mut dyn FnMut() -> ControlFlow<()>) -> Embeddings {
         let decoded = match self.decoded.take() {
-            Some(decoded) if decoded.key == image.key => decoded,
+            Some(decoded) if decoded.digest == image.digest => decoded,
             _ => {
                 let pixels =
                     vision::decode(&image.file).map_err(|error| DeviceError(format!("a job's file {error}")))?;
-                DecodedImage { key: image.key, views: self.processor.views(&pixels) }
+                DecodedImage { digest: image.digest, views: self.processor.views(&pixels) }
             }
         };
         let embeddings = self.tower.encode(&decoded.views[view], should_continue)?;

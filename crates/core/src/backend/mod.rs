@@ -3,6 +3,7 @@
 mod block_map;
 mod cpu_stage;
 mod encoder;
+mod fingerprint;
 mod gpu_stage;
 mod load;
 mod plan;
@@ -15,7 +16,7 @@ mod tests;
 mod vram;
 
 pub use load::Progress;
-pub(crate) use plan::MAX_DRAFT_TOKENS;
+pub(crate) use plan::{CacheBudget, MAX_DRAFT_TOKENS};
 pub use plan::{MemoryNeed, Sizes, memory_need};
 pub(crate) use runner::{Runner, SequenceInput};
 #[cfg(test)]

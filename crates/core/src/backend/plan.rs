@@ -1,5 +1,6 @@
 //! How much host memory a model needs, and what is done when there is less.
 
+use strata_kernels::cpu::ATTENTION_SCRATCH_BYTES;
 use strata_kernels::{BlockKind, CacheLayout, KvType, PAGE_TOKENS};
 
 use super::encoder;
@@ -13,8 +14,10 @@ const MIN_CHUNK_TOKENS: usize = 512;
 pub const MAX_DRAFT_TOKENS: usize = 15;
 /// The program itself, the header and a grammar's tables.
 const OVERHEAD_BYTES: usize = 64 << 20;
-/// Pages are taken as they are needed, but a load makes sure of this much context.
-pub const ASSURED_CONTEXT: usize = 4096;
+/// A load fails without room for this much context.
+pub const MIN_CONTEXT: usize = 4096;
+/// The conversation that `--cache-ram` holds by default has this many snapshots.
+const KEPT_SNAPSHOTS: usize = 4;
 
 /// Host memory for running on the CPU. With a GPU the engine needs less.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -31,7 +34,7 @@ pub fn memory_need(header: &Header, config: &EngineConfig) -> Result<MemoryNeed,
         None => Model::for_engine(header, config)?,
     };
     let sizes = Sizes::of(&model, config.parallel);
-    let mut required = sizes.required(config.max_context.min(ASSURED_CONTEXT));
+    let mut required = sizes.required(config.max_context.min(MIN_CONTEXT));
     if let Some(vision) = &config.vision {
         required += encoder::host_bytes(&Tower::read(vision, model.hidden, KvType::F32)?, false);
     }
@@ -115,7 +118,12 @@ impl Sizes {
     pub(crate) fn fixed(&self, on_gpu: bool) -> usize {
         let dense = if on_gpu { 0 } else { self.dense };
         let tokens = if on_gpu { MIN_CHUNK_TOKENS } else { self.cpu_chunk_tokens() };
-        dense + self.embedding + tokens * self.token_buffers + 2 * self.logits + OVERHEAD_BYTES
+        dense
+            + self.embedding
+            + tokens * self.token_buffers
+            + 2 * self.logits
+            + 2 * ATTENTION_SCRATCH_BYTES
+            + OVERHEAD_BYTES
     }
 }
 
@@ -129,16 +137,46 @@ pub struct HostPlan {
     pub block_bytes: usize,
 }
 
+/// The memory that prefixes may take while no running job uses them.
+#[derive(Debug, Clone, Copy)]
+pub struct CacheBudget {
+    /// `None` on the CPU.
+    pub vram_bytes: Option<usize>,
+    pub ram_bytes: usize,
+    /// For them and, on the CPU, the running jobs together. Unlike the others, it is never exceeded for a while.
+    pub max_host_bytes: usize,
+}
+
 impl HostPlan {
     pub fn new(sizes: &Sizes, on_gpu: bool, config: &EngineConfig, available: usize) -> Self {
-        let min_block_bytes =
-            sizes.states + if on_gpu { 0 } else { sizes.kv(config.max_context.min(ASSURED_CONTEXT) + PAGE_TOKENS) };
+        let blocks_for = |tokens: usize| {
+            sizes.states + if on_gpu { 0 } else { sizes.kv(config.max_context.min(tokens) + PAGE_TOKENS) }
+        };
+        let assured_bytes = blocks_for(config.assured_context);
         let spare = available.saturating_sub(sizes.fixed(on_gpu));
-        let experts_in_ram = sizes.experts == 0 || (spare >= sizes.experts + min_block_bytes && !config.map_experts);
+        let experts_in_ram = sizes.experts == 0 || (spare >= sizes.experts + assured_bytes && !config.map_experts);
+        // Mapped experts need some room among the system's cached files.
+        let block_bytes = if experts_in_ram { spare - sizes.experts } else { spare / 4 * 3 };
         Self {
             experts_in_ram,
             keep_file_cached: available >= 2 * (sizes.dense + sizes.embedding + sizes.experts),
-            block_bytes: if experts_in_ram { spare - sizes.experts } else { spare / 4 * 3 }.max(min_block_bytes),
+            block_bytes: block_bytes.max(blocks_for(MIN_CONTEXT)),
         }
+    }
+
+    /// The longest sequence that the CPU has room for.
+    pub fn max_context(&self, sizes: &Sizes) -> usize {
+        let pages = (self.block_bytes - sizes.states).checked_div(sizes.kv(PAGE_TOKENS));
+        pages.map_or(usize::MAX, |pages| (pages - 1).saturating_mul(PAGE_TOKENS))
+    }
+
+    /// A share of what is spare. But one whole conversation comes first, unless it would displace experts beside a GPU.
+    pub fn default_cache_bytes(&self, sizes: &Sizes, on_gpu: bool, max_context: usize) -> usize {
+        let share = self.block_bytes / if self.experts_in_ram { 2 } else { 8 };
+        if on_gpu && !self.experts_in_ram {
+            return share;
+        }
+        let conversation = sizes.kv(max_context) + KEPT_SNAPSHOTS * sizes.layout.bytes(BlockKind::State);
+        share.max(conversation).min(self.block_bytes)
     }
 }

@@ -24,7 +24,7 @@ pub trait Stage {
     fn gpu_stats(&self) -> Option<GpuStats>;
 }
 
-/// Pages, states and snapshots.
+/// Pages and states.
 pub trait Blocks {
     /// 0 for the state of a model that has none.
     fn bytes(&self, kind: BlockKind) -> usize;
@@ -32,6 +32,9 @@ pub trait Blocks {
     fn allocate(&self, kind: BlockKind) -> Option<BlockId>;
     fn free(&self, block: BlockId);
     fn copy(&self, from: BlockId, to: BlockId);
+    /// To and from host memory of the block's size.
+    fn save(&self, block: BlockId, kind: BlockKind, bytes: &mut [u8]) -> Result<(), DeviceError>;
+    fn load(&self, block: BlockId, kind: BlockKind, bytes: &[u8]);
 }
 
 pub struct Pass<'a> {
@@ -133,5 +136,13 @@ impl<D: Device> Blocks for Layers<D> {
 
     fn copy(&self, from: BlockId, to: BlockId) {
         self.device.copy(from, to);
+    }
+
+    fn save(&self, block: BlockId, _: BlockKind, bytes: &mut [u8]) -> Result<(), DeviceError> {
+        self.device.save(block, bytes)
+    }
+
+    fn load(&self, block: BlockId, _: BlockKind, bytes: &[u8]) {
+        self.device.load(block, bytes);
     }
 }

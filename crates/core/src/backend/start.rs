@@ -11,9 +11,10 @@ use strata_kernels::{DeviceError, Isa, KvType};
 use super::block_map::BlockMap;
 use super::cpu_stage::CpuStage;
 use super::encoder::{self, Encoder};
+use super::fingerprint::fingerprint;
 use super::gpu_stage::GpuStage;
 use super::load::{Loader, Progress};
-use super::plan::{HostPlan, Sizes};
+use super::plan::{CacheBudget, HostPlan, Sizes};
 use super::runner::ModelRunner;
 use super::self_check;
 use super::stage::{Layers, Stage};
@@ -21,6 +22,7 @@ use super::vram::VramPlan;
 use crate::experts::ExpertStore;
 use crate::model::{Model, target_format};
 use crate::protocol::engine::{Device, EngineConfig, EngineInfo, ExpertCache, KvFormat};
+use crate::store::prompts::Key;
 use crate::store::{self, Header, Sources};
 use crate::system::terminal::size;
 use crate::system::{memory, physical_cores};
@@ -46,8 +48,8 @@ pub enum LoadError {
 pub struct Started {
     pub runner: Rc<ModelRunner>,
     pub info: EngineInfo,
-    /// The most that the prefix cache should hold.
-    pub cache_bytes: usize,
+    pub cache_budget: CacheBudget,
+    pub fingerprint: Key,
     pub card: Option<Arc<Card>>,
 }
 
@@ -87,6 +89,16 @@ impl Started {
         self.info.device += &format!(", because {reason}");
         self
     }
+}
+
+/// What a load has made of its device.
+struct Placement {
+    description: String,
+    /// See [`fingerprint`].
+    arithmetic: String,
+    max_context: usize,
+    /// For cached prompts. `None` on the CPU.
+    prefix_vram_bytes: Option<usize>,
 }
 
 /// A model with its plan for host memory.
@@ -129,7 +141,12 @@ impl<'a> Load<'a> {
 
     fn onto_cpu(mut self, progress: Progress) -> Result<Started, LoadError> {
         let cpu = self.cpu()?;
-        let device = describe(&cpu);
+        let placement = Placement {
+            description: describe(&cpu),
+            arithmetic: cpu.isa().name().into(),
+            max_context: self.plan.max_context(&self.sizes),
+            prefix_vram_bytes: None,
+        };
         let mut loader = Loader::new(cpu.pool(), &self.plan, &self.sizes, progress);
         loader.stays_in_ram = true;
         if !self.config.no_repack {
@@ -144,7 +161,7 @@ impl<'a> Load<'a> {
         let range = 0..self.model.layers.len();
         let layers = Layers { model: self.model.clone(), range, experts: experts.clone(), weights, device: cpu };
         let stage = CpuStage { layers, chunk_tokens: self.sizes.cpu_chunk_tokens() };
-        self.finish(Box::new(stage), experts, encoder, device)
+        self.finish(Box::new(stage), experts, encoder, placement)
     }
 
     fn onto_gpu(mut self, card: &Arc<Card>, progress: Progress) -> Result<Started, LoadError> {
@@ -174,9 +191,15 @@ impl<'a> Load<'a> {
 
         let expert_layers = self.sizes.expert_matrices.len();
         let name = &card.limits().name;
-        let device = match expert_layers * self.sizes.expert_count {
+        let description = match expert_layers * self.sizes.expert_count {
             0 => format!("CUDA ({name})"),
             all => format!("CUDA ({name}, {} of {all} experts) and {}", expert_layers * vram.slots, describe(&host)),
+        };
+        let placement = Placement {
+            description,
+            arithmetic: format!("CUDA {:?}", self.config.gpu_bypass),
+            max_context: vram.max_context,
+            prefix_vram_bytes: Some(vram.prefix_bytes),
         };
         let experts = Rc::new(RefCell::new(store));
         let range = 0..self.model.layers.len();
@@ -184,7 +207,7 @@ impl<'a> Load<'a> {
         let bytes = |experts: usize| (experts * self.slot_bytes() / expert_layers) as u64;
         let mut filling = |done, total| progress("filling the expert cache", bytes(done), bytes(total));
         let stage = GpuStage::new(layers, vram, &mut filling)?;
-        let started = self.finish(Box::new(stage), experts, encoder, device)?;
+        let started = self.finish(Box::new(stage), experts, encoder, placement)?;
         // A shape that the kernels cannot take, or a fault, should end the load and not the first request.
         started.runner.try_one_token()?;
         Ok(Started { card: Some(card.clone()), ..started })
@@ -223,21 +246,50 @@ impl<'a> Load<'a> {
         }
     }
 
+    fn max_context(&mut self, placement: &Placement) -> usize {
+        let wanted = self.config.max_context;
+        let fits = placement.max_context;
+        if fits < wanted {
+            let memory = if placement.prefix_vram_bytes.is_some() { "VRAM" } else { "RAM" };
+            let advice = if self.config.kv == KvFormat::Int8 { "free some" } else { "use --kv int8, or free some" };
+            self.warnings.push(format!(
+                "the context is {fits} tokens and not {wanted}, because {memory} holds no more; {advice}"
+            ));
+        }
+        fits.min(wanted)
+    }
+
+    fn cache_budget(&mut self, vram_bytes: Option<usize>, max_context: usize) -> CacheBudget {
+        let max_host_bytes = self.plan.block_bytes;
+        let wanted = match self.config.cache_ram_bytes {
+            Some(bytes) => bytes as usize,
+            None => self.plan.default_cache_bytes(&self.sizes, vram_bytes.is_some(), max_context),
+        };
+        if wanted > max_host_bytes {
+            let spare = size(max_host_bytes as u64);
+            self.warnings.push(format!("--cache-ram is lowered to {spare}, because no more RAM is spare"));
+        }
+        CacheBudget { vram_bytes, ram_bytes: wanted.min(max_host_bytes), max_host_bytes }
+    }
+
     fn finish(
-        self,
+        mut self,
         stage: Box<dyn Stage>,
         experts: Rc<RefCell<ExpertStore>>,
         encoder: Option<Encoder>,
-        device: String,
+        placement: Placement,
     ) -> Result<Started, LoadError> {
+        let fingerprint = fingerprint(self.config, &self.sources, self.model.layout, &placement.arithmetic)?;
         self.sources.verify()?;
+        let max_context = self.max_context(&placement);
+        let cache_budget = self.cache_budget(placement.prefix_vram_bytes, max_context);
         let blocks = BlockMap::new(vec![stage]);
         let runner = ModelRunner { model: self.model, mapped: self.sources.mapped(), encoder, experts, blocks };
-        let spare = self.plan.block_bytes / if self.plan.experts_in_ram { 2 } else { 8 };
         Ok(Started {
             runner: Rc::new(runner),
-            info: EngineInfo { device, warnings: self.warnings },
-            cache_bytes: spare.min(self.config.cache_ram_bytes as usize),
+            info: EngineInfo { device: placement.description, max_context, warnings: self.warnings },
+            cache_budget,
+            fingerprint,
             card: None,
         })
     }

@@ -6,7 +6,7 @@
 use strata_kernels::gpu::{Card, Gpu, SHARED_ROWS, VramBudget, footprint, padded, slot_bytes, stream_buffer_bytes};
 use strata_kernels::{BlockKind, DeviceError, PAGE_TOKENS};
 
-use super::plan::{ASSURED_CONTEXT, Sizes};
+use super::plan::{MIN_CONTEXT, Sizes};
 use crate::model::Model;
 use crate::protocol::engine::{EngineConfig, ExpertCache};
 use crate::store::{Error, Header};
@@ -27,6 +27,10 @@ pub struct VramPlan {
     pub slots: usize,
     /// The cache leaves this much to pages and states, in use or not.
     pub assured_block_bytes: usize,
+    /// The part of that which is for cached prompts.
+    pub prefix_bytes: usize,
+    /// The longest sequence that has room once every expert has yielded.
+    pub max_context: usize,
     pub workspace: Workspace,
 }
 
@@ -78,7 +82,7 @@ impl VramPlan {
         let state = sizes.layout.bytes(BlockKind::State);
         let pages = |tokens: usize| Gpu::slab_bytes(tokens / PAGE_TOKENS + 2, page);
         let states = Gpu::slab_bytes(sizes.states / state.max(1), state);
-        let min_blocks = states + pages(config.max_context.min(ASSURED_CONTEXT));
+        let min_blocks = states + pages(config.max_context.min(MIN_CONTEXT));
         let Some(left) = available.checked_sub(fixed + min_blocks) else {
             let text = |bytes: usize| size(bytes as u64);
             return Err(DeviceError(format!(
@@ -107,7 +111,7 @@ impl VramPlan {
             ExpertCache::Bytes(bytes) => (bytes as usize / slot).min(count),
             ExpertCache::Experts(experts) => experts.div_ceil(layers().len().max(1)).min(count),
         };
-        let for_prefixes = (left / 10).min(config.cache_ram_bytes as usize);
+        let for_prefixes = (left / 10).min(config.cache_ram_bytes.map_or(usize::MAX, |bytes| bytes as usize));
         let slots = wanted_slots.min((left - for_prefixes) / slot);
         Ok(Self {
             budget,
@@ -115,6 +119,8 @@ impl VramPlan {
             wanted_slots,
             slots,
             assured_block_bytes: min_blocks + for_prefixes,
+            prefix_bytes: for_prefixes,
+            max_context: Gpu::blocks_in(budget.blocks - Gpu::slab_bytes(1, state), page).saturating_mul(PAGE_TOKENS),
             workspace,
         })
     }

@@ -11,6 +11,8 @@ pub struct Conversation {
     /// The start of the answer, which the model continues.
     pub prefill: String,
     pub tools: Vec<Tool>,
+    /// The request has a list of tools, and that is empty.
+    pub withdraws_tools: bool,
     pub tool_choice: ToolChoice,
     pub single_call: bool,
     /// A JSON schema that the answer's text must follow.

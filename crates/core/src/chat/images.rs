@@ -3,9 +3,8 @@
 //! A template sees each as a numbered mark, which users' text cannot spell. Afterwards the marks become the model's
 //! own image tokens, so a template may move a message or drop it.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU32, Ordering};
 
 use sha2::{Digest, Sha256};
 use strata_kernels::KvType;
@@ -17,16 +16,13 @@ use crate::store;
 use crate::vision::{self, ImageError, Processor, Tower, Views};
 
 const MAX_IMAGES: usize = 1024;
-const MAX_KEYS: usize = 1 << 14;
-
-/// Far above any vocabulary. No key is given twice, whatever models come and go.
-static NEXT_KEY: AtomicU32 = AtomicU32::new(1 << 31);
+const MAX_DECODED: usize = 1 << 14;
 
 pub struct Vision {
     processor: Processor,
     pad: Token,
-    /// The keys of the files that are known to decode, by their cache scopes and digests.
-    keys: Mutex<HashMap<(String, [u8; 32]), Token>>,
+    /// The digests of the files that are known to decode.
+    decoded: Mutex<HashSet<[u8; 32]>>,
 }
 
 /// The images of a rendered prompt, in order.
@@ -58,7 +54,7 @@ impl Vision {
             let pad = processor.pad();
             store::Error::Unsupported(format!("{encoder} is the encoder of another model: this one has no token {pad}"))
         })?;
-        Ok(Self { processor, pad, keys: Mutex::default() })
+        Ok(Self { processor, pad, decoded: Mutex::default() })
     }
 
     /// Writes each image's tokens in place of its mark. Reads only the files' headers.
@@ -95,7 +91,7 @@ impl Vision {
             let starts: Option<_> = (0..layout.count()).map(|_| Some(start()?.0)).collect();
             let starts = starts.ok_or_else(|| Error::Refused("it breaks up an image's tokens".into()))?;
             images.push(Image {
-                key: self.key(picture, scope)?,
+                digest: self.digest(picture, scope)?,
                 file: picture.file.clone(),
                 grid: layout.grid,
                 starts,
@@ -105,17 +101,17 @@ impl Vision {
     }
 
     /// Decodes a file that is new, so that a broken one is refused before it reaches the engine.
-    fn key(&self, picture: &Picture, scope: &str) -> Result<Token, Error> {
-        let digest = (scope.to_owned(), Sha256::digest(picture.file.bytes()).into());
+    fn digest(&self, picture: &Picture, scope: &str) -> Result<[u8; 32], Error> {
+        let digest = Sha256::new().chain_update(scope).chain_update(picture.file.bytes()).finalize().into();
         // The lock also bounds the memory: one image is decoded at a time.
-        let mut keys = self.keys.lock().unwrap_or_else(|error| error.into_inner());
-        if let Some(&key) = keys.get(&digest) {
-            return Ok(key);
+        let mut decoded = self.decoded.lock().unwrap_or_else(|error| error.into_inner());
+        if !decoded.contains(&digest) {
+            vision::decode(&picture.file).map_err(|problem| picture.error(problem))?;
+            if decoded.len() == MAX_DECODED {
+                decoded.clear();
+            }
+            decoded.insert(digest);
         }
-        vision::decode(&picture.file).map_err(|problem| picture.error(problem))?;
-        if keys.len() == MAX_KEYS {
-            keys.clear();
-        }
-        Ok(*keys.entry(digest).or_insert(NEXT_KEY.fetch_add(1, Ordering::Relaxed)))
+        Ok(digest)
     }
 }

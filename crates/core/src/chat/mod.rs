@@ -9,6 +9,7 @@ mod jinja;
 mod output;
 mod promise;
 mod reasoning;
+mod recent_tools;
 mod schema;
 mod shaper;
 mod syntax;
@@ -26,9 +27,10 @@ pub use output::{Event, Halt, OutputParser};
 pub use promise::{Promises, Violation};
 pub use tokenizer::Tokenizer;
 
-use self::grammar::Grammars;
+use self::grammar::{AnswerRules, Grammars};
 use self::images::Vision;
 use self::output::{Calls, Opening, Rules};
+use self::recent_tools::RecentTools;
 use self::syntax::SYNTAXES;
 use self::template::Template;
 use crate::protocol::engine::{Grammar, Image, Sampling, Token, VisionConfig};
@@ -42,6 +44,8 @@ const ALWAYS_COUNTED_MESSAGES: usize = 4096;
 const USUAL_TOKENS_PER_MESSAGE: usize = 5;
 const USUAL_BYTES_PER_TOKEN: usize = 4;
 const MAX_BYTES_PER_TOKEN: usize = 32;
+/// Withdrawn tools stay in the prompt only if that leaves this much room for the answer.
+const SUMMARY_TOKENS: usize = 4096;
 
 /// Everything about a model that requests need and that takes no weights.
 pub struct ChatModel {
@@ -53,6 +57,8 @@ pub struct ChatModel {
     template: Result<Template, Error>,
     vision: Result<Vision, ImageError>,
     grammars: Grammars,
+    recent_tools: RecentTools,
+    stop_spellings: Vec<String>,
 }
 
 /// Why a conversation cannot become a prompt.
@@ -128,8 +134,11 @@ impl ChatModel {
             Some(template) => template.map_err(|error| Error::BrokenTemplate(error.to_string())),
             None => Err(Error::NoTemplate),
         };
+        let spelling = |&token: &Token| Some(vocab.spellings.get(token as usize)?.to_string());
         Ok(Self {
             tokenizer,
+            recent_tools: RecentTools::default(),
+            stop_spellings: vocab.stop_tokens.iter().filter_map(spelling).collect(),
             stop_tokens: vocab.stop_tokens,
             sampling: sampling(keys)?,
             template,
@@ -166,6 +175,12 @@ impl ChatModel {
     }
 
     pub fn prompt(&self, conversation: &Conversation, context: usize, interest: &Interest) -> Result<Prompt, Error> {
+        if let Some(with_tools) = self.recent_tools.restore(conversation)
+            && let Ok(prompt) = self.prompt(&with_tools, context, interest)
+            && prompt.tokens.len() + SUMMARY_TOKENS.min(context / 8) < context
+        {
+            return Ok(prompt);
+        }
         let template = self.template.as_ref().map_err(Error::clone)?;
         let (text, opening) = self.render(template, conversation, context, interest)?;
         let (tokens, images) = self.encode(&text, conversation, context)?;
@@ -175,7 +190,15 @@ impl ChatModel {
         if is_continued && (conversation.format.is_some() || conversation.tool_choice.is_forced()) {
             return Err(Error::ConstrainedPrefill);
         }
-        let answer = self.grammars.get(conversation, template.syntax, interest)?;
+        self.recent_tools.record(conversation);
+        // Tools that must not be called stay in the prompt, and so in the prefix cache.
+        let has_tools = !conversation.tools.is_empty();
+        let forbids_calls = has_tools && conversation.tool_choice == ToolChoice::None;
+        let banned = if forbids_calls { self.call_token(template) } else { None };
+        let mut answer = self.grammars.get(conversation, template.syntax, interest)?;
+        if answer.is_none() && forbids_calls && banned.is_none() && !is_continued {
+            answer = Some(AnswerRules::without_calls(template.syntax).into());
+        }
         let grammar = |opening| answer.as_ref().map(|answer| answer.grammar(opening, template.reasoning));
         let budget = if opening == Opening::Answer { None } else { conversation.thinking.budget_tokens };
         let budget = budget.map(|reasoning_tokens| Budget {
@@ -184,7 +207,6 @@ impl ChatModel {
             grammar: grammar(Opening::Answer),
         });
         let grammar = grammar(opening);
-        let has_tools = !conversation.tools.is_empty();
         let rules = Rules {
             opening,
             reasoning: template.reasoning,
@@ -199,7 +221,6 @@ impl ChatModel {
             _ if conversation.single_call => Calls::One,
             _ => Calls::Many,
         };
-        let banned = if calls == Calls::None && has_tools { self.call_token(template) } else { None };
         let promises = Promises::new(conversation.format.clone(), rules.tools.clone());
         Ok(Prompt { tokens, images, grammar, promises, banned, parser: OutputParser::new(rules, calls), budget })
     }
@@ -207,6 +228,20 @@ impl ChatModel {
     /// The prompt lengths at which a turn ends.
     pub fn turn_ends(&self, prompt: &[Token]) -> Vec<usize> {
         (1..).zip(prompt).filter(|(_, token)| self.stop_tokens.contains(token)).map(|(length, _)| length).collect()
+    }
+
+    /// How many turns have ended with the user's last message. `None` if nothing follows that.
+    pub fn turns_to_last_user(&self, conversation: &Conversation, interest: &Interest) -> Option<usize> {
+        let messages = &conversation.messages;
+        let count = 1 + messages.iter().rposition(|message| matches!(message, Message::User(_)))?;
+        if count == messages.len() {
+            return None;
+        }
+        // Only the template knows how many turns it makes of the messages.
+        let mut shortened = conversation.clone();
+        shortened.messages.truncate(count);
+        let text = self.template.as_ref().ok()?.render(&shortened, &self.tokenizer.guard, interest).ok()?;
+        Some(self.stop_spellings.iter().map(|spelling| text.matches(spelling).count()).sum())
     }
 
     fn render(
@@ -221,11 +256,8 @@ impl ChatModel {
         if messages > context.max(ALWAYS_COUNTED_MESSAGES) {
             return Err(Error::TooLong { tokens: messages * USUAL_TOKENS_PER_MESSAGE, limit: context });
         }
-        // Tools that must not be called stay in the prompt, and so in the prefix cache, if one token starts every call.
-        let hides_tools = conversation.tool_choice == ToolChoice::None && self.call_token(template).is_none();
-        let tools = if hides_tools { &[] } else { conversation.tools.as_slice() };
         let guard = &self.tokenizer.guard;
-        let mut text = template.render(conversation, tools, guard, interest)?;
+        let mut text = template.render(conversation, guard, interest)?;
         let opening = match text.trim_end() {
             end if end.ends_with(template.reasoning.start) => Opening::Reasoning,
             end if template.caps.reasoning && !end.ends_with(template.reasoning.end) => Opening::Either,

@@ -60,13 +60,7 @@ impl Template {
     }
 
     /// The prompt up to where the answer starts, with users' text guarded.
-    pub fn render(
-        &self,
-        conversation: &Conversation,
-        tools: &[Tool],
-        guard: &Guard,
-        interest: &Interest,
-    ) -> Result<String, Error> {
+    pub fn render(&self, conversation: &Conversation, guard: &Guard, interest: &Interest) -> Result<String, Error> {
         if conversation.messages.iter().filter(|message| matches!(message, Message::User(_))).count() > self.shown_turns
         {
             return Err(Error::LossyTemplate);
@@ -76,7 +70,7 @@ impl Template {
             thinking = Thinking { enabled: Some(false), ..Thinking::default() };
         }
         let attempt = |caps, thinking| {
-            let mut variables = self.variables(&conversation.messages, tools, caps, guard);
+            let mut variables = self.variables(&conversation.messages, &conversation.tools, caps, guard);
             self.hint(thinking, &mut variables);
             variables.extend(guarded_members(&conversation.template_kwargs, &|text| guard.user(text)));
             self.jinja.render(&variables, interest)

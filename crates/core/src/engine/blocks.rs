@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-use strata_kernels::{BlockId, BlockKind};
+use strata_kernels::{BlockId, BlockKind, DeviceError};
 
 use crate::backend::Runner;
 
@@ -17,6 +17,7 @@ pub struct BlockPool {
 pub struct Block {
     pub id: BlockId,
     pub bytes: usize,
+    kind: BlockKind,
     pool: Rc<BlockPool>,
 }
 
@@ -25,11 +26,19 @@ impl BlockPool {
         let id = self.runner.blocks().allocate(kind)?;
         let bytes = self.block_bytes(kind);
         self.used_bytes.update(|used| used + bytes);
-        Some(Rc::new(Block { id, bytes, pool: self.clone() }))
+        Some(Rc::new(Block { id, bytes, kind, pool: self.clone() }))
     }
 
     pub fn copy(&self, from: &Block, to: &Block) {
         self.runner.blocks().copy(from.id, to.id);
+    }
+
+    pub fn save(&self, block: &Block, bytes: &mut [u8]) -> Result<(), DeviceError> {
+        self.runner.blocks().save(block.id, block.kind, bytes)
+    }
+
+    pub fn load(&self, block: &Block, bytes: &[u8]) {
+        self.runner.blocks().load(block.id, block.kind, bytes);
     }
 
     pub fn block_bytes(&self, kind: BlockKind) -> usize {
@@ -50,7 +59,7 @@ impl Drop for Block {
 
 /// The first `len` tokens of a sequence, computed. Only the sequence that allocated a page writes to it, and only past
 /// `len`, so sharing is safe.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct BlockTable {
     pub len: usize,
     pub pages: Vec<Rc<Block>>,
@@ -65,9 +74,5 @@ impl BlockTable {
 
     pub fn state_id(&self) -> Option<BlockId> {
         self.state.as_ref().map(|state| state.id)
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = &Rc<Block>> {
-        self.pages.iter().chain(&self.state)
     }
 }

@@ -6,7 +6,6 @@ use std::sync::mpsc::{self, Sender};
 
 use super::grammar::{Constraint, Grammars};
 use super::link::Incoming;
-use super::sequence::Sequence;
 use crate::protocol::engine::{Grammar, Job, JobError, JobId, Token};
 
 pub struct GrammarCompiler {
@@ -36,7 +35,9 @@ impl GrammarCompiler {
     }
 
     pub fn add(&mut self, id: JobId, job: Job) {
-        self.waiting.push_back((id, job));
+        // An answer that is under way comes before all but the grammar that is being built.
+        let place = if job.replaces.is_some() { self.waiting.len().min(1) } else { self.waiting.len() };
+        self.waiting.insert(place, (id, job));
     }
 
     pub fn cancel(&mut self, id: JobId) {
@@ -60,9 +61,9 @@ impl GrammarCompiler {
         &mut self,
         id: JobId,
         built: Result<Box<Constraint>, JobError>,
-    ) -> Option<Result<Sequence, JobError>> {
+    ) -> Option<Result<(Job, Constraint), JobError>> {
         self.is_building = false;
         let (_, job) = self.waiting.pop_front_if(|(other, _)| *other == id)?;
-        Some(built.map(|constraint| Sequence::new(id, job, Some(*constraint))))
+        Some(built.map(|constraint| (job, *constraint)))
     }
 }

@@ -8,6 +8,9 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use signal_hook::consts::SIGTERM;
+use signal_hook::iterator::Signals;
+
 use super::grammar::Constraint;
 use super::scheduler::Client;
 use crate::protocol::engine::{
@@ -33,6 +36,8 @@ impl Outbox {
 pub enum Incoming {
     Message(ToEngine),
     Built(JobId, Result<Box<Constraint>, JobError>),
+    /// The engine has a moment to save its cache.
+    Stop,
 }
 
 pub struct Link {
@@ -51,6 +56,11 @@ fn leave(error: Option<std::io::Error>) -> ! {
         tracing::error!("lost the connection to the daemon: {error}");
     }
     std::process::exit(error.is_some().into())
+}
+
+/// Ends the process as SIGTERM does, so that the daemon can say why it ended.
+pub fn terminate() -> ! {
+    leave(signal_hook::low_level::emulate_default_handler(SIGTERM).err())
 }
 
 fn lock(outbox: &Mutex<Outbox>) -> MutexGuard<'_, Outbox> {
@@ -88,8 +98,21 @@ impl Link {
         lock(&self.outbox).send(message);
     }
 
-    pub fn receive(&mut self, wait: bool) -> Option<Incoming> {
-        self.held.pop_front().or_else(|| if wait { self.incoming.recv().ok() } else { self.incoming.try_recv().ok() })
+    pub fn receive(&mut self, patience: Duration) -> Option<Incoming> {
+        self.held.pop_front().or_else(|| self.incoming.recv_timeout(patience).ok())
+    }
+
+    /// From now on SIGTERM brings `Incoming::Stop`, and only ends the process after the delay.
+    pub fn delay_termination(&self, delay: Duration) -> std::io::Result<()> {
+        let mut signals = Signals::new([SIGTERM])?;
+        let inbox = self.inbox.clone();
+        std::thread::Builder::new().name("stop".into()).spawn(move || {
+            signals.forever().next();
+            let _already_ending = inbox.send(Incoming::Stop);
+            std::thread::sleep(delay);
+            terminate();
+        })?;
+        Ok(())
     }
 
     pub fn progress(&mut self, stage: &str, done_bytes: u64, total_bytes: u64) {
@@ -120,7 +143,11 @@ impl Client for Link {
         lock(&self.outbox).heartbeat.work_done += 1;
         self.held.extend(self.incoming.try_iter());
         let cancelled = |job: &JobId| {
-            self.held.iter().any(|held| matches!(held, Incoming::Message(ToEngine::Cancel(id)) if id == job))
+            self.held.iter().any(|held| match held {
+                Incoming::Message(ToEngine::Cancel(id)) => id == job,
+                Incoming::Stop => true,
+                _ => false,
+            })
         };
         if jobs.iter().all(cancelled) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     }

@@ -16,21 +16,25 @@ mod tests;
 use std::error::Error;
 use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 pub use bench::{Bench, Measurement};
 use grammar::Grammars;
 use grammar_compiler::GrammarCompiler;
 use link::{Incoming, Link};
+use prefix_cache::Disk;
 use scheduler::{Client, Scheduler};
-use sequence::Sequence;
 
 use crate::backend::{self, LoadError, Progress};
 pub use crate::backend::{MemoryNeed, Sizes, memory_need, vram_limit_for};
 use crate::hub::conversions;
 use crate::model::Model;
-use crate::protocol::engine::{FromEngine, HEARTBEAT_INTERVAL, JobEvent, ToEngine};
+use crate::protocol::engine::{EngineConfig, FromEngine, HEARTBEAT_INTERVAL, JobEvent, ToEngine};
+use crate::store::prompts::PromptFolder;
 use crate::store::vocab::{self, Vocab};
+
+/// The cache is saved once the engine has been idle for this long.
+const QUIET: Duration = Duration::from_millis(100);
 
 /// Returns only after a failure, which the daemon has been told of.
 pub fn run(socket: UnixStream) -> ExitCode {
@@ -48,17 +52,22 @@ pub fn run(socket: UnixStream) -> ExitCode {
 }
 
 fn serve(link: &mut Link) -> Result<std::convert::Infallible, Box<dyn Error>> {
-    let Some(Incoming::Message(ToEngine::Load(config))) = link.receive(true) else {
+    let Some(Incoming::Message(ToEngine::Load(config))) = link.receive(Duration::MAX) else {
         return Err("the first message must be a load".into());
     };
     let progress: Progress = &mut |stage, done, total| link.progress(stage, done, total);
     let header = conversions::open(&config.model, config.quantize.as_ref(), progress)?;
     let vocab_size = Model::read(&header)?.vocab_size;
     let grammars = Grammars::new(&Vocab::read(&*vocab::keys(&header)?)?, &config.markers, vocab_size);
-    let started = backend::start(&header, &config, progress)?;
+    let mut started = backend::start(&header, &config, progress)?;
     drop(header);
     let mut compiler = GrammarCompiler::open(grammars, link.inbox.clone())?;
-    let mut scheduler = Scheduler::new(started.runner.clone(), &config, started.cache_bytes);
+    let disk = open_disk(&config, &mut started.info.warnings);
+    if disk.is_some() {
+        link.delay_termination(config.save_timeout)?;
+    }
+    let mut scheduler =
+        Scheduler::new(started.runner.clone(), &config, started.cache_budget, started.fingerprint, disk);
     link.tell(&FromEngine::Ready(started.info));
     let mut last_map = Instant::now();
     loop {
@@ -67,30 +76,67 @@ fn serve(link: &mut Link) -> Result<std::convert::Infallible, Box<dyn Error>> {
             last_map = Instant::now();
         }
         link.publish(scheduler.stats(), scheduler.is_idle());
+        let mut patience = QUIET;
         loop {
             // A built grammar can take many megabytes, so few wait for a slot.
             if scheduler.constrained_jobs() <= config.parallel {
                 compiler.work();
             }
-            let Some(message) = link.receive(scheduler.is_idle()) else { break };
-            match message {
-                Incoming::Message(ToEngine::Generate(id, job)) if job.grammar.is_some() => compiler.add(id, *job),
-                Incoming::Message(ToEngine::Generate(id, job)) => scheduler.submit(Sequence::new(id, *job, None)),
-                Incoming::Built(id, built) => match compiler.finish(id, built) {
-                    Some(Ok(sequence)) => scheduler.submit(sequence),
-                    Some(Err(error)) => link.send(id, JobEvent::Failed(error)),
-                    None => {}
-                },
-                Incoming::Message(ToEngine::Cancel(id)) => {
-                    compiler.cancel(id);
-                    scheduler.cancel(id);
+            match link.receive(if scheduler.is_idle() { patience } else { Duration::ZERO }) {
+                Some(message) => take(message, &mut scheduler, &mut compiler, link)?,
+                None if scheduler.is_idle() => {
+                    patience = scheduler.cache.while_idle();
                     link.publish(scheduler.stats(), false);
+                    continue;
                 }
-                Incoming::Message(ToEngine::Load(_)) => return Err("an engine loads one model".into()),
+                None => break,
             }
+            patience = QUIET;
         }
-        scheduler.admit(link);
+        scheduler.admit();
         link.publish(scheduler.stats(), false);
         scheduler.step(link)?;
+    }
+}
+
+fn take(
+    message: Incoming,
+    scheduler: &mut Scheduler,
+    compiler: &mut GrammarCompiler,
+    link: &mut Link,
+) -> Result<(), &'static str> {
+    match message {
+        Incoming::Message(ToEngine::Generate(id, job)) if job.grammar.is_some() => compiler.add(id, *job),
+        Incoming::Message(ToEngine::Generate(id, job)) => scheduler.submit(id, *job, None),
+        Incoming::Built(id, built) => match compiler.finish(id, built) {
+            Some(Ok((job, constraint))) => scheduler.submit(id, job, Some(constraint)),
+            Some(Err(error)) => link.send(id, JobEvent::Failed(error)),
+            None => {}
+        },
+        Incoming::Message(ToEngine::Cancel(id)) => {
+            compiler.cancel(id);
+            scheduler.cancel(id);
+            link.publish(scheduler.stats(), false);
+        }
+        Incoming::Message(ToEngine::ClearDiskCache) => scheduler.cache.clear_disk(),
+        Incoming::Message(ToEngine::Load(_)) => return Err("an engine loads one model"),
+        Incoming::Stop => {
+            scheduler.stop();
+            link::terminate();
+        }
+    }
+    Ok(())
+}
+
+/// A folder that cannot be used costs only time.
+fn open_disk(config: &EngineConfig, warnings: &mut Vec<String>) -> Option<Disk> {
+    let cache = config.disk_cache.as_ref()?;
+    match Disk::open(PromptFolder::new(cache.folder.clone()), cache.max_bytes) {
+        Ok(disk) => Some(disk),
+        Err(error) => {
+            let folder = cache.folder.display();
+            warnings.push(format!("no prompts are kept on disk: {folder}: {error}; --cache-dir names another folder"));
+            None
+        }
     }
 }

@@ -3,21 +3,25 @@
 use std::collections::VecDeque;
 use std::ops::ControlFlow;
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use strata_kernels::{BlockKind, DeviceError, PAGE_TOKENS};
 
-use super::blocks::{Block, BlockPool, BlockTable};
-use super::prefix_cache::{Match, PrefixCache};
+use super::blocks::BlockPool;
+use super::grammar::Constraint;
+use super::prefix_cache::{Disk, PrefixCache, Restored};
 use super::sequence::Sequence;
 use super::speculation::{Attempt, Drafts, Speculator};
-use crate::backend::{Outputs, Runner, SequenceInput};
-use crate::protocol::engine::{EngineConfig, EngineStats, JobError, JobEvent, JobId};
+use crate::backend::{CacheBudget, Outputs, Runner, SequenceInput};
+use crate::protocol::engine::{EngineConfig, EngineStats, Job, JobError, JobEvent, JobId};
+use crate::store::prompts::Key;
 
 /// While answers are streaming, a prompt advances by this fraction of a chunk between two of their tokens.
 const SHARED_CHUNK_DIVISOR: usize = 8;
-/// A recurrent model takes a snapshot where a prompt leaves a cached one, if that would have saved this much.
-const WORTHWHILE_FORK_TOKENS: usize = 64;
-const SNAPSHOT_INTERVAL_TOKENS: usize = 16 << 10;
+/// So many shared tokens are worth waiting for, and a recurrent model's snapshot.
+const WORTHWHILE_TOKENS: usize = 64;
+/// Restoring takes turns with passes, each turn as long as the last pass or this.
+const MIN_RESTORE_TIME: Duration = Duration::from_millis(20);
 
 /// Where the scheduler's results go, and how it hears of cancellations during a pass.
 pub trait Client {
@@ -37,7 +41,7 @@ struct Scheduled {
 
 pub struct Scheduler {
     pool: Rc<BlockPool>,
-    cache: PrefixCache,
+    pub cache: PrefixCache,
     parallel: usize,
     queue: VecDeque<Sequence>,
     /// The oldest first.
@@ -46,20 +50,28 @@ pub struct Scheduler {
     full: bool,
     speculator: Speculator,
     outputs: Outputs,
+    last_pass: Duration,
 }
 
 impl Scheduler {
-    pub fn new(runner: Rc<dyn Runner>, config: &EngineConfig, cache_bytes: usize) -> Self {
+    pub fn new(
+        runner: Rc<dyn Runner>,
+        config: &EngineConfig,
+        budget: CacheBudget,
+        fingerprint: Key,
+        disk: Option<Disk>,
+    ) -> Self {
         let pool = Rc::new(BlockPool { runner, used_bytes: 0.into() });
         Self {
             speculator: Speculator::new(pool.clone(), config),
+            cache: PrefixCache::new(pool.clone(), budget, fingerprint, disk),
             pool,
-            cache: PrefixCache::new(cache_bytes),
             parallel: config.parallel,
             queue: VecDeque::new(),
             running: Vec::new(),
             full: false,
             outputs: Outputs::default(),
+            last_pass: Duration::ZERO,
         }
     }
 
@@ -72,73 +84,169 @@ impl Scheduler {
     }
 
     pub fn stats(&self) -> EngineStats {
+        let tiers = self.cache.tiers();
         EngineStats {
             running: self.running.len(),
             queued: self.queue.len(),
-            kv_bytes: self.pool.used_bytes.get() as u64,
-            prefix_cache_bytes: self.cache.bytes() as u64,
+            kv_bytes: (self.pool.used_bytes.get() + self.cache.host_bytes()) as u64,
+            prefix_cache_bytes: tiers.ram.bytes + tiers.vram.map_or(0, |vram| vram.bytes),
+            prefix_cache: tiers,
             drafted_tokens: self.speculator.drafted_tokens,
             accepted_tokens: self.speculator.accepted_tokens,
             gpu: self.pool.runner.gpu_stats(),
         }
     }
 
-    pub fn submit(&mut self, sequence: Sequence) {
-        self.queue.push_back(sequence);
+    pub fn submit(&mut self, id: JobId, mut job: Job, constraint: Option<Constraint>) {
+        let replaces = job.replaces;
+        let scope = std::mem::take(&mut job.cache_scope);
+        let mut sequence = Sequence::new(id, job, constraint);
+        self.cache.start_path(&mut sequence, &scope);
+        match replaces {
+            Some(old) => {
+                if let Some(index) = self.running.iter().position(|sequence| sequence.id == old) {
+                    self.retire(index);
+                }
+                self.cancel(old);
+                self.queue.push_front(sequence);
+            }
+            None => self.queue.push_back(sequence),
+        }
     }
 
     pub fn cancel(&mut self, job: JobId) {
         self.queue.retain(|sequence| sequence.id != job);
         if let Some(index) = self.running.iter().position(|sequence| sequence.id == job) {
-            self.cache_prefix(index);
-            self.retire(index);
+            self.suspend(index);
         }
     }
 
-    /// Starts as many waiting jobs as there are slots and memory for.
-    pub fn admit(&mut self, client: &mut impl Client) {
-        while self.running.len() < self.parallel && !self.full {
-            let Some(mut sequence) = self.queue.pop_front() else { return };
-            self.speculator.rest();
-            if !self.restore(&mut sequence) {
-                self.preempt(sequence, client);
+    /// Ends every job, and returns once the disk has all that they and the others have computed.
+    pub fn stop(&mut self) {
+        while !self.running.is_empty() {
+            self.suspend(0);
+        }
+        self.cache.save_all();
+    }
+
+    /// Gives the free slots to waiting jobs. One whose start another is computing keeps its place until that is done.
+    pub fn admit(&mut self) {
+        let mut index = 0;
+        while self.running.len() < self.parallel && !self.full && index < self.queue.len() {
+            // The search is not repeated while it waits.
+            if self.queue[index].is_waiting && self.awaits_prefix(index) {
+                index += 1;
                 continue;
             }
-            if !sequence.announced {
-                sequence.announced = true;
-                client.send(sequence.id, JobEvent::Started { cached_tokens: sequence.blocks.len });
+            let sequence = &mut self.queue[index];
+            sequence.hit = self.cache.find(&sequence.path, sequence.tokens.len() - 1);
+            self.queue[index].is_waiting = self.awaits_prefix(index);
+            if self.queue[index].is_waiting {
+                index += 1;
+                continue;
             }
+            let mut sequence = self.queue.remove(index).expect("it is in the queue");
+            self.cache.claim(&mut sequence.path, sequence.hit);
+            sequence.is_restoring = true;
+            sequence.checkpoints = if self.cache.keeps_snapshots() { sequence.anchors() } else { Vec::new() };
+            sequence.forks.clear();
+            self.speculator.rest();
             self.running.push(sequence);
         }
     }
 
-    /// One forward pass over the running jobs.
+    /// Whether a running job is about to compute much of a queued one's prompt. If so, it will leave that in the cache.
+    fn awaits_prefix(&mut self, index: usize) -> bool {
+        let waiting = &self.queue[index];
+        let is_recurrent = self.pool.is_recurrent();
+        if is_recurrent && !self.cache.keeps_snapshots() {
+            return false;
+        }
+        for leader in &mut self.running {
+            let computed = leader.blocks.len.max(leader.hit.len);
+            if computed >= leader.prompt_tokens {
+                continue;
+            }
+            let shared = waiting.path.shared_with(&leader.path).min(waiting.tokens.len() - 1);
+            let mut meeting = shared - shared % PAGE_TOKENS;
+            if is_recurrent {
+                let is_near = |len: &usize| *len <= shared && shared - *len < WORTHWHILE_TOKENS;
+                meeting = leader.checkpoints.iter().copied().filter(is_near).max().unwrap_or(shared);
+            }
+            if computed < meeting && waiting.hit.len + WORTHWHILE_TOKENS <= meeting {
+                if is_recurrent {
+                    leader.add_fork(meeting);
+                }
+                return true;
+            }
+        }
+        false
+    }
+
+    /// A turn of restoring, and then one forward pass over the running jobs.
     pub fn step(&mut self, client: &mut impl Client) -> Result<(), DeviceError> {
+        self.restore(client);
         let batch = loop {
             let batch = self.schedule();
             if batch.iter().all(|job| self.reserve(job.index, job.tokens)) {
                 break batch;
             }
             if !self.speculator.free_backup() {
-                let newest = self.retire(self.running.len() - 1);
-                self.preempt(newest, client);
+                self.preempt(self.running.len() - 1, client);
             }
         };
         if batch.is_empty() {
             return Ok(());
         }
+        let start = Instant::now();
         let attempt = self.draft(&batch)?;
-        if self.forward(&batch, client)?.is_continue() {
-            self.sample(&batch, attempt, client);
+        if self.forward(&batch, client)?.is_break() {
+            for job in batch.iter().rev() {
+                self.retire(job.index);
+            }
             return Ok(());
         }
-        for job in batch.iter().rev() {
-            if !self.pool.is_recurrent() {
-                self.cache_prefix(job.index);
-            }
-            self.retire(job.index);
+        self.last_pass = start.elapsed();
+        let tokens = batch.iter().map(|job| job.tokens).sum();
+        if tokens >= WORTHWHILE_TOKENS {
+            self.cache.time_prefill(tokens, self.last_pass.as_secs_f64());
         }
+        self.sample(&batch, attempt, client);
+        self.cache.between_passes(self.last_pass);
         Ok(())
+    }
+
+    fn restore(&mut self, client: &mut impl Client) {
+        let deadline = Instant::now() + self.last_pass.max(MIN_RESTORE_TIME);
+        let mut index = 0;
+        while let Some(sequence) = self.running.get_mut(index) {
+            if sequence.is_restoring {
+                match self.cache.restore(sequence, deadline) {
+                    Restored::Done => self.start(index, client),
+                    // To the watchdog, this is work too. A cancel is heard before the next step.
+                    Restored::Unfinished => _ = client.should_continue(&[]),
+                    Restored::NoMemory => {
+                        self.preempt(self.running.len() - 1, client);
+                        continue;
+                    }
+                }
+            }
+            index += 1;
+        }
+    }
+
+    /// For a job that has the blocks of its hit.
+    fn start(&mut self, index: usize, client: &mut impl Client) {
+        let sequence = &mut self.running[index];
+        sequence.is_restoring = false;
+        let is_fork = sequence.hit.shared >= sequence.hit.len + WORTHWHILE_TOKENS && !sequence.path.continues_answer;
+        if is_fork && self.cache.keeps_snapshots() {
+            sequence.add_fork(sequence.hit.shared);
+        }
+        if !sequence.announced {
+            sequence.announced = true;
+            client.send(sequence.id, JobEvent::Started { cached_tokens: sequence.blocks.len });
+        }
     }
 
     /// The running jobs that take part in the next pass, in order. Every answer gets its one token, and the prompts
@@ -147,7 +255,7 @@ impl Scheduler {
         let chunk = self.pool.runner.chunk_tokens();
         let streaming = self.running.iter().filter(|sequence| sequence.tokens.len() > sequence.prompt_tokens).count();
         let mut left = if streaming > 0 { chunk.min(chunk / SHARED_CHUNK_DIVISOR + streaming) } else { chunk };
-        let mut order = Vec::from_iter(0..self.running.len());
+        let mut order = Vec::from_iter((0..self.running.len()).filter(|&index| !self.running[index].is_restoring));
         order.sort_by_key(|&index| self.running[index].pending());
         let mut batch = Vec::new();
         for index in order {
@@ -215,113 +323,66 @@ impl Scheduler {
             let rows = if tokens == sequence.pending() { 1 + draft.len() } else { 0 };
             let rows = logits.split_off_mut(logits.len() - rows * vocab_size..).expect("it asked for them");
             sequence.blocks.len += tokens;
-            let mut worth_keeping = sequence.checkpoints.contains(&sequence.blocks.len);
             let end = sequence.answer(rows.chunks_exact_mut(vocab_size), &draft, |id, event| client.send(id, event));
             self.speculator.verify(sequence, start..start + tokens + draft.len(), &outputs.hidden, attempt.take());
-            if let Some(end) = &end {
-                worth_keeping = matches!(end, JobEvent::Finished(_));
-                client.send(sequence.id, end.clone());
-            }
-            if worth_keeping {
-                self.cache_prefix(index);
-            }
-            if end.is_some() {
-                self.retire(index);
+            match end {
+                Some(end) => self.end(index, end, client),
+                None => self.cache_prefix(index),
             }
         }
         self.outputs = outputs;
     }
 
-    /// Gives a sequence the longest cached start of its tokens, but for the last, whose logits it needs. False if there
-    /// is no memory to start it with.
-    fn restore(&mut self, sequence: &mut Sequence) -> bool {
-        let Match { blocks, shared } = self.cache.find(&sequence.cache_scope, &sequence.key(sequence.tokens.len() - 1));
-        let Some(blocks) = self.writable(blocks).or_else(|| self.writable(BlockTable::default())) else { return false };
-        sequence.blocks = blocks;
-        sequence.checkpoints = self.checkpoints(sequence, shared);
-        true
+    fn end(&mut self, index: usize, event: JobEvent, client: &mut impl Client) {
+        if event == JobEvent::Failed(JobError::NotFinite) {
+            self.cache.discard(&mut self.running[index]);
+        }
+        client.send(self.running[index].id, event);
+        self.suspend(index);
     }
 
-    /// `shared` is how far the prompt agrees with a cached one.
-    fn checkpoints(&self, sequence: &Sequence, shared: usize) -> Vec<usize> {
-        if !self.pool.is_recurrent() {
-            return vec![sequence.prompt_tokens];
+    /// Shares what a running job has computed so far.
+    fn cache_prefix(&mut self, index: usize) {
+        let sequence = &mut self.running[index];
+        self.cache.insert_pages(sequence);
+        let len = sequence.blocks.len;
+        // A cancel breaks off the pass and spoils the state, so a long prompt leaves a snapshot after every chunk.
+        let is_long =
+            len < sequence.prompt_tokens && len >= sequence.path.last_snapshot() + self.pool.runner.chunk_tokens();
+        if is_long || sequence.checkpoints.contains(&len) {
+            self.cache.take_snapshot(sequence);
         }
-        if !self.cache.can_hold(self.pool.block_bytes(BlockKind::Snapshot)) {
-            return Vec::new();
-        }
-        let last = sequence.prompt_tokens - 1;
-        let mut checkpoints = Vec::from_iter((0..last).step_by(SNAPSHOT_INTERVAL_TOKENS));
-        checkpoints.extend(sequence.turn_ends.first());
-        checkpoints.push(sequence.turn_ends.last().map_or(last, |&end| end.min(last)));
-        if shared >= sequence.blocks.len + WORTHWHILE_FORK_TOKENS {
-            checkpoints.push(shared);
-        }
-        checkpoints
-    }
-
-    /// With copies of the blocks that the next pass writes to.
-    fn writable(&mut self, mut blocks: BlockTable) -> Option<BlockTable> {
-        if !blocks.len.is_multiple_of(PAGE_TOKENS) {
-            let last = blocks.pages.last_mut()?;
-            *last = self.allocate(BlockKind::Page, Some(last))?;
-        }
-        if self.pool.is_recurrent() {
-            blocks.state = Some(self.allocate(BlockKind::State, blocks.state.as_deref())?);
-        }
-        Some(blocks)
     }
 
     /// Gives a running job pages for this many more tokens. False if there is no memory for them.
     fn reserve(&mut self, index: usize, tokens: usize) -> bool {
         let blocks = &self.running[index].blocks;
         for _ in blocks.pages.len()..(blocks.len + tokens).div_ceil(PAGE_TOKENS) {
-            let Some(page) = self.allocate(BlockKind::Page, None) else { return false };
+            let Some(page) = self.cache.allocate(BlockKind::Page) else { return false };
             self.running[index].blocks.pages.push(page);
         }
         true
     }
 
-    /// Cached prefixes go first, then cached experts, but never for a snapshot.
-    fn allocate(&mut self, kind: BlockKind, original: Option<&Block>) -> Option<Rc<Block>> {
-        loop {
-            if let Some(block) = self.pool.allocate(kind) {
-                if let Some(original) = original {
-                    self.pool.copy(original, &block);
-                }
-                return Some(block);
-            }
-            if !self.cache.evict() && (kind == BlockKind::Snapshot || !self.pool.runner.make_room()) {
-                return None;
-            }
-        }
+    /// Frees a job's slot, and leaves its state in the cache too.
+    fn suspend(&mut self, index: usize) -> Sequence {
+        self.cache.take_snapshot(&mut self.running[index]);
+        self.retire(index)
     }
 
-    /// Offers what a running job has computed to the prefix cache.
-    fn cache_prefix(&mut self, index: usize) {
-        let mut blocks = self.running[index].blocks.clone();
-        if let Some(state) = &blocks.state {
-            if blocks.len == 0 || !self.cache.can_hold(blocks.iter().map(|block| block.bytes).sum()) {
-                return;
-            }
-            let Some(snapshot) = self.allocate(BlockKind::Snapshot, Some(state)) else { return };
-            blocks.state = Some(snapshot);
-        }
-        let sequence = &self.running[index];
-        self.cache.insert(&sequence.cache_scope, &sequence.key(blocks.len), &blocks);
-    }
-
+    /// Frees a job's slot, and leaves its pages in the cache.
     fn retire(&mut self, index: usize) -> Sequence {
         self.full = false;
-        let mut sequence = self.running.remove(index);
-        sequence.blocks = BlockTable::default();
-        sequence.drafts = Drafts::default();
         self.speculator.rest();
+        let mut sequence = self.running.remove(index);
+        self.cache.release(&mut sequence);
+        sequence.drafts = Drafts::default();
         sequence
     }
 
-    /// A job without memory waits for the running ones to end, and is then computed again. Alone, it fails.
-    fn preempt(&mut self, sequence: Sequence, client: &mut impl Client) {
+    /// A job without memory waits for a running one to end, with its pages in the cache. Alone, it fails.
+    fn preempt(&mut self, index: usize, client: &mut impl Client) {
+        let sequence = self.suspend(index);
         self.full = !self.running.is_empty();
         if self.full {
             return self.queue.push_front(sequence);

@@ -1,9 +1,8 @@
 //! One job, from the queue to its last token.
 
-use std::borrow::Cow;
-
 use super::blocks::BlockTable;
 use super::grammar::Constraint;
+use super::prefix_cache::{Hit, Path};
 use super::sampler::{self, Sampler};
 use super::speculation::Drafts;
 use crate::protocol::engine::{Finish, Image, Job, JobError, JobEvent, JobId, Token};
@@ -13,12 +12,22 @@ pub struct Sequence {
     /// The prompt, then the answer.
     pub tokens: Vec<Token>,
     pub prompt_tokens: usize,
-    pub turn_ends: Vec<usize>,
+    turn_ends: Vec<usize>,
+    user_turn_end: Option<usize>,
+    reasoning_budget: Option<usize>,
     pub images: Vec<Image>,
-    pub cache_scope: String,
+    pub path: Path,
+    /// What the prefix cache had for it, when it last looked.
+    pub hit: Hit,
+    /// It is queued for a prefix that another is computing.
+    pub is_waiting: bool,
+    /// It has a slot, but not yet the blocks of its hit.
+    pub is_restoring: bool,
     pub blocks: BlockTable,
-    /// The lengths at which the blocks are offered to the prefix cache. A pass never runs across one.
+    /// The lengths at which a snapshot is taken. A pass never runs across one.
     pub checkpoints: Vec<usize>,
+    /// Those of them at which other prompts part from this one.
+    pub forks: Vec<usize>,
     pub announced: bool,
     pub drafts: Drafts,
     pub sampler: Sampler,
@@ -36,10 +45,16 @@ impl Sequence {
             sampler: Sampler::new(job.sampling, job.prompt.len()),
             tokens: job.prompt,
             turn_ends: job.turn_ends,
+            user_turn_end: job.user_turn_end,
+            reasoning_budget: job.reasoning_budget,
             images: job.images,
-            cache_scope: job.cache_scope,
+            path: Path::default(),
+            hit: Hit::default(),
+            is_waiting: false,
+            is_restoring: false,
             blocks: BlockTable::default(),
             checkpoints: Vec::new(),
+            forks: Vec::new(),
             announced: false,
             drafts: Drafts::default(),
             max_tokens: job.max_tokens,
@@ -49,15 +64,23 @@ impl Sequence {
         }
     }
 
-    /// The first `len` tokens as the prefix cache knows them: those of an image stand for that image alone.
-    pub fn key(&self, len: usize) -> Cow<'_, [Token]> {
-        let mut key = Cow::from(&self.tokens[..len]);
-        for image in &self.images {
-            for view in image.views() {
-                key.to_mut()[view.start.min(len)..view.end.min(len)].fill(image.key);
-            }
+    /// Where the next prompt is likely to part from this one: after the system prompt, after the user's last message,
+    /// before the answer, and where the reasoning may be cut.
+    pub fn anchors(&self) -> Vec<usize> {
+        // The last token is always computed, for its logits.
+        let last = self.prompt_tokens - 1;
+        let mut anchors = vec![self.turn_ends.last().map_or(last, |&end| end.min(last))];
+        anchors.extend(self.turn_ends.first());
+        anchors.extend(self.user_turn_end);
+        anchors.extend(self.reasoning_budget.map(|tokens| tokens.saturating_add(self.prompt_tokens)));
+        anchors
+    }
+
+    pub fn add_fork(&mut self, len: usize) {
+        if !self.forks.contains(&len) {
+            self.forks.push(len);
+            self.checkpoints.push(len);
         }
-        key
     }
 
     /// Tokens that the model has yet to see.
@@ -71,8 +94,16 @@ impl Sequence {
 
     /// The most tokens that the next pass may take.
     pub fn until_checkpoint(&self) -> usize {
-        let ahead = self.checkpoints.iter().filter_map(|&at| at.checked_sub(self.blocks.len));
-        ahead.filter(|&tokens| tokens > 0).fold(self.pending(), usize::min)
+        self.pending().min(self.next_checkpoint() - self.blocks.len)
+    }
+
+    /// The most guesses that the next pass may take.
+    pub fn room_for_draft(&self) -> usize {
+        (self.tokens_left() - 1).min(self.next_checkpoint().saturating_sub(self.tokens.len()))
+    }
+
+    fn next_checkpoint(&self) -> usize {
+        self.checkpoints.iter().copied().filter(|&len| len > self.blocks.len).min().unwrap_or(usize::MAX)
     }
 
     /// Draws a token from each row of logits, for as long as the draft had guessed the one before. Returns the event

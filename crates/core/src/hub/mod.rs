@@ -19,6 +19,11 @@ use crate::protocol::engine::Progress;
 use crate::system::terminal::size;
 use crate::vision::mmproj_files;
 
+/// Where cached prompts go unless `--cache-dir` names a place.
+pub fn prompt_folder() -> Result<PathBuf, Error> {
+    Ok(conversions::folder()?.join("prompts"))
+}
+
 struct Hub {
     cache: PathBuf,
     endpoint: String,

@@ -51,7 +51,7 @@ impl Indexer {
     }
 
     pub fn scratch_floats(&self) -> usize {
-        (2 * self.heads + 3) * self.sparse.index_dim
+        (2 * self.heads + 3) * self.sparse.index_dim + self.sparse.budget_blocks + 1
     }
 
     pub fn select<D: Device>(&self, cx: &ForwardContext<D>, x: &D::Buffer) -> Option<D::Selection> {

@@ -37,6 +37,10 @@ impl Model {
         Self::with_kv(header, KvFormat::F16)
     }
 
+    pub fn is_recurrent(&self) -> bool {
+        self.layout.bytes(BlockKind::State) > 0
+    }
+
     pub fn with_kv(header: &Header, kv: KvFormat) -> Result<Self, Error> {
         Self::build(header, kv, false)?.whole()
     }

@@ -121,6 +121,14 @@ pub struct Usage {
     pub generation_ms: f64,
 }
 
+/// The answer to `GET /admin/cache`, and to `DELETE`, which tells what it has removed.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct CachedPrompts {
+    pub folder: String,
+    pub files: usize,
+    pub bytes: u64,
+}
+
 /// The body of `POST /admin/load`, `/admin/unload` and `/admin/reload`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

@@ -15,7 +15,7 @@ pub use strata_kernels::gpu::Bypass;
 use super::ImageFile;
 
 /// Goes up with every change to these messages. The daemon refuses an engine of another version.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 
 pub type Token = u32;
@@ -27,6 +27,8 @@ pub enum ToEngine {
     Generate(JobId, Box<Job>),
     /// Frees the job's slot or its place in the queue. Events that were already on their way still arrive.
     Cancel(JobId),
+    /// Empties the folder of cached prompts, and calls off what is still to be written there.
+    ClearDiskCache,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -59,10 +61,16 @@ pub struct EngineConfig {
     /// The CPU's instruction set, by name. `None` means the fastest.
     pub isa: Option<String>,
     pub parallel: usize,
+    /// The engine lowers it to what its memory holds.
     pub max_context: usize,
+    /// For this many tokens of context, experts give up their place in RAM.
+    pub assured_context: usize,
     pub kv: KvFormat,
-    /// Memory for prefixes that no running job uses.
-    pub cache_ram_bytes: u64,
+    /// RAM for prefixes that no running job uses. `None` means a share of what is spare.
+    pub cache_ram_bytes: Option<u64>,
+    pub disk_cache: Option<DiskCache>,
+    /// How long the engine may go on saving its cache after SIGTERM.
+    pub save_timeout: Duration,
     pub expert_cache: ExpertCache,
     /// VRAM that `ExpertCache::Auto` leaves to the desktop and other programs.
     pub vram_reserve_bytes: u64,
@@ -95,8 +103,11 @@ impl EngineConfig {
             isa: None,
             parallel: 4,
             max_context: 4096,
+            assured_context: usize::MAX,
             kv: KvFormat::F16,
-            cache_ram_bytes: 0,
+            cache_ram_bytes: Some(0),
+            disk_cache: None,
+            save_timeout: Duration::ZERO,
             expert_cache: ExpertCache::Auto,
             vram_reserve_bytes: 700 << 20,
             vram_limit_bytes: None,
@@ -109,6 +120,12 @@ impl EngineConfig {
             markers: Vec::new(),
         }
     }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct DiskCache {
+    pub folder: PathBuf,
+    pub max_bytes: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -179,6 +196,8 @@ pub struct Progress {
 pub struct EngineInfo {
     /// The device in use and, under `Device::Auto`, why it was chosen.
     pub device: String,
+    /// The longest sequence that it has memory for, up to the one that was asked for.
+    pub max_context: usize,
     /// Things that the user should know, such as experts that are read from disk.
     pub warnings: Vec<String>,
 }
@@ -196,11 +215,30 @@ pub struct EngineStats {
     pub running: usize,
     pub queued: usize,
     pub kv_bytes: u64,
+    /// In VRAM and RAM together.
     pub prefix_cache_bytes: u64,
+    pub prefix_cache: CacheTiers,
     /// Tokens that speculation guessed, and those of them that were right.
     pub drafted_tokens: u64,
     pub accepted_tokens: u64,
     pub gpu: Option<GpuStats>,
+}
+
+/// Where the prefixes are that no running job uses.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct CacheTiers {
+    pub vram: Option<TierUse>,
+    pub ram: TierUse,
+    /// Of the whole folder, which other models and daemons may share.
+    pub disk: Option<TierUse>,
+    /// Since the load.
+    pub disk_written_bytes: u64,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct TierUse {
+    pub bytes: u64,
+    pub max_bytes: u64,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -241,6 +279,12 @@ pub struct Job {
     pub prompt: Vec<Token>,
     /// Prompt lengths at which a turn ends, ascending. Recurrent state is saved there for later prompts.
     pub turn_ends: Vec<usize>,
+    /// The one of them that follows the user's last message. Templates drop the reasoning after it at the next.
+    pub user_turn_end: Option<usize>,
+    /// The daemon may replace the job once it has generated this many tokens.
+    pub reasoning_budget: Option<usize>,
+    /// A job that ends without an event, and whose slot this one takes.
+    pub replaces: Option<JobId>,
     /// 0 only brings the prompt into the prefix cache.
     pub max_tokens: usize,
     /// Jobs share what is cached only if this is equal. It tells nothing of the key or the salt that it comes from.
@@ -287,8 +331,8 @@ impl Grammar {
 /// A file that the daemon has decoded, and the tokens of the prompt that take its embeddings.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Image {
-    /// No token, and no other file, ever has this number.
-    pub key: Token,
+    /// Of the job's cache scope and the file.
+    pub digest: [u8; 32],
     pub file: ImageFile,
     /// Where each view begins in the prompt.
     pub starts: Vec<usize>,

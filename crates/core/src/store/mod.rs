@@ -1,9 +1,10 @@
-//! The file formats that models are stored in.
+//! The file formats of models and of cached prompts.
 
 pub mod gguf;
 mod header;
 mod json;
 mod metadata;
+pub mod prompts;
 mod safetensors;
 mod source;
 mod tensor;
@@ -17,7 +18,7 @@ pub(crate) use json::read_json;
 pub(crate) use metadata::Setting;
 pub use metadata::{Metadata, Value};
 pub(crate) use safetensors::Checkpoint;
-pub(crate) use source::Sources;
+pub(crate) use source::{Sources, identity};
 use strata_kernels::Format;
 pub(crate) use tensor::Edit;
 pub use tensor::Tensor;

@@ -80,6 +80,12 @@ impl Source {
     }
 }
 
+/// Differs between any two files, and after any write. Unlike the device's number, it outlasts a reboot.
+pub fn identity(found: &Metadata) -> String {
+    let State { contents, changed, .. } = State::of(found);
+    format!("{} {contents:?} {changed:?}", found.ino())
+}
+
 impl Sources {
     pub fn of<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Self {
         let mut sources: Vec<_> = tensors.into_iter().flat_map(Tensor::sources).collect();
@@ -94,6 +100,16 @@ impl Sources {
             source.verify()?;
         }
         Ok(())
+    }
+
+    /// Of each file, in an order that does not depend on this run.
+    pub fn identities(&self) -> Result<Vec<String>, Error> {
+        let mut identities = Vec::new();
+        for source in &self.0 {
+            identities.push(identity(&source.file.metadata().map_err(Error::io(&source.path))?));
+        }
+        identities.sort();
+        Ok(identities)
     }
 
     /// Those that are still read after the load.

@@ -1,6 +1,7 @@
 //! One file per command.
 
 mod bench;
+mod cache;
 mod chat;
 mod completions;
 mod connect;
@@ -46,6 +47,8 @@ pub enum Command {
     Stop,
     /// List recent requests, newest first
     Requests(Output),
+    /// Show or clear the prompts that are cached on disk
+    Cache(cache::Arguments),
     /// Download a model, or verify and update it
     Pull(pull::Arguments),
     /// List the models on disk
@@ -97,6 +100,7 @@ impl Command {
             Self::Bench(arguments) => model::off_runtime(|| bench::run(arguments)).await,
             Self::Monitor(output) => monitor::run(&target.connect().await?, output).await,
             Self::Pull(arguments) => model::off_runtime(|| pull::run(arguments)).await,
+            Self::Cache(arguments) => cache::run(target, arguments).await,
             Self::List(output) => list::run(output),
             Self::Rm(arguments) => rm::run(arguments),
             Self::Doctor(arguments) => doctor::run(target, arguments).await,

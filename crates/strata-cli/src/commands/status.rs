@@ -1,5 +1,5 @@
 use strata_core::protocol::admin::{Status, Totals};
-use strata_core::protocol::engine::GpuStats;
+use strata_core::protocol::engine::{CacheTiers, GpuStats};
 use strata_core::system::terminal::{describe, size};
 
 use super::Output;
@@ -34,6 +34,7 @@ fn rows(status: &Status) -> Vec<(&str, Option<String>)> {
         ("requests", Some(format!("{} of {parallel} running, {queued} waiting", status.running.len()))),
         ("tokens", Some(format!("{prompt_tokens} in ({cached_tokens} cached), {generated_tokens} out"))),
         ("caches", caches.map(|(kv, prefixes)| format!("{kv} of KV, {prefixes} of prefixes"))),
+        ("prefixes", stats.map(|stats| tiers(stats.prefix_cache))),
         (
             "drafts",
             stats
@@ -45,6 +46,19 @@ fn rows(status: &Status) -> Vec<(&str, Option<String>)> {
         ("per token", gpu.map(gpu_calls)),
         ("last error", status.last_error.clone()),
     ]
+}
+
+fn tiers(tiers: CacheTiers) -> String {
+    let mut parts = Vec::new();
+    for (place, tier) in [("in VRAM", tiers.vram), ("in RAM", Some(tiers.ram)), ("on disk", tiers.disk)] {
+        if let Some(tier) = tier {
+            parts.push(format!("{} of {} {place}", size(tier.bytes), size(tier.max_bytes)));
+        }
+    }
+    if tiers.disk.is_some() {
+        parts.push(format!("{} written", size(tiers.disk_written_bytes)));
+    }
+    parts.join(", ")
 }
 
 fn experts(gpu: &GpuStats) -> String {

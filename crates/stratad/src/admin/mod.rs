@@ -6,7 +6,8 @@ use axum::body::Bytes;
 use axum::extract::State;
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use strata_core::protocol::admin::{Order, Status};
+use strata_core::protocol::admin::{CachedPrompts, Order, Status};
+use strata_core::store::prompts::PromptFolder;
 
 pub use self::socket::SocketFile;
 use crate::error::ApiError;
@@ -20,11 +21,33 @@ pub fn routes(lifecycle: Handle, log: RequestLog) -> Router {
     Router::new()
         .route("/admin/status", get(async |lifecycle: State<Handle>| Json(lifecycle.status())))
         .route("/admin/requests", get(async move || Json(log.newest_first())))
+        .route("/admin/cache", get(show_cache).delete(clear_cache))
         .route("/admin/load", post(load))
         .route("/admin/unload", post(unload))
         .route("/admin/reload", post(reload))
         .route("/admin/stop", post(stop))
         .with_state(lifecycle)
+}
+
+async fn show_cache(State(lifecycle): State<Handle>) -> Result<Json<CachedPrompts>, ApiError> {
+    with_folder(&lifecycle, PromptFolder::summary).await
+}
+
+async fn clear_cache(State(lifecycle): State<Handle>) -> Result<Json<CachedPrompts>, ApiError> {
+    let removed = with_folder(&lifecycle, PromptFolder::clear).await;
+    lifecycle.clear_disk_cache();
+    removed
+}
+
+async fn with_folder(
+    lifecycle: &Handle,
+    work: fn(&PromptFolder) -> std::io::Result<CachedPrompts>,
+) -> Result<Json<CachedPrompts>, ApiError> {
+    let unusable = |message| ApiError::Conflict { code: "bad_cache_dir", message };
+    let folder = PromptFolder::new(lifecycle.setup().settings.prompt_folder().map_err(unusable)?);
+    let work = move || work(&folder).map_err(|error| format!("{}: {error}", folder.path().display()));
+    let done = tokio::task::spawn_blocking(work).await.map_err(|_| ApiError::Stopping)?;
+    done.map(Json).map_err(unusable)
 }
 
 async fn load(State(lifecycle): State<Handle>, body: Bytes) -> Answer {

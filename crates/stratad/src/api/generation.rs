@@ -80,7 +80,7 @@ impl GenerationRequest {
 
     pub fn prepare(&self, model: &Model, interest: &Interest) -> Result<Prepared, ApiError> {
         let chat = &model.chat;
-        let context = model.max_context;
+        let context = model.max_context();
         let Prompt { tokens, images, grammar, promises, banned, mut parser, budget } = match &self.input {
             Input::Conversation(conversation) => chat.prompt(&with_defaults(conversation, model), context, interest),
             Input::Text(text) => chat.raw_prompt(text, context),
@@ -96,9 +96,13 @@ impl GenerationRequest {
         let mut sampling = self.sampling.resolve(model);
         sampling.logit_bias.extend(banned.map(|token| (token, BAN)));
         let own_stops: &[Token] = if self.ignore_eos { &[] } else { &model.chat.stop_tokens };
-        let room = model.max_context - tokens.len();
+        let room = context - tokens.len();
+        let turn_ends = chat.turn_ends(&tokens);
         let job = Job {
-            turn_ends: model.chat.turn_ends(&tokens),
+            user_turn_end: self.user_turn_end(model, &turn_ends, interest),
+            turn_ends,
+            reasoning_budget: budget.as_ref().map(|budget| budget.reasoning_tokens),
+            replaces: None,
             prompt: tokens,
             max_tokens: self.max_tokens.map_or(room, |cap| cap.min(room)),
             cache_scope: self.cache_scope.clone(),
@@ -114,6 +118,16 @@ impl GenerationRequest {
             _ => super::tokens::text(&job.prompt, model),
         });
         Ok(Prepared { job, parser, promises, budget, echo })
+    }
+
+    /// Finding it takes a second rendering, and only snapshots need it.
+    fn user_turn_end(&self, model: &Model, turn_ends: &[usize], interest: &Interest) -> Option<usize> {
+        let Input::Conversation(conversation) = &self.input else { return None };
+        if !model.is_recurrent {
+            return None;
+        }
+        let turns = model.chat.turns_to_last_user(&with_defaults(conversation, model), interest)?;
+        turn_ends.get(turns.checked_sub(1)?).copied()
     }
 }
 

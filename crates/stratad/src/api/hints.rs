@@ -29,7 +29,8 @@ pub fn conversation(request: &Field) -> Result<Conversation, ApiError> {
     };
     let format = tools::format(request)?;
     let single_call = request.get("parallel_tool_calls").flag()? == Some(false);
-    Ok(Conversation { thinking, template_kwargs, format, single_call, ..Conversation::default() })
+    let withdraws_tools = request.get("tools").value.as_array().is_some_and(Vec::is_empty);
+    Ok(Conversation { thinking, template_kwargs, format, single_call, withdraws_tools, ..Conversation::default() })
 }
 
 /// The conversation with the config's reasoning defaults.

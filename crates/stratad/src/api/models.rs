@@ -43,7 +43,7 @@ pub async fn props(State(service): State<Service>) -> Result<Json<Value>, ApiErr
             "supports_reasoning": template.is_some_and(|(_, reasons)| reasons),
         },
         "default_generation_settings": {
-            "n_ctx": model.max_context,
+            "n_ctx": model.max_context(),
             "params": {
                 "temperature": sampling.temperature,
                 "top_k": sampling.top_k.unwrap_or(0),

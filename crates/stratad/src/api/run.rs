@@ -161,18 +161,8 @@ impl Run {
             self.read(token, update);
         }
         self.job.grammar = budget.grammar;
-        drop(self.generation);
-        let job = self.job.clone();
-        let model = self.model.clone();
-        let prepare = move |now: &Arc<Model>, _: &Interest| {
-            if Arc::ptr_eq(now, &model) { Ok((job.clone(), ())) } else { Err(ApiError::Unloaded) }
-        };
-        self.generation = self
-            .service
-            .submit(&self.record, &self.lease, prepare)
-            .await
-            .inspect_err(|error| self.record.fail(error))?
-            .0;
+        let replaced = self.service.replace(self.generation, &self.lease, self.model.clone(), self.job.clone()).await;
+        self.generation = replaced.inspect_err(|error| self.record.fail(error))?;
         self.earlier = Some(Usage { generated_tokens: usage.generated_tokens + budget.closing.len(), ..usage });
         Ok(self)
     }

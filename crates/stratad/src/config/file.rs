@@ -38,7 +38,7 @@ const UPSTREAM: &str = "answer-room anthropic-thinking arch args-written backend
     spec spec-min-p split-skip-if-fits suffix-draft tool-call-recovery tool-markup-retry undeclared-tool-calls \
     user-args vram-elastic vram-segment-mib";
 
-const PATH_FLAGS: [&str; 4] = ["chat-template", "engine-program", "mmproj", "socket"];
+const PATH_FLAGS: [&str; 5] = ["cache-dir", "chat-template", "engine-program", "mmproj", "socket"];
 
 #[derive(Default)]
 pub struct Contents {

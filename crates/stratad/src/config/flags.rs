@@ -63,9 +63,15 @@ pub struct Settings {
     /// Requests that may wait behind those; more get a 429
     #[arg(long, help_heading = "Engine", value_name = "N", default_value_t = 64)]
     pub max_queue: u16,
-    /// Memory for cached prompts that no request is using
-    #[arg(long, help_heading = "Engine", value_name = "SIZE", default_value = "2GiB", value_parser = values::size)]
-    pub cache_ram: u64,
+    /// RAM for cached prompts that no request is using [default: a share of what is spare]
+    #[arg(long, help_heading = "Engine", value_name = "SIZE", value_parser = values::size)]
+    pub cache_ram: Option<u64>,
+    /// Disk space for cached prompts, which outlive the engine; 0 keeps none, and a bare number is MiB
+    #[arg(long, help_heading = "Engine", value_name = "SIZE", default_value = "10GiB", value_parser = values::mebibytes)]
+    pub cache_disk: u64,
+    /// The folder for them [default: ~/.cache/strata/prompts]
+    #[arg(long, help_heading = "Engine", value_name = "DIR")]
+    pub(super) cache_dir: Option<PathBuf>,
     /// Read experts from disk as they are needed, even if they would fit in RAM
     #[arg(long, help_heading = "Engine")]
     pub mmap_experts: bool,

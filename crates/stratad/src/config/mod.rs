@@ -9,11 +9,12 @@ mod replies;
 mod values;
 
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use clap::error::{ContextKind, ErrorKind};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Command, CommandFactory, FromArgMatches};
+use strata_core::hub;
 use strata_core::protocol::engine::{Device, Speculation};
 
 pub use self::flags::Settings;
@@ -74,7 +75,7 @@ pub fn load(command_line: &[OsString]) -> Result<Settings, String> {
     let parse = |words: &[OsString]| command().try_get_matches_from(words).map_err(|error| first_line(&error));
     let given = parse(command_line)?;
     let mut file = file::Contents::default();
-    if let Some(path) = given.get_one::<std::path::PathBuf>("config") {
+    if let Some(path) = given.get_one::<PathBuf>("config") {
         file = file::read(&read_text(path)?, path).map_err(|problem| format!("{}: {problem}", path.display()))?;
     }
     let from_file =
@@ -123,6 +124,14 @@ pub fn load(command_line: &[OsString]) -> Result<Settings, String> {
 impl Settings {
     pub fn served_name(&self) -> &str {
         self.model_name.as_deref().unwrap_or(&self.model)
+    }
+
+    pub fn prompt_folder(&self) -> Result<PathBuf, String> {
+        let folder = match &self.cache_dir {
+            Some(folder) => folder.clone(),
+            None => hub::prompt_folder().map_err(|_| "there is no home folder; name one with --cache-dir")?,
+        };
+        std::path::absolute(&folder).map_err(|error| format!("{}: {error}", folder.display()))
     }
 
     /// Drops the settings that describe the configured model.

@@ -24,6 +24,14 @@ pub fn mtp(text: &str) -> std::io::Result<Mtp> {
     })
 }
 
+/// A size, or a bare number of MiB.
+pub fn mebibytes(text: &str) -> Result<u64, &'static str> {
+    match text.trim().parse::<u32>() {
+        Ok(mebibytes) => Ok(u64::from(mebibytes) << 20),
+        Err(_) => size(text),
+    }
+}
+
 pub fn duration(text: &str) -> Result<Duration, &'static str> {
     let duration = match text.trim().parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),

@@ -33,6 +33,9 @@ pub fn render(status: &Status, tally: &Tally) -> impl IntoResponse + use<> {
     let engine = status.engine.clone().unwrap_or_default();
     page.gauge("kv_bytes", "Memory of the KV cache.", engine.kv_bytes);
     page.gauge("prefix_cache_bytes", "Memory of cached prompts.", engine.prefix_cache_bytes);
+    let tiers = engine.prefix_cache;
+    page.gauge("prefix_cache_disk_bytes", "Disk space of cached prompts.", tiers.disk.map_or(0, |disk| disk.bytes));
+    page.counter("prefix_cache_written_bytes_total", "What this engine has written there.", tiers.disk_written_bytes);
     page.counter("drafted_tokens_total", "Tokens that speculation guessed.", engine.drafted_tokens);
     page.counter("accepted_tokens_total", "Guesses that were right.", engine.accepted_tokens);
     if let Some(gpu) = engine.gpu {

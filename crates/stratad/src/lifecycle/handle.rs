@@ -39,6 +39,7 @@ pub(super) type Reply = oneshot::Sender<Result<Grant, ApiError>>;
 pub(super) enum Message {
     Ask(Id, Request, Reply),
     Withdraw(Id),
+    ClearDiskCache,
 }
 
 /// What the supervisor last published.
@@ -59,7 +60,7 @@ pub struct Handle {
 
 /// A request's place in the queue, and then its job. Dropping it gives up either.
 pub struct Ticket {
-    id: Id,
+    pub id: Id,
     messages: mpsc::UnboundedSender<Message>,
 }
 
@@ -80,9 +81,14 @@ impl Handle {
         let _already_stopped = self.stop.send(());
     }
 
+    /// Keeps an engine from filling the folder again with what it has yet to write.
+    pub fn clear_disk_cache(&self) {
+        let _already_stopped = self.messages.send(Message::ClearDiskCache);
+    }
+
     pub fn status(&self) -> Status {
         let View { mut status, setup, .. } = self.view.borrow().clone();
-        status.max_context = setup.known_model().map(|model| model.max_context);
+        status.max_context = setup.known_model().map(|model| model.max_context());
         status
     }
 

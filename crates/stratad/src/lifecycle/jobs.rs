@@ -33,6 +33,15 @@ impl Submission {
         let (outlet, inlet) = mpsc::channel(BUFFERED_TOKENS);
         (Self { model, job: Box::new(job), outlet, place }, inlet)
     }
+
+    /// It was made before the engine said how much context it has room for.
+    pub(super) fn is_too_long(&self) -> bool {
+        self.job.prompt.len() + self.job.max_tokens.max(1) > self.model.max_context()
+    }
+
+    pub(super) fn goes_on(&self) -> bool {
+        self.job.replaces.is_some()
+    }
 }
 
 struct Entry {

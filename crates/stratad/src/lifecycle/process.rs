@@ -156,7 +156,7 @@ fn write_frames(
             ToEngine::Generate(id, _) => {
                 Report::Message(FromEngine::Job(id, JobEvent::Failed(JobError::TooLarge(error.to_string()))))
             }
-            ToEngine::Load(_) | ToEngine::Cancel(_) => Report::Broke(format!("cannot write to the engine: {error}")),
+            _ => Report::Broke(format!("cannot write to the engine: {error}")),
         };
         let Some(failures) = failures.upgrade() else { return };
         let _stopped = failures.blocking_send(report);

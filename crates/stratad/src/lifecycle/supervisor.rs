@@ -159,6 +159,13 @@ impl Supervisor {
 
     fn on_message(&mut self, message: Message) {
         match message {
+            // An answer that is under way is no new request, so a drain lets it finish.
+            Message::Ask(id, Request::Generate(Some(submission)), reply)
+                if submission.goes_on() && !self.jobs.is_empty() =>
+            {
+                let _asker_gone = reply.send(Ok(self.grant(id, Request::Generate(Some(submission)))));
+            }
+            Message::ClearDiskCache => self.send(ToEngine::ClearDiskCache),
             Message::Ask(id, request, reply) => {
                 let want = match request {
                     Request::Generate(_) => Want::Serve,
@@ -253,6 +260,7 @@ impl Supervisor {
                 let name = &engine.model.name;
                 let seconds = self.since.elapsed().as_secs_f32();
                 tracing::info!("loaded {name} in {seconds:.1} s, on {}", info.device);
+                engine.model.set_max_context(info.max_context);
                 engine.loading = None;
                 engine.device = Some(info.device);
                 self.since = Instant::now();
@@ -410,7 +418,8 @@ impl Supervisor {
 
     fn grant(&mut self, id: Id, request: Request) -> Grant {
         let (Request::Generate(submission), Some(engine)) = (request, &self.engine) else { return Grant::Done };
-        match submission.filter(|submission| Arc::ptr_eq(&submission.model, &engine.model)) {
+        match submission.filter(|submission| Arc::ptr_eq(&submission.model, &engine.model) && !submission.is_too_long())
+        {
             Some(submission) => engine.process.send(ToEngine::Generate(id, self.jobs.add(id, submission))),
             None => return Grant::OtherModel(engine.model.clone()),
         }

@@ -24,7 +24,6 @@ pub struct Probe {
 
 pub const PROBES: &[Probe] = &[
     Probe { kernel: "probe_shuffle_xor", operands: any_bits, expected: |warp, lane| word(warp[lane ^ 5][0]) },
-    Probe { kernel: "probe_any_lane", operands: |_, lane| word(u32::from(lane == 19)), expected: |_, _| word(1) },
     Probe { kernel: "probe_dot4", operands: any_bits, expected: dot4 },
     Probe { kernel: "probe_permute", operands: bytes_and_picks, expected: permute },
     Probe { kernel: "probe_from_half", operands: small_halves, expected: from_half },

@@ -20,7 +20,7 @@ use sha2::{Digest, Sha256};
 pub(super) use self::calls::{CallGrammar, JsonBody, Opener};
 pub use self::custom::regex_grammar;
 pub(super) use self::tagged::TaggedBody;
-use super::output::Opening;
+use super::output::{Opening, Untagged};
 use super::reasoning::ReasoningMarkers;
 use super::schema::{Allowance, Fault};
 use super::syntax::Syntax;
@@ -113,6 +113,18 @@ impl Grammars {
 }
 
 impl AnswerRules {
+    /// Any text in which the parser would find no call.
+    pub fn without_calls(syntax: Syntax) -> Self {
+        let markup = syntax.parser();
+        let text = match markup.untagged {
+            Untagged::Never => "ANY",
+            Untagged::Usual => r"/\s*([^{\s](?s:.*))?/",
+            Untagged::Tolerated => r"/\s*([^{\[\s](?s:.*))?/",
+        };
+        let opener = any_of(markup.openers.iter().map(|opener| literal(opener)));
+        Self { text: format!("answer: TEXT\nTEXT: {text} & ~(ANY {opener} ANY)\n"), is_promised: false }
+    }
+
     pub fn grammar(&self, opening: Opening, markers: ReasoningMarkers) -> Grammar {
         let reasoning = match opening {
             Opening::Answer => String::new(),

@@ -312,3 +312,19 @@ fn without_stop_tokens_a_finished_grammar_repeats_the_models_own() {
         constraint.accept(expected).unwrap();
     }
 }
+
+#[test]
+fn an_answer_without_calls_is_any_text_in_which_the_parser_finds_none() {
+    let call = Call { id: String::new(), name: "plan".into(), arguments: Default::default() };
+    for syntax in [XML, HERMES, GRANITE, LLAMA3] {
+        let grammar = AnswerRules::without_calls(syntax).grammar(Opening::Answer, ReasoningMarkers::default());
+        for text in ["", " Done.", "It gave {\"name\": \"x\"} <tool> é\n"] {
+            assert!(accepts(&grammar, text), "{syntax:?}: {text}");
+        }
+        assert!(!accepts(&grammar, &syntax.write(std::slice::from_ref(&call))), "{syntax:?}");
+        for opener in syntax.parser().openers {
+            assert!(!accepts(&grammar, &format!("So: {opener}")), "{syntax:?}");
+        }
+        assert_eq!(accepts(&grammar, "\n[{}]"), syntax.parser().untagged != Untagged::Tolerated);
+    }
+}

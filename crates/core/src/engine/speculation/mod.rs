@@ -111,7 +111,7 @@ impl Speculator {
 
     /// The source of the next draft, and its length.
     fn choose(&self, sequence: &mut Sequence) -> Option<(Source, usize)> {
-        let room = sequence.tokens_left() - 1;
+        let room = sequence.room_for_draft();
         let rows = sequence.pending();
         let drafts = &mut sequence.drafts;
         let mut offers = Vec::new();

@@ -23,7 +23,7 @@ pub async fn count_tokens(State(service): State<Service>, body: Received) -> Res
     let lease = body.lease.clone();
     let count = lease.run(move |interest| {
         let conversation = with_defaults(&read_body(&body, request::conversation)?, &model);
-        Ok(model.chat.count(&conversation, model.max_context, interest)?)
+        Ok(model.chat.count(&conversation, model.max_context(), interest)?)
     });
     Ok(Json(json!({ "input_tokens": count.await.map_err(Messages::refuse)? })))
 }

@@ -1,0 +1,1 @@
+"""The prefix cache, through the daemon."""
