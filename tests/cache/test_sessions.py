@@ -14,7 +14,11 @@ from .agent import KINDS, SLACK, TEMPLATE, TOOLS, ask, long_model, next_turn, op
 
 def test_the_next_user_turn_goes_on_from_the_last_however_many_steps_lie_between(serve, tmp_path):
     model = long_model("qwen4_exp", tmp_path)
-    flags = ["--device=cpu", "--chat-template", TEMPLATE]
+    # As Qwen3.5's does, this template drops the reasoning from before the user's last message.
+    kept = "(message.reasoning_content if 'user' not in messages[loop.index:] | map(attribute='role') else '')"
+    template = tmp_path / "template.jinja"
+    template.write_text(TEMPLATE.read_text().replace("message.reasoning_content", kept))
+    flags = ["--device=cpu", "--chat-template", template]
     messages = opening(300)
     first = ask(serve(model, *flags), messages, tools=TOOLS).prompt
     # The daemon meets the conversation in the middle of a turn.

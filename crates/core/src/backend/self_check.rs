@@ -30,7 +30,7 @@ pub fn cases(manifest: &Manifest, kv_type: KvType) -> Vec<Case> {
 fn shrink(operation: Operation) -> Vec<Operation> {
     match operation {
         Operation::Attention(attention) => {
-            let sparse = attention.sparse.map(|all| Sparse { budget_blocks: all.budget_blocks.min(3), ..all });
+            let sparse = attention.sparse.map(|all| Sparse { budget_blocks: all.budget_blocks.min(9), ..all });
             let small = Attention { kv_heads: attention.kv_heads.min(2), sparse, ..attention };
             [false, true].map(|split| Operation::Attention(Attention { split, ..small })).into()
         }

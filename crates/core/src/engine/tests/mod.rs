@@ -155,9 +155,8 @@ fn snapshots_are_thinned_and_those_that_the_next_turn_needs_stay() {
         assert!(rig.run(step) >= end - 160 || end == 640);
     }
     let parting_at = |len: usize| job(&[&history[..len], &[(history[len] + 1) % 3; 2]].concat());
-    // The first of these would evict a snapshot for its own.
-    assert!(rig.run(parting_at(4000)) > 2800);
-    assert_eq!(rig.run(parting_at(645)), 640);
+    assert!(rig.run(Job { turn_ends: vec![320, 4000], user_turn_end: Some(640), ..parting_at(4000) }) > 2800);
+    assert_eq!(rig.run(Job { turn_ends: vec![320, 645], ..parting_at(645) }), 640);
     assert_eq!(rig.run(parting_at(325)), 320);
 }
 
