@@ -32,7 +32,17 @@ def main(model: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         off, auto = (
             serve(
-                [BIN / "stratad", "--model", model, "--device=cpu", "--cache-disk=0", "--speculate", mode, "--socket", f"{folder}/{mode}"]
+                [
+                    BIN / "stratad",
+                    "--model",
+                    model,
+                    "--device=cpu",
+                    "--cache-disk=0",
+                    "--speculate",
+                    mode,
+                    "--socket",
+                    f"{folder}/{mode}",
+                ]
             )
             for mode in ("off", "auto")
         )

@@ -171,9 +171,7 @@ def test_two_daemons_share_a_folder_and_its_budget_and_leave_other_files_alone(k
 def test_a_full_disk_only_shrinks_the_cache(keep, folder):
     folder.mkdir()
     mount = f'mount -t tmpfs -o size=1m none {folder} && exec {BIN}/stratad "$@"'
-    daemon = keep(
-        MODELS / "llama", "--cache-ram=0", before=f'exec unshare -rm sh -c {shlex.quote(mount)} sh "$@"'
-    )
+    daemon = keep(MODELS / "llama", "--cache-ram=0", before=f'exec unshare -rm sh -c {shlex.quote(mount)} sh "$@"')
     for number in range(5):
         known = ask(daemon, opening(600, number)).prompt
     wait_for(lambda: tiers(daemon).get("disk_written_bytes", 0) > MIB // 2 and not tiers(daemon)["ram"]["bytes"], "it")

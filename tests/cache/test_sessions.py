@@ -104,7 +104,9 @@ def test_a_context_that_ram_cannot_hold_is_lowered_to_one_that_it_can(serve, tmp
     refusal = complete(100_000)
     assert (refusal.status, error_code(refusal)) == (400, "context_length_exceeded")
     context = int(re.search(r"the context is (\d+) tokens and not 262144, because RAM", daemon.log())[1])
-    assert daemon.status()["max_context"] == daemon.get("/props").json()["default_generation_settings"]["n_ctx"] == context
+    assert (
+        daemon.status()["max_context"] == daemon.get("/props").json()["default_generation_settings"]["n_ctx"] == context
+    )
     assert [complete(context - 1, seed).status for seed in range(2)] == [200, 200] and complete(context).status == 400
     assert re.search(r"--cache-ram is lowered to [\d.]+ MiB", daemon.log())
 
