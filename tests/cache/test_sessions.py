@@ -103,6 +103,7 @@ def test_a_context_that_ram_cannot_hold_is_lowered_to_one_that_it_can(serve, tmp
     # This one is made before any engine has said what fits.
     refusal = complete(100_000)
     assert (refusal.status, error_code(refusal)) == (400, "context_length_exceeded")
+    daemon.logs("--cache-ram is lowered")
     context = int(re.search(r"the context is (\d+) tokens and not 262144, because RAM", daemon.log())[1])
     assert (
         daemon.status()["max_context"] == daemon.get("/props").json()["default_generation_settings"]["n_ctx"] == context

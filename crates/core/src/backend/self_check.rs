@@ -32,7 +32,9 @@ fn shrink(operation: Operation) -> Vec<Operation> {
         Operation::Attention(attention) => {
             let sparse = attention.sparse.map(|all| Sparse { budget_blocks: all.budget_blocks.min(9), ..all });
             let small = Attention { kv_heads: attention.kv_heads.min(2), sparse, ..attention };
-            [false, true].map(|split| Operation::Attention(Attention { split, ..small })).into()
+            // A sparse layer attends to all of a short context.
+            let dense = Attention { sparse: None, ..small };
+            [Attention { split: false, ..small }, small, dense].map(Operation::Attention).into()
         }
         Operation::Image { heads, head_dim } => vec![Operation::Image { heads: heads.min(2), head_dim }],
         Operation::DeltaRule(rule) => vec![Operation::DeltaRule(DeltaRule { key_heads: 2, value_heads: 4, ..rule })],
