@@ -58,9 +58,10 @@ def alive(pid: int) -> bool:
 
 
 def suspend(pid: int) -> None:
-    """Until a process has acted on SIGSTOP, SIGTERM still ends it."""
+    """Until all its threads have acted on SIGSTOP, SIGTERM still ends a process."""
     os.kill(pid, signal.SIGSTOP)
-    wait_for(lambda: process_state(pid) == "T", "the process to be suspended")
+    threads = f"/proc/{pid}/task"
+    wait_for(lambda: all(process_state(int(tid)) == "T" for tid in os.listdir(threads)), "the process to be suspended")
 
 
 def listening(port: int) -> bool:
