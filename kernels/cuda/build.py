@@ -13,21 +13,22 @@ import os
 import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 # Warning 550 takes shared memory that is only read through methods for unused.
-OPTIONS = ["-std=c++17", "-prec-div=false", "-diag-suppress=550"]
+OPTIONS = ["-std=c++17", "-default-device", "-prec-div=false", "-diag-suppress=550"]
+# Modules from these sources also get PTX with the instructions that Turing lacks.
+AMPERE_SOURCES = ["matmul_int8.cu", "probes.cu"]
 
 
 def modules() -> dict[str, tuple[str, str]]:
     """Each module's source file, and the type that it is compiled for."""
-    formats = re.findall(r"^struct (\w+) : (?:Blocks|Floats)<", (HERE / "formats.cuh").read_text(), re.MULTILINE)
+    formats = re.findall(r"^struct (\w+) : (Blocks|Floats)<", (HERE / "formats.cuh").read_text(), re.MULTILINE)
     return (
-        {name: (f"{name}.cu", "") for name in ["rows", "recurrent", "routing", "select", "probes"]}
+        {name: (f"{name}.cu", "") for name in ["matvec", "rows", "recurrent", "routing", "select", "probes"]}
         | {name: ("kv.cu", name) for name in ["KvF32", "KvF16", "KvInt8"]}
-        | {name: ("weights.cu", name) for name in formats}
+        | {name: ("matmul_int8.cu" if kind == "Blocks" else "matmul_float.cu", name) for name, kind in formats}
     )
 
 
@@ -57,15 +58,19 @@ def compile_module(target: str, name: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--check", action="store_true")
-    parser.add_argument("--target", default="compute_75")
+    parser.add_argument("--target")
     parser.add_argument("names", nargs="*", default=list(modules()), help="only these modules")
     arguments = parser.parse_args()
+    jobs = {f"{name}.ptx": (arguments.target or "compute_75", name) for name in arguments.names}
+    for name in arguments.names:
+        if not arguments.target and modules()[name][0] in AMPERE_SOURCES:
+            jobs[f"sm_80/{name}.ptx"] = ("compute_80", name)
     with ProcessPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        compiled = list(pool.map(partial(compile_module, arguments.target), arguments.names))
-    if arguments.target != parser.get_default("target"):
+        compiled = list(pool.map(compile_module, *zip(*jobs.values(), strict=True)))
+    if arguments.target:
         return
-    for name, ptx in zip(arguments.names, compiled, strict=True):
-        path = HERE / "ptx" / f"{name}.ptx"
+    for file, ptx in zip(jobs, compiled, strict=True):
+        path = HERE / "ptx" / file
         if path.exists() and path.read_text() == ptx:
             continue
         if arguments.check:

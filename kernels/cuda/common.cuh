@@ -11,7 +11,11 @@ constexpr float LOWEST = -3e38f;
 struct Row {
     u8* const* pages;
     float* state;
-    u32 position, first, end, unused;
+    // Null, or where the state after this token is saved.
+    float* saved_state;
+    u32 position, first, end;
+    // The pass leaves `state` as it is.
+    u32 is_tentative;
 };
 
 struct RoutedExpert {
@@ -21,9 +25,11 @@ struct RoutedExpert {
 
 DEVICE u32 thread_number() { return blockIdx.x * blockDim.x + threadIdx.x; }
 DEVICE float sigmoid(float x) { return 1.0f / (1.0f + __expf(-x)); }
+DEVICE float activation(float x, bool is_silu) { return sigmoid(x) * (is_silu ? x : 1); }
 DEVICE float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
 
 DEVICE float4 times(float4 x, float factor) { return {x.x * factor, x.y * factor, x.z * factor, x.w * factor}; }
+DEVICE float4 times(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
 DEVICE float largest_size(float4 x) { return fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), fmaxf(fabsf(x.z), fabsf(x.w))); }
 
 // Limits a value to what f16 holds. A NaN stays one.

@@ -21,9 +21,9 @@ struct Group {
 
 enum Traits { PLAIN = 0, HAS_MINS = 1, TWO_SCALES = 2 };
 
-template <u32 WEIGHTS, u32 BLOCK_BYTES, u32 TRAITS, u32 GRID_POINTS = 0> struct Blocks {
+template <u32 GGUF_ID, u32 WEIGHTS, u32 BLOCK_BYTES, u32 TRAITS> struct Blocks {
     static constexpr bool FLOAT = false, MINS = TRAITS & HAS_MINS, HALVES = TRAITS & TWO_SCALES;
-    static constexpr u32 GROUPS = WEIGHTS / 32, BYTES = BLOCK_BYTES, GRID = GRID_POINTS;
+    static constexpr u32 ID = GGUF_ID, GROUPS = WEIGHTS / 32, BYTES = BLOCK_BYTES;
 };
 
 #define UNPACK static DEVICE Group unpack(const u8* block, u32 g, const u32* grid)
@@ -89,36 +89,36 @@ DEVICE Group levels(Words<4> bytes, uint4 table) {
 
 DEVICE Group iq4_levels(Words<4> bytes) { return levels(bytes, {0xbfad9881, 0xf6eaddcf, 0x26190d01, 0x71594535}); }
 
-struct Q8_0 : Blocks<32, 34, PLAIN> {
+struct Q8_0 : Blocks<8, 32, 34, PLAIN> {
     UNPACK {
         const auto bytes = words<8>(block + 2);
         return CODES(bytes[j]).offset(half_at(block), 0);
     }
 };
 
-struct Q4_0 : Blocks<32, 18, HAS_MINS> {
+struct Q4_0 : Blocks<2, 32, 18, HAS_MINS> {
     UNPACK { return nibbles(words<4>(block + 2)).offset(half_at(block), 8 * half_at(block)); }
 };
 
-struct Q4_1 : Blocks<32, 20, HAS_MINS> {
+struct Q4_1 : Blocks<3, 32, 20, HAS_MINS> {
     UNPACK {
         const u32 head = load<u32>(block);
         return nibbles(words<4, 4>(block + 4)).offset(from_half(head), -from_half(head >> 16));
     }
 };
 
-struct Q5_0 : Blocks<32, 22, HAS_MINS> {
+struct Q5_0 : Blocks<6, 32, 22, HAS_MINS> {
     UNPACK { return nibbles(words<4>(block + 6), words<1>(block + 2)[0]).offset(half_at(block), 16 * half_at(block)); }
 };
 
-struct Q5_1 : Blocks<32, 24, HAS_MINS> {
+struct Q5_1 : Blocks<7, 32, 24, HAS_MINS> {
     UNPACK {
         const auto head = words<2, 8>(block);
         return nibbles(words<4, 8>(block + 8), head[1]).offset(from_half(head[0]), -from_half(head[0] >> 16));
     }
 };
 
-struct Q2_0 : Blocks<64, 18, HAS_MINS> {
+struct Q2_0 : Blocks<42, 64, 18, HAS_MINS> {
     UNPACK {
         const auto bytes = words<2>(block + 2 + 8 * g);
         const auto pairs = [](u32 doubled) { return (doubled | doubled << 6) & 3 * ONES; };
@@ -126,11 +126,11 @@ struct Q2_0 : Blocks<64, 18, HAS_MINS> {
     }
 };
 
-struct IQ4_NL : Blocks<32, 18, PLAIN> {
+struct IQ4_NL : Blocks<20, 32, 18, PLAIN> {
     UNPACK { return iq4_levels(words<4>(block + 2)).offset(half_at(block), 0); }
 };
 
-struct MXFP4 : Blocks<32, 17, PLAIN> {
+struct MXFP4 : Blocks<39, 32, 17, PLAIN> {
     UNPACK {
         const u32 exponent = load<u8>(block);
         const float scale = __uint_as_float(exponent < 2 ? 0x200000 << exponent : (exponent - 1) << 23);
@@ -138,7 +138,7 @@ struct MXFP4 : Blocks<32, 17, PLAIN> {
     }
 };
 
-struct IQ4_XS : Blocks<256, 136, PLAIN> {
+struct IQ4_XS : Blocks<23, 256, 136, PLAIN> {
     UNPACK {
         const auto head = words<2, 8>(block);
         const int scale = (head[1] >> 4 * g & 15) | (head[0] >> (16 + 2 * g) & 3) << 4;
@@ -155,21 +155,21 @@ DEVICE Group with_six_bit_scales(Group group, const u8* block, u32 g) {
                         from_half(head[0] >> 16) * pick(head[2], head[3] >> 4));
 }
 
-struct Q4_K : Blocks<256, 144, HAS_MINS> {
+struct Q4_K : Blocks<12, 256, 144, HAS_MINS> {
     UNPACK {
         const auto bytes = words<8, 16>(block + 16 + g / 2 * 32);
         return with_six_bit_scales(CODES(bytes[j] >> g % 2 * 4 & NIBBLES), block, g);
     }
 };
 
-struct Q5_K : Blocks<256, 176, HAS_MINS> {
+struct Q5_K : Blocks<13, 256, 176, HAS_MINS> {
     UNPACK {
         const auto high = words<8, 16>(block + 16), low = words<8, 16>(block + 48 + g / 2 * 32);
         return with_six_bit_scales(CODES((low[j] >> g % 2 * 4 & NIBBLES) | (high[j] >> g & ONES) << 4), block, g);
     }
 };
 
-struct Q6_K : Blocks<256, 210, HAS_MINS | TWO_SCALES> {
+struct Q6_K : Blocks<14, 256, 210, HAS_MINS | TWO_SCALES> {
     UNPACK {
         const auto low = words<8>(block + g / 4 * 64 + g % 2 * 32), high = words<8>(block + 128 + g / 4 * 32);
         const u32 both = load<u16>(block + 192 + 2 * g);
@@ -179,7 +179,7 @@ struct Q6_K : Blocks<256, 210, HAS_MINS | TWO_SCALES> {
     }
 };
 
-struct Q3_K : Blocks<256, 110, HAS_MINS | TWO_SCALES> {
+struct Q3_K : Blocks<11, 256, 110, HAS_MINS | TWO_SCALES> {
     UNPACK {
         const auto high = words<8>(block), low = words<8>(block + 32 + g / 4 * 32);
         const int both = (load<u16>(block + 96 + g % 4 * 2) >> g / 4 * 4 & 0x0f0f) |
@@ -190,7 +190,7 @@ struct Q3_K : Blocks<256, 110, HAS_MINS | TWO_SCALES> {
     }
 };
 
-struct Q2_K : Blocks<256, 84, HAS_MINS | TWO_SCALES> {
+struct Q2_K : Blocks<10, 256, 84, HAS_MINS | TWO_SCALES> {
     UNPACK {
         const auto bytes = words<8, 4>(block + 16 + g / 4 * 32);
         const u32 both = load<u16>(block + 2 * g), halves = load<u32>(block + 80);
@@ -213,7 +213,7 @@ DEVICE u32 digits(u32 point, u32 half, u32 levels) { return permute(levels, 0, p
 DEVICE u32 iq2(u32 point, u32 half, u32 signs) { return with_signs(digits(point, half, 0x2b1908), signs >> 4 * half); }
 DEVICE u32 iq1(u32 point, u32 half, bool down) { return digits(point, half, down ? 0x07fff7 : 0x0901f9); }
 
-struct IQ3_S : Blocks<256, 110, PLAIN, 512> {
+struct IQ3_S : Blocks<21, 256, 110, PLAIN> {
     UNPACK {
         const auto low = words<2>(block + 2 + 8 * g);
         const u32 ninths = load<u8>(block + 66 + g), signs = words<1>(block + 74 + 4 * g)[0];
@@ -222,7 +222,7 @@ struct IQ3_S : Blocks<256, 110, PLAIN, 512> {
     }
 };
 
-struct IQ3_XXS : Blocks<256, 98, PLAIN, 256> {
+struct IQ3_XXS : Blocks<18, 256, 98, PLAIN> {
     UNPACK {
         const auto indices = words<2>(block + 2 + 8 * g);
         const u32 tail = words<1>(block + 66 + 4 * g)[0];
@@ -231,7 +231,7 @@ struct IQ3_XXS : Blocks<256, 98, PLAIN, 256> {
     }
 };
 
-struct IQ2_XXS : Blocks<256, 66, PLAIN, 256> {
+struct IQ2_XXS : Blocks<16, 256, 66, PLAIN> {
     UNPACK {
         const auto both = words<2>(block + 2 + 8 * g);
         return CODES(iq2(grid[both.byte(j / 2)], j % 2, with_parity(both[1] >> j / 2 * 7)))
@@ -239,7 +239,7 @@ struct IQ2_XXS : Blocks<256, 66, PLAIN, 256> {
     }
 };
 
-struct IQ2_XS : Blocks<256, 74, TWO_SCALES, 512> {
+struct IQ2_XS : Blocks<17, 256, 74, TWO_SCALES> {
     UNPACK {
         const auto both = words<2>(block + 2 + 8 * g);
         const auto code = [&](u32 entry, u32 half) { return iq2(grid[entry & 511], half, with_parity(entry >> 9)); };
@@ -249,7 +249,7 @@ struct IQ2_XS : Blocks<256, 74, TWO_SCALES, 512> {
     }
 };
 
-struct IQ2_S : Blocks<256, 82, TWO_SCALES, 1024> {
+struct IQ2_S : Blocks<22, 256, 82, TWO_SCALES> {
     UNPACK {
         const auto low = words<1>(block + 2 + 4 * g), signs = words<1>(block + 34 + 4 * g);
         const u32 high = load<u8>(block + 66 + g), scales = load<u8>(block + 74 + g);
@@ -258,7 +258,7 @@ struct IQ2_S : Blocks<256, 82, TWO_SCALES, 1024> {
     }
 };
 
-struct IQ1_S : Blocks<256, 50, PLAIN, 2048> {
+struct IQ1_S : Blocks<19, 256, 50, PLAIN> {
     UNPACK {
         const auto low = words<1>(block + 2 + 4 * g);
         const u32 tail = load<u16>(block + 34 + 2 * g);
@@ -267,7 +267,7 @@ struct IQ1_S : Blocks<256, 50, PLAIN, 2048> {
     }
 };
 
-struct IQ1_M : Blocks<256, 56, TWO_SCALES, 2048> {
+struct IQ1_M : Blocks<29, 256, 56, TWO_SCALES> {
     UNPACK {
         const auto low = words<1, 4>(block + 4 * g);
         const auto tail = words<2, 8>(block + 48);
@@ -279,9 +279,9 @@ struct IQ1_M : Blocks<256, 56, TWO_SCALES, 2048> {
     }
 };
 
-template <class F, class Stored> struct Floats {
+template <class F, u32 GGUF_ID, class Stored> struct Floats {
     static constexpr bool FLOAT = true;
-    static constexpr u32 BYTES = sizeof(Stored), GRID = 0;
+    static constexpr u32 ID = GGUF_ID, BYTES = sizeof(Stored);
 
     // Four of a row's values from `col` on, a multiple of 4. Past the end they are 0.
     static DEVICE float4 four(const void* row, u32 col, u32 cols) {
@@ -298,15 +298,15 @@ template <class F, class Stored> struct Floats {
     }
 };
 
-struct F32 : Floats<F32, u32> {
+struct F32 : Floats<F32, 0, u32> {
     static DEVICE float value(u32 bits) { return __uint_as_float(bits); }
 };
 
-struct F16 : Floats<F16, u16> {
+struct F16 : Floats<F16, 1, u16> {
     static DEVICE float value(u32 bits) { return from_half(bits); }
 };
 
-struct BF16 : Floats<BF16, u16> {
+struct BF16 : Floats<BF16, 30, u16> {
     static DEVICE float value(u32 bits) { return __uint_as_float(bits << 16); }
 };
 
@@ -321,14 +321,11 @@ template <class F> DEVICE Group unpack(const u8* row, u32 group, const u32* grid
     return F::unpack(row + group / F::GROUPS * F::BYTES, group % F::GROUPS, grid);
 }
 
-// The format's codebook in shared memory, once the block has passed a barrier.
-template <class F> DEVICE const u32* stage_grid(const u32* from) {
-    __shared__ u32 grid[F::GRID > 0 ? F::GRID : 1];
-    if constexpr (F::GRID > 0) {
-#pragma unroll
-        for (u32 first = 0; first < F::GRID; first += 256) {
-            grid[first + threadIdx.x] = load<u32>(from + first + threadIdx.x);
-        }
-    }
-    return grid;
+template <class... Formats, class Work> DEVICE void with_one_of(u32 id, Work work) {
+    (void)((id == Formats::ID && (work(Formats{}), true)) || ...);
+}
+
+template <class Work> DEVICE void with_format(u32 id, Work work) {
+    with_one_of<F32, F16, BF16, Q8_0, Q5_0, Q5_1, Q4_0, Q4_1, Q2_0, MXFP4, IQ4_NL, IQ4_XS, Q6_K, Q5_K, Q4_K, Q3_K, Q2_K,
+                IQ3_S, IQ3_XXS, IQ2_S, IQ2_XS, IQ2_XXS, IQ1_M, IQ1_S>(id, work);
 }

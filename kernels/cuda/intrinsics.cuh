@@ -73,3 +73,34 @@ DEVICE void mma(float (&sums)[4], uint4 top, uint4 bottom, uint4 right) {
     mma_step(sums, top.z, bottom.z, right.z);
     mma_step(sums, top.w, bottom.w, right.w);
 }
+
+// The same for 16 by 16 and 16 by 8 signed bytes, of which a lane gives elements 4c to 4c + 3.
+DEVICE void mma_bytes(int (&sums)[4], u32 top, u32 bottom, u32 right) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+                 : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+                 : "r"(top), "r"(bottom), "r"(right));
+#else
+    const auto eight_rows = [&](int& first, int& second, u32 left) {
+        asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+                     : "+r"(first), "+r"(second)
+                     : "r"(left), "r"(right));
+    };
+    eight_rows(sums[0], sums[1], top);
+    eight_rows(sums[2], sums[3], bottom);
+#endif
+}
+
+// Twice as deep.
+DEVICE void mma_bytes(int (&sums)[4], uint2 top, uint2 bottom, uint2 right) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile(
+        "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(top.x), "r"(bottom.x), "r"(top.y), "r"(bottom.y), "r"(right.x), "r"(right.y));
+#else
+    mma_bytes(sums, top.x, bottom.x, right.x);
+    mma_bytes(sums, top.y, bottom.y, right.y);
+#endif
+}

@@ -1,19 +1,10 @@
 // From the router's logits to each token's experts, and back to one sum.
-#include "common.cuh"
+#include "routing.cuh"
 
-// A block for each row, whose first warp chooses. Rows from `first_logged` on are also written to the host's `log`,
-// and with `shared_x` the host gets the row of `x`, to compute the experts that are not in VRAM.
-KERNEL(route, 256, 1, RoutedExpert* routed, RoutedExpert* log, float* shared_x, const float* x, const float* logits,
-       u32 width, u32 experts, u32 top_k, u32 normalize, u32 first_logged) {
-    const u32 row = blockIdx.x, lane = threadIdx.x;
-    if (lane >= 32) {
-#pragma unroll 4
-        for (u32 i = lane - 32; shared_x && i < width; i += 256 - 32) {
-            shared_x[u64(row) * width + i] = load<float>(x + u64(row) * width + i);
-        }
-        return;
-    }
-    logits += u64(row) * experts;
+// For one warp.
+DEVICE void choose_experts(const Route& r, u32 row) {
+    const u32 lane = threadIdx.x, experts = r.experts, top_k = r.top_k;
+    const float* logits = r.logits + u64(row) * experts;
     // Sorts by logit, and then the lower number first.
     const auto rank = [&](u32 expert) {
         const u32 bits = load<u32>(logits + expert);
@@ -33,12 +24,26 @@ KERNEL(route, 256, 1, RoutedExpert* routed, RoutedExpert* log, float* shared_x, 
         if (lane == place) own = ~u32(best);
     }
     const float logit = lane < top_k ? logits[own] : LOWEST, highest = lanes_max(logit, 32);
-    float total = normalize ? __expf(logit - highest) : 0;
-    for (u32 expert = lane; !normalize && expert < experts; expert += 32) total += __expf(logits[expert] - highest);
+    float total = r.normalize ? __expf(logit - highest) : 0;
+    for (u32 expert = lane; !r.normalize && expert < experts; expert += 32) total += __expf(logits[expert] - highest);
     const RoutedExpert choice = {own, __expf(logit - highest) / lanes_sum(total, 32)};
     if (lane >= top_k) return;
-    routed[row * top_k + lane] = choice;
-    if (row >= first_logged) log[(row - first_logged) * top_k + lane] = choice;
+    r.routed[row * top_k + lane] = choice;
+    if (row >= r.first_logged) r.log[(row - r.first_logged) * top_k + lane] = choice;
+}
+
+// A block for each row. The signal lets the host start while the rest of the graph still runs.
+KERNEL(route, 256, 1, Route r) {
+    const u64 start = u64(blockIdx.x) * r.width;
+    if (threadIdx.x < 32) choose_experts(r, blockIdx.x);
+    if (!r.signals) return;
+    if (threadIdx.x >= 32) {
+#pragma unroll 4
+        for (u32 i = threadIdx.x - 32; i < r.width; i += 256 - 32) r.shared_x[start + i] = load<float>(r.x + start + i);
+    }
+    __threadfence_system();
+    __syncthreads();
+    if (threadIdx.x == 0) r.signals[blockIdx.x] = 1;
 }
 
 // A block for each expert. The order of its members varies, but no sum depends on it.
@@ -54,16 +59,17 @@ KERNEL(list_members, 256, 1, u32* members, const RoutedExpert* routed, u32 count
     if (threadIdx.x == 0) members[0] = found;
 }
 
-// Blocks: [row][256 columns]. `from_host` is the sum of the experts that `table` lacks, or null.
-KERNEL(sum_experts, 256, 1, float* y, const float* outputs, const float* from_host, const RoutedExpert* routed,
-       const u64* table, u32 width, u32 top_k) {
+// Blocks: [row][256 columns].
+KERNEL(sum_experts, 256, 1, ExpertSum s) {
     const u32 row = blockIdx.y, col = thread_number();
-    if (col >= width) return;
-    float sum = from_host ? from_host[u64(row) * width + col] : 0;
+    if (col >= s.width) return;
+    const u64 own = u64(row) * s.width + col;
+    float sum = s.from_host ? s.from_host[own] : 0;
 #pragma unroll 5
-    for (u32 at = row * top_k; at < (row + 1) * top_k; at++) {
-        const float term = routed[at].weight * outputs[u64(at) * width + col];
-        sum += table[routed[at].expert] ? term : 0;
+    for (u32 at = row * s.top_k; at < (row + 1) * s.top_k; at++) {
+        const float term = s.routed[at].weight * s.outputs[u64(at) * s.width + col];
+        sum += s.table[s.routed[at].expert] ? term : 0;
     }
-    y[u64(row) * width + col] = sum;
+    s.y[own] = sum + (s.shared ? s.shared[own] : 0);
+    take_step(s.step, s.y, s.width, row, col);
 }

@@ -1,5 +1,5 @@
 // Operations on rows of activations. Unless a kernel says otherwise, its blocks are [row][256 columns].
-#include "common.cuh"
+#include "product.cuh"
 
 // Either side may be pinned host memory. Without `from`, this clears.
 KERNEL(copy, 256, 1, uint4* to, const uint4* from, u32 count) {
@@ -24,6 +24,20 @@ KERNEL(rms_norm, 1024, 1, float* y, const float* x, const float* weights, u32 si
     for (u32 i = threadIdx.x; i < size; i += blockDim.x) squares += x[i] * x[i];
     const float factor = rsqrtf(threads_sum(squares, blockDim.x) / size + epsilon);
     for (u32 i = threadIdx.x; i < size; i += blockDim.x) y[i] = load<float>(x + i) * factor * load<float>(weights + i);
+}
+
+KERNEL(step, 256, 1, Step step, float* y, u32 width) {
+    if (thread_number() < width) take_step(step, y, width, blockIdx.y, thread_number());
+}
+
+// A thread for each four of all the input's values, which is not normed.
+KERNEL(quantize, 256, 1, Int8Group* out, Input input, u32 groups) {
+    const u32 at = thread_number();
+    const u64 start = 4 * u64(min(at, 8 * groups - 1));
+    const Int8Four four = to_int8(input.gated(load<float4>(input.x + start), start));
+    if (at / 8 >= groups) return;
+    reinterpret_cast<u32*>(out[at / 8].codes + at % 4)[at / 4 % 2] = four.codes;
+    if (at % 8 == 0) out[at / 8].scales = four.scales;
 }
 
 // A warp for each row. `matmul` multiplies the row by this on its way to f16.
@@ -69,22 +83,6 @@ KERNEL(resize_heads, 256, 1, float* y, const float* x, u32 width, u32 from, u32 
     y[at] = col % to < from ? x[at / to * from + col % to] : 0;
 }
 
-KERNEL(add, 256, 1, float* x, const float* y, u32 width, float factor) {
-    EACH_COLUMN(width);
-    x[at] += factor * y[at];
-}
-
-KERNEL(gate, 256, 1, float* x, const float* gates, u32 width, u32 gates_width, u32 is_silu) {
-    EACH_COLUMN(width);
-    const float gate = gates[gates_width == 1 ? row : at];
-    x[at] *= sigmoid(gate) * (is_silu ? gate : 1);
-}
-
-KERNEL(silu, 256, 1, float* x, u32 width, float factor) {
-    EACH_COLUMN(width);
-    x[at] = factor * x[at] * sigmoid(factor * x[at]);
-}
-
 // A column is one pair of one head.
 KERNEL(rope, 256, 1, float* x, const float* angles, u32 heads, u32 dim, u32 pairs, u32 interleaved) {
     EACH_COLUMN(heads * pairs);
@@ -95,20 +93,34 @@ KERNEL(rope, 256, 1, float* x, const float* angles, u32 heads, u32 dim, u32 pair
     *b = *b * cosine + first * sine;
 }
 
-KERNEL(mix_streams, 256, 1, float* y, const float* x, const float* gates, u32 width, u32 streams) {
-    EACH_COLUMN(width);
-    float sum = 0;
-#pragma unroll 4
-    for (u32 stream = 0; stream < streams; stream++) {
-        const u64 from = (u64(row) * streams + stream) * width + col;
-        sum += sigmoid(gates[from]) * x[from];
-    }
-    y[at] = sum / streams;
-}
+struct Heads {
+    float* y;
+    const float *x, *weights, *angles;
+    u32 heads, pairs;
+    float epsilon;
+    u32 unused;
+};
 
-KERNEL(inject, 256, 1, float* x, const float* y, const float* gates, u32 width, u32 streams) {
-    EACH_COLUMN(streams * width);
-    x[at] += 2 * sigmoid(gates[row * streams + col / width] / streams) * y[u64(row) * width + col % width];
+// `rms_norm` and then `rope`, on queries and keys together. Blocks of one warp: [row][head].
+KERNEL(norm_rope, 32, 1, Heads queries, Heads keys, u32 dim, u32 interleaved) {
+    const bool is_key = blockIdx.x >= queries.heads;
+    const Heads own = is_key ? keys : queries;
+    const u64 start = (u64(blockIdx.y) * own.heads + blockIdx.x - is_key * queries.heads) * dim;
+    const float *x = own.x + start, *angles = own.angles + 2 * blockIdx.y * own.pairs;
+    float squares = 0;
+    for (u32 i = threadIdx.x; i < dim; i += 32) squares += x[i] * x[i];
+    const float factor = rsqrtf(lanes_sum(squares, 32) / dim + own.epsilon);
+    const auto normed = [&](u32 i) { return x[i] * factor * own.weights[i]; };
+    for (u32 i = threadIdx.x; i < dim; i += 32) {
+        float value = normed(i);
+        if (i < 2 * own.pairs) {
+            const u32 pair = interleaved ? i / 2 : i % own.pairs, distance = interleaved ? 1 : own.pairs;
+            const bool is_second = interleaved ? i % 2 : i >= own.pairs;
+            const float other = is_second ? normed(i - distance) : -normed(i + distance);
+            value = value * angles[pair] + other * angles[own.pairs + pair];
+        }
+        own.y[start + i] = value;
+    }
 }
 
 // Blocks: [row][stream].

@@ -15,6 +15,8 @@ pub(crate) struct Run {
     /// Where the sequence's page table is in [`Batch::pages`].
     pub pages: Range<usize>,
     pub state: Option<BlockId>,
+    /// In order: rows, and blocks that get the state as it is after each.
+    pub saves: Vec<(usize, BlockId)>,
     /// A token also sees those after it.
     pub bidirectional: bool,
 }
@@ -37,6 +39,8 @@ pub struct Batch {
     pub(crate) pages: Vec<BlockId>,
     /// The rows whose logits are wanted.
     pub(crate) outputs: Vec<u32>,
+    /// Its one sequence keeps its state until [`Device::replay`](crate::Device::replay).
+    pub is_tentative: bool,
 }
 
 impl Batch {
@@ -48,13 +52,8 @@ impl Batch {
         batch
     }
 
-    pub fn clear(&mut self) {
-        self.runs.clear();
-        self.pages.clear();
-        self.outputs.clear();
-    }
-
-    /// Adds a sequence's tokens at these positions. The last `outputs` of them get logits.
+    /// Adds a sequence's tokens at these positions. The last `outputs` of them get logits. Layers that keep nothing in
+    /// pages need none.
     pub fn push(
         &mut self,
         positions: Range<usize>,
@@ -63,11 +62,20 @@ impl Batch {
         outputs: usize,
     ) {
         let rows = self.rows()..self.rows() + positions.len();
-        let table = self.pages.len()..self.pages.len() + positions.end.div_ceil(PAGE_TOKENS);
-        self.pages.extend(pages.into_iter().take(table.len()));
-        assert!(self.pages.len() == table.end && !rows.is_empty() && outputs <= rows.len());
+        let first_page = self.pages.len();
+        let page_count = positions.end.div_ceil(PAGE_TOKENS);
+        self.pages.extend(pages.into_iter().take(page_count));
+        let pages = first_page..self.pages.len();
+        assert!([0, page_count].contains(&pages.len()) && !rows.is_empty() && outputs <= rows.len());
         self.outputs.extend((rows.end - outputs..rows.end).map(|row| row as u32));
-        self.runs.push(Run { rows, position: positions.start, pages: table, state, bidirectional: false });
+        self.runs.push(Run { rows, position: positions.start, pages, state, saves: Vec::new(), bidirectional: false });
+    }
+
+    /// Has the latest sequence's state saved in another block when it is this long. Call in ascending order.
+    pub fn save_state(&mut self, len: usize, block: BlockId) {
+        let run = self.runs.last_mut().expect("a sequence was pushed");
+        assert!(run.position < len && len <= run.position + run.rows.len());
+        run.saves.push((run.rows.start + len - 1 - run.position, block));
     }
 
     pub fn rows(&self) -> usize {
@@ -85,6 +93,12 @@ impl Batch {
 
     pub(crate) fn run_of(&self, row: usize) -> &Run {
         &self.runs[self.runs.partition_point(|run| run.rows.end <= row)]
+    }
+
+    /// The state that a tentative batch has left as it was.
+    pub(crate) fn tentative_state(&self) -> BlockId {
+        let [Run { state: Some(state), .. }] = self.runs[..] else { panic!("only one sequence can be tentative") };
+        state
     }
 
     pub(crate) fn table(&self, run: &Run) -> &[BlockId] {

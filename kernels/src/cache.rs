@@ -14,6 +14,8 @@ pub enum BlockKind {
     Page,
     /// What all recurrent layers keep of a running sequence.
     State,
+    /// A page for the layer that drafts tokens, which sees only a sequence's end.
+    MtpPage,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -40,21 +42,23 @@ pub enum CacheSpec {
 pub struct CacheId {
     spec: CacheSpec,
     kv_type: KvType,
-    /// In bytes in a page, and in floats in a state.
+    block: BlockKind,
+    /// In bytes.
     offset: usize,
 }
 
-/// The sizes of a model's pages and states.
+/// The sizes of the blocks of a model, or of some of its layers.
 #[derive(Debug, Clone, Copy)]
 pub struct CacheLayout {
     kv_type: KvType,
-    page_bytes: usize,
-    state_floats: usize,
+    /// By [`BlockKind`]: where its part of the model's block starts and ends.
+    starts: [usize; 3],
+    ends: [usize; 3],
 }
 
 impl CacheLayout {
     pub fn new(kv_type: KvType) -> Self {
-        Self { kv_type, page_bytes: 0, state_floats: 0 }
+        Self { kv_type, starts: [0; 3], ends: [0; 3] }
     }
 
     pub fn kv_type(&self) -> KvType {
@@ -63,24 +67,34 @@ impl CacheLayout {
 
     /// Makes room after all that was added before.
     pub fn add(&mut self, spec: CacheSpec) -> CacheId {
-        let offset = match spec {
-            CacheSpec::Kv { .. } | CacheSpec::IndexKeys { .. } => self.page_bytes,
-            CacheSpec::State { .. } => self.state_floats,
+        self.add_to(BlockKind::Page, spec)
+    }
+
+    /// With pages of this kind.
+    pub fn add_to(&mut self, pages: BlockKind, spec: CacheSpec) -> CacheId {
+        let block = if let CacheSpec::State { .. } = spec { BlockKind::State } else { pages };
+        let id = CacheId { spec, kv_type: self.kv_type, block, offset: self.ends[block as usize] };
+        let bytes = match spec {
+            CacheSpec::Kv { .. } => id.kv().bytes().len(),
+            CacheSpec::IndexKeys { dim } => PAGE_BLOCKS * dim * 4,
+            CacheSpec::State { floats } => floats.next_multiple_of(16).saturating_mul(4),
         };
-        let id = CacheId { spec, kv_type: self.kv_type, offset };
-        match spec {
-            CacheSpec::Kv { .. } => self.page_bytes = id.kv().bytes().end,
-            CacheSpec::IndexKeys { dim } => self.page_bytes += PAGE_BLOCKS * dim * 4,
-            CacheSpec::State { floats } => self.state_floats = offset.saturating_add(floats.next_multiple_of(16)),
-        }
+        self.ends[block as usize] = id.offset.saturating_add(bytes);
         id
     }
 
+    /// Of what was added after `earlier` was copied from it.
+    pub fn since(self, earlier: Self) -> Self {
+        Self { starts: earlier.ends, ..self }
+    }
+
     pub fn bytes(&self, kind: BlockKind) -> usize {
-        match kind {
-            BlockKind::Page => self.page_bytes,
-            BlockKind::State => 4 * self.state_floats,
-        }
+        self.ends[kind as usize] - self.starts[kind as usize]
+    }
+
+    /// From a place in the whole model's block to the place in one of this layout.
+    pub(crate) fn own(&self, id: CacheId) -> CacheId {
+        CacheId { offset: id.offset - self.starts[id.block as usize], ..id }
     }
 }
 
@@ -99,7 +113,7 @@ impl CacheId {
     /// The place of a state that has this many floats.
     pub(crate) fn state(self, floats: usize) -> Range<usize> {
         assert_eq!(self.spec, CacheSpec::State { floats });
-        self.offset..self.offset + floats
+        self.offset / 4..self.offset / 4 + floats
     }
 }
 

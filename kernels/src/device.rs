@@ -58,11 +58,27 @@ impl DeltaRule {
     }
 }
 
+/// An RMS norm of each `size` values. The weights repeat along the row.
+pub struct Norm<'a, D: Device> {
+    pub weights: &'a D::Vector,
+    pub size: usize,
+    pub epsilon: f32,
+}
+
+/// Queries or keys, with the norm of each head and the angles of their rope.
+pub struct Heads<'a, D: Device> {
+    pub x: &'a D::Buffer,
+    pub norm: Norm<'a, D>,
+    pub angles: &'a D::Buffer,
+}
+
 /// Fills one row of a buffer, given its number.
 pub type Fill<'a> = &'a (dyn Fn(usize, &mut [f32]) + Sync);
 
 /// Operations may be queued; faults surface in [`Device::read`]. Shapes that do not fit together panic.
-pub trait Device {
+///
+/// Those with a body are only what they call, but a GPU does them in fewer launches.
+pub trait Device: Sized {
     /// Rows of f32, whose memory is reused once it is dropped.
     type Buffer;
     type Matrix;
@@ -91,15 +107,39 @@ pub trait Device {
     fn tail(&self, x: &Self::Buffer, rows: usize) -> Self::Buffer;
     /// The same values, in rows of another width.
     fn reshape(&self, x: Self::Buffer, width: usize) -> Self::Buffer;
-    /// Ends the pass: waits for all its work, and replaces `values` with those of `x`. Other buffers can be read next.
-    fn read(&self, x: Option<&Self::Buffer>, values: &mut Vec<f32>) -> Result<(), DeviceError>;
+    /// Ends the pass: waits for all its work, and replaces each list with the values of its buffer.
+    fn read(&self, wanted: &mut [(&Self::Buffer, &mut Vec<f32>)]) -> Result<(), DeviceError>;
+    /// After a tentative pass, advances its state by so many of its tokens. Layers must not change a buffer once they
+    /// have given it to a recurrent operation.
+    fn replay(&self, tokens: usize);
 
     fn linear(&self, weights: &Self::Matrix, x: &Self::Buffer) -> Self::Buffer;
     fn linears<const N: usize>(&self, weights: [&Self::Matrix; N], x: &Self::Buffer) -> [Self::Buffer; N] {
         weights.map(|weights| self.linear(weights, x))
     }
-    /// RMS norm of each `size` values. The weights repeat along the row.
-    fn rms_norm(&self, x: &Self::Buffer, weights: &Self::Vector, size: usize, epsilon: f32) -> Self::Buffer;
+    /// The normed rows, and the matrix times them.
+    fn normed_linear(&self, weights: &Self::Matrix, x: &Self::Buffer, norm: Norm<Self>) -> [Self::Buffer; 2] {
+        let normed = self.rms_norm(x, norm);
+        let y = self.linear(weights, &normed);
+        [normed, y]
+    }
+    /// `weights · (norm(x) * activation(gates))`
+    fn gated_linear(
+        &self,
+        weights: &Self::Matrix,
+        x: Self::Buffer,
+        norm: Option<Norm<Self>>,
+        gates: &Self::Buffer,
+        activation: Activation,
+    ) -> Self::Buffer {
+        let mut x = match norm {
+            Some(norm) => self.rms_norm(&x, norm),
+            None => x,
+        };
+        self.gate(&mut x, gates, activation);
+        self.linear(weights, &x)
+    }
+    fn rms_norm(&self, x: &Self::Buffer, norm: Norm<Self>) -> Self::Buffer;
     /// `x += factor * y`
     fn add(&self, x: &mut Self::Buffer, y: &Self::Buffer, factor: f32);
     /// `x *= activation(gates)`, with a gate for each value or one for the row.
@@ -107,6 +147,13 @@ pub trait Device {
     /// `x = silu(factor * x)`
     fn silu(&self, x: &mut Self::Buffer, factor: f32);
     fn rope(&self, x: &mut Self::Buffer, angles: &Self::Buffer, rope: Rope);
+    fn norm_rope(&self, queries_keys: [Heads<Self>; 2], rope: Rope) -> [Self::Buffer; 2] {
+        queries_keys.map(|heads| {
+            let mut x = self.rms_norm(heads.x, heads.norm);
+            self.rope(&mut x, heads.angles, rope);
+            x
+        })
+    }
 
     /// Gives each row a mean of 0 and a variance of 1, then scales and shifts it.
     fn layer_norm(&self, x: &Self::Buffer, weights_bias: [&Self::Vector; 2], epsilon: f32) -> Self::Buffer;

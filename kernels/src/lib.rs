@@ -16,7 +16,7 @@ mod slabs;
 
 pub use batch::{Batch, PAGE_TOKENS};
 pub use cache::{BlockKind, CacheId, CacheLayout, CacheSpec, INDEX_BLOCK, KvType};
-pub use device::{Activation, Convolution, DeltaRule, Device, DeviceError, Fill, Gelu, Rope};
+pub use device::{Activation, Convolution, DeltaRule, Device, DeviceError, Fill, Gelu, Heads, Norm, Rope};
 pub use expert::{Expert, ExpertId, ExpertSource, RoutedExpert, Routing};
 pub use matrix::{Matrix, Packing};
 pub use memory::{Arena, Bytes};

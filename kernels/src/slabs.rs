@@ -78,8 +78,4 @@ impl<M> Slabs<M> {
         let (index, place) = self.places[block as usize].clone();
         (&mut self.slabs[index].as_mut().expect("the block is allocated").memory, place)
     }
-
-    pub fn memories(&self) -> impl Iterator<Item = &M> {
-        self.slabs.iter().flatten().map(|slab| &slab.memory)
-    }
 }

@@ -17,7 +17,8 @@ QUIET = "-Wno-unknown-pragmas -Wno-unused-parameter -Wno-unused-but-set-paramete
 
 def build() -> Path:
     # The twin comes first, and the kernels' headers before the modules that put their kernels in namespaces.
-    text = "".join(f'#include "{KERNELS / name}.cuh"\n' for name in ("attention", "matmul", "matvec"))
+    text = "".join(f'#include "{KERNELS / name}.cuh"\n' for name in ("attention", "matmul", "routing"))
+    text += '#include "counting.cuh"\n'
     for name, (file, variant) in runpy.run_path(str(KERNELS / "build.py"))["modules"]().items():
         text += f'#define MODULE "{name}"\n#define VARIANT {variant}\n'
         text += f'namespace module_{name} {{\n#include "{KERNELS / file}"\n}}\n#undef MODULE\n#undef VARIANT\n'
@@ -28,7 +29,8 @@ def build() -> Path:
     with open(folder / "digest", "a+") as stamp:
         fcntl.flock(stamp, fcntl.LOCK_EX)
         if (folder / "digest").read_text() != digest:
-            command = ["g++", *f"{FLAGS} {CHECKS} {QUIET}".split(), f"-I{DRIVER}", *map(str, DRIVER.glob("*.cpp"))]
+            command = ["g++", *f"{FLAGS} {CHECKS} {QUIET}".split(), f"-I{DRIVER}", f"-I{KERNELS}"]
+            command += map(str, DRIVER.glob("*.cpp"))
             subprocess.run([*command, "-o", folder / "libcuda.so", "-xc++", "-"], input=text.encode(), check=True)
             stamp.truncate(0)
             stamp.write(digest)

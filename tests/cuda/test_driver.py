@@ -70,7 +70,7 @@ def test_an_unusable_gpu_that_was_asked_for_ends_the_start(launch, flags, reason
 
 
 @pytest.mark.parametrize(
-    ("code", "words"), [(700, "an illegal memory access"), (4321, "CUDA error 4321 in cuEventSynchronize: unknown")]
+    ("code", "words"), [(700, "an illegal memory access"), (4321, "CUDA error 4321 in cuEventQuery: unknown")]
 )
 def test_a_cuda_error_ends_the_engine_and_the_next_one_answers(serve, tmp_path, code, words):
     fault = tmp_path / "fault"
@@ -91,7 +91,6 @@ def test_a_cuda_error_ends_the_engine_and_the_next_one_answers(serve, tmp_path, 
         ("--gpu 0", "Slow stand-in as GPU 0", "1"),
         ("--device cuda:1", "Stand-in as GPU 1", "0"),
         ("--device cuda", "Stand-in as GPU 1", "0"),
-        ("--device auto", "Stand-in as GPU 1", "0"),
     ],
 )
 def test_cards_have_nvidia_smis_numbers_and_the_fastest_is_the_default(serve, trace, flags, name, ordinal):
@@ -177,3 +176,10 @@ def test_two_blocks_of_a_product_fit_in_turings_shared_memory(trace):
     assert sum("distance" in json.loads(line) for line in lines) == 4
     shared = [int(event[4]) for event in events(trace, "launch") if event[3] == "matmul"]
     assert len(shared) == 4 and all(24 << 10 < size <= 32 << 10 for size in shared)
+
+
+@pytest.mark.parametrize(("capability", "target"), [(75, "75"), (86, "80"), (120, "80")])
+def test_a_card_gets_the_deepest_int8_products_that_it_has(trace, capability, target):
+    env = os.environ | driver(trace=trace, capability=capability)
+    run("strata-lab", "kernels", "--only=format: Q4_K, rows: 130", env=env)
+    assert ["Q4_K", target] in [event[2:] for event in events(trace, "module")]

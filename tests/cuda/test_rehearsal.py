@@ -93,7 +93,10 @@ def test_every_stage_passes(machine):
     assert len(speed["uncapped: load"]["flags"]) == 1 and speed["uncapped: load"]["device"].startswith("CUDA")
     assert speed["capped: decode at 40"]["hit_rate"] < 1 == speed["uncapped: decode at 40"]["hit_rate"]
     assert speed["capped: prefill of 260"]["uploaded_mb_per_token"] > 0
-    assert results(report, "profile")["decode: IQ3_S matvec"]["launches"] == 2 * 4
+    assert all("modelled_tokens_per_second" in result for result in speed.values() if "tokens_per_second" in result)
+    assumed = [result for stage in report["stages"].values() for result in stage["results"] if "assumed" in result]
+    assert len(assumed) == 7 and all(result["measured"] > 0 for result in assumed)
+    assert results(report, "profile")["decode: routing route"]["launches"] == 2 * 4
     assert results(report, "sanitizer")["racecheck"]["cases"] == 2
 
 

@@ -12,6 +12,7 @@ from harness.engine import (
     TOLERANCE,
     along,
     cases,
+    chosen,
     complete,
     error,
     parity,
@@ -70,24 +71,83 @@ def test_a_token_is_one_graph_and_one_wait_and_one_more_for_each_layer_with_miss
     assert (gpu["syncs_per_step"], gpu["launches_per_step"]) == calls
 
 
-def test_a_long_prompt_borrows_from_the_cache_and_gives_it_back(serve, tmp_path):
+def test_a_long_prompt_borrows_from_the_cache_and_gives_it_back_at_once(serve, tmp_path):
     model, prompt = tmp_path / "m.gguf", random_tokens(300)
     run("strata-lab", "generate", "qwen36", model, "--small", "--layers=4", "--expert-count=512")
-    gpu = serve(model, *CUDA, "--max-context", "1024", "--vram-limit", "167M", env=driver())
+    limit = run("strata-lab", "vram-limit", model, 1, env=os.environ | driver()).strip()
+    gpu = serve(model, "--device=cuda", "--vram-limit", limit, "--speculate=off", env=driver())
     assert (gpu_stats(gpu)["cached_experts"], gpu_stats(gpu)["uploads"]) == (2048, 0)
-    cpu = serve(model, "--device", "cpu", "--kv", "f32")
+    complete(gpu, prompt[:-9])
+    lent = 2048 - gpu_stats(gpu, lambda stats: stats["cached_experts"] < 1500)["cached_experts"]
+    complete(gpu, prompt[:-9], 2)
+    assert gpu_stats(gpu, lambda stats: stats["cached_experts"] == 2048)["uploads"] >= lent
+    cpu = serve(model, "--device=cpu")
     assert typical_distance(along(gpu, prompt, 9), along(cpu, prompt, 9)) < QUANTS["qwen36"].noise_limit
-    gpu_stats(gpu, lambda stats: stats["cached_experts"] == 2048 and stats["uploads"] > 500)
 
 
-def test_drafts_from_the_mtp_layer_leave_the_answer_right(serve):
-    daemon = serve(MODELS / "qwen4_exp", *CUDA, "--expert-cache", "14", "--mtp", "2", env=driver())
-    assert error(daemon, cases(MODELS / "qwen4_exp")[1]) < TOLERANCE
-    wait_for(lambda: daemon.status()["engine"]["drafted_tokens"], "the count of drafts")
+@pytest.mark.parametrize(("tokens", "uploaded"), [(100, (0, 0)), (300, (0.5, 0.99)), (1100, (1, 1))])
+def test_the_longer_a_prompt_the_more_of_its_experts_are_uploaded(serve, tmp_path, tokens, uploaded):
+    model, prompt = tmp_path / "m.gguf", random_tokens(tokens)
+    run("strata-lab", "generate", "qwen36", model, "--small", "--layers=4", "--float", "--expert-count=100")
+    gpu = serve(model, *CUDA, "--expert-cache=off", "--speculate=off", env=driver())
+    assert (
+        typical_distance(along(gpu, prompt, 3), along(serve(model, "--device=cpu", "--kv=f32"), prompt, 3)) < TOLERANCE
+    )
+    share = (
+        gpu_stats(gpu, after_requests)["uploaded_bytes"]
+        / json.loads(run("strata", "inspect", model, "--json"))["expert_bytes"]
+    )
+    assert uploaded[0] <= share <= uploaded[1]
+
+
+def test_the_cache_starts_with_the_experts_that_the_last_run_used(serve, tmp_path):
+    model = tmp_path / "m.gguf"
+    run("strata-lab", "generate", "qwen36", model, "--small", "--layers=4", "--expert-count=200")
+    daemon = serve(model, *CUDA, "--expert-cache=16", "--cache-dir", tmp_path / "cache", env=driver())
+
+    def hits():
+        """Of a token that always chooses the same three in each layer."""
+        loaded = gpu_stats(daemon)
+        complete(daemon, [7])
+        return gpu_stats(daemon, lambda gpu: gpu["hits"] + gpu["misses"] == 24)["hits"] - loaded["hits"]
+
+    assert hits() < 4
+    [scores] = wait_for(lambda: [file for file in tmp_path.glob("cache/experts-*.json") if file.read_text()], "scores")
+    assert json.loads(scores.read_text())["version"] == 1 and scores.stat().st_mode & 0o777 == 0o600
+    kept = scores.read_text()
+    for text, is_warm in (kept, True), (kept[:-9], False), ('{"version": 1, "uses": [[1]]}', False):
+        daemon.admin("unload")
+        scores.write_text(text)
+        daemon.admin("load")
+        assert (hits() >= 9) == is_warm
+
+
+def drafts(daemon):
+    """The tokens that were guessed, and those of them that were right."""
+
+    def counts():
+        engine = daemon.status()["engine"]
+        return engine and not engine["running"] and engine["drafted_tokens"] and engine
+
+    engine = wait_for(counts, "the count of drafts")
+    return engine["drafted_tokens"], engine["accepted_tokens"]
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen4_exp"])
+def test_the_mtp_layer_drafts_as_on_the_cpu_and_the_answer_stays_right(serve, family):
+    flags = ["--speculate=mtp", "--mtp=3", "--kv=f32"]
+    gpu = serve(MODELS / family, *CUDA, "--expert-cache=14", *flags, env=driver())
+    outcomes = []
+    for daemon in gpu, serve(MODELS / family, "--device=cpu", *flags):
+        # Between two tokens, many guesses are right.
+        answer = chosen(complete(daemon, random_tokens(10), 30, logit_bias={"40": 100, "41": 100}))
+        outcomes.append((answer, *drafts(daemon)))
+    assert outcomes[0] == outcomes[1] and 0 < outcomes[0][2] < outcomes[0][1]
+    assert error(gpu, cases(MODELS / family)[1]) < TOLERANCE
 
 
 def test_bench_counts_uploads_and_times_kernels():
-    sizes = ("--depths=0", "--prompt=300", "--answer=2", "--expert-cache=off")
+    sizes = ("--depths=0", "--prompt=1030", "--answer=2", "--expert-cache=off")
     report = json.loads(run("strata", "bench", MOE, "--profile", "--json", *sizes, env=os.environ | driver()))
     (result,) = report["results"]
     assert result["prefill_uploaded_bytes"] == json.loads(run("strata", "inspect", MOE, "--json"))["expert_bytes"]

@@ -117,7 +117,7 @@ class Engine:
         return True
 
     def run(self) -> None:
-        self.send({"Hello": {"version": script().get("version", 5)}})
+        self.send({"Hello": {"version": script().get("version", 6)}})
         for task in (self.listen, self.beat):
             threading.Thread(target=task, daemon=True).start()
         config = self.inbox.get()["Load"]

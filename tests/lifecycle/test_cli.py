@@ -13,7 +13,7 @@ GPU |= {"launches_per_step": 97, "syncs_per_step": 48}
 
 
 def test_status_shows_the_gpu(serve):
-    daemon = serve(TINY, script={"gpu": GPU})
+    daemon = serve(TINY, script={"gpu": GPU | {"cards": []}})
     wait_for(lambda: daemon.status()["engine"], "a heartbeat")
     shown = daemon.admin("status")
     for text in ("3.00 GiB of 12.00 GiB", "5 of 20 in VRAM, hit rate 75.0%", "97 launches, 48 synchronizations"):

@@ -68,10 +68,11 @@ def test_the_python_servers_file_without_a_gguf_does_not_get_the_default_model(c
     ("flags", "expected"),
     [
         ("", {"isa": None, "device": "Auto", "speculation": "Auto", "vram_limit_bytes": None, "kv": "f16"}),
-        ("--isa avx2 --device cuda:1", {"isa": "avx2", "device": {"Cuda": 1}}),
+        ("--isa avx2 --device cuda:1", {"isa": "avx2", "device": {"Cuda": [1]}}),
+        ("--gpu 0,2", {"device": {"Cuda": [0, 2]}}),
         (
             "--device cuda --gpu-bypass graphs,tensor-cores",
-            {"device": {"Cuda": None}, "gpu_bypass": ["Graphs", "TensorCores"]},
+            {"device": {"Cuda": []}, "gpu_bypass": ["Graphs", "TensorCores"]},
         ),
         ("--speculate lookup --device cpu", {"speculation": "Lookup", "device": "Cpu"}),
         ("--vram-limit .5G", {"vram_limit_bytes": 1 << 29}),

@@ -1,4 +1,4 @@
-"""What transformers' MTP layer predicts at each place of a prompt."""
+"""What transformers' MTP layer predicts at each place of a prompt, and what it drafts after it."""
 
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from transformers.modeling_layers import MtpModel
 
 from .reference import load
 
+DRAFTS = 6
 NAMES = {
     "layers.0.": "mtp_block.",
     "fc.": "eh_proj.",
@@ -39,17 +40,26 @@ def record(folder: Path, prompt: list[int]) -> dict[str, Any]:
 
     decoder = model.get_decoder()
     streams: list[torch.Tensor] = []
-    decoder.layers[-1].register_forward_hook(lambda _, __, output: streams.append(output))
+    has_streams = hasattr(config, "hc_count")
+    for layer in decoder.layers[-1], mtp.layers[0].mtp_block:
+        layer.register_forward_hook(lambda _, __, output: streams.append(output))
     tokens = torch.tensor([prompt])
     with torch.inference_mode():
         normed = decoder(tokens[:, :-1]).last_hidden_state
         # With several residual streams, the layer takes them before they are mixed.
-        hidden = streams[0] if hasattr(config, "hc_count") else normed
-        positions = torch.arange(1, len(prompt)).expand(1, 1, -1)
-        logits = mtp.shared_head(mtp.forward_layer(0, hidden, positions, None, tokens[:, 1:]))[0]
+        hidden = streams[0] if has_streams else normed
+        following = tokens[:, 1:]
+        steps = []
+        # Each draft goes on from the layer's own hidden state, and the token that it has just guessed.
+        for _ in range(DRAFTS):
+            positions = torch.arange(1, following.shape[1] + 1).expand(1, 1, -1)
+            output = mtp.forward_layer(0, hidden, positions, None, following)
+            steps.append(mtp.shared_head(output)[0])
+            hidden = torch.cat([hidden, (streams[-1] if has_streams else output)[:, -1:]], dim=1)
+            following = torch.cat([following, steps[-1][-1].argmax().view(1, 1)], dim=1)
 
-    top = logits.log_softmax(-1).topk(3)
+    top = steps[0].log_softmax(-1).topk(3)
     rows = []
     for likeliest, logprobs in zip(top.indices.tolist(), top.values.tolist(), strict=True):
         rows.append([[token, round(value, 5)] for token, value in zip(likeliest, logprobs, strict=True)])
-    return {"tokens": prompt, "top": rows}
+    return {"tokens": prompt, "top": rows, "drafts": following[0, -DRAFTS:].tolist()}

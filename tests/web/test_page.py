@@ -7,7 +7,7 @@ import struct
 
 import pytest
 from api.replay import XML_TEMPLATE, Replay, copy_model
-from harness import MODELS, wait_for
+from harness import MODELS, TESTS, wait_for
 from playwright.sync_api import expect, sync_playwright
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -201,6 +201,14 @@ def test_the_page_asks_for_the_key_and_follows_a_load(launch, visit):
     expect(page.locator("#notice progress")).to_have_js_property("value", 0.5)
     daemon.script()
     expect(page.locator("#state")).to_have_text("ready")
+
+
+def test_the_monitor_shows_each_card(serve, visit, monkeypatch):
+    monkeypatch.syspath_prepend(TESTS / "cuda")
+    from stand_in import MOE, driver
+
+    page = visit(serve(MOE, env=driver(cards=2)), "#monitor")
+    expect(page.locator("#memory dt")).to_have_text(["GPU 0", "GPU 1", "RAM", "Mapped"])
 
 
 def test_the_monitor_shows_the_real_engine_and_fits_a_phone(serve, visit):

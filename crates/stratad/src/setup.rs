@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 
 use strata_core::chat::{self, ChatModel};
 use strata_core::engine::{MemoryNeed, memory_need};
-use strata_core::hub::name::{Located, Network, Watcher, locate, locate_encoder};
-use strata_core::model;
+use strata_core::hub::name::{Located, Network, Watcher, locate, locate_encoder, locate_mtp};
+use strata_core::model::{self, MtpSource};
 use strata_core::protocol::engine::{DiskCache, EngineConfig, VisionConfig};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
@@ -31,6 +31,8 @@ pub struct Model {
     pub defaults: ReplyDefaults,
     pub engine: EngineConfig,
     pub need: MemoryNeed,
+    /// How it could be faster.
+    pub advice: Option<String>,
     files: Located,
 }
 
@@ -138,7 +140,8 @@ impl Setup {
         let settings = &self.settings;
         let network = if settings.offline { Network::Never } else { Network::IfMissing };
         let files = locate(&settings.model, network, watcher)?;
-        if let Some(unchanged) = self.known_model().filter(|model| model.files == files) {
+        // The advice may have been followed since.
+        if let Some(unchanged) = self.known_model().filter(|model| model.files == files && model.advice.is_none()) {
             return Ok(unchanged);
         }
         let header = model::open(&files.path)?;
@@ -166,7 +169,7 @@ impl Setup {
                 ),
             }
         }
-        let engine = EngineConfig {
+        let mut engine = EngineConfig {
             quantize: files.quantize.clone(),
             parallel: settings.parallel.into(),
             max_context,
@@ -185,6 +188,17 @@ impl Setup {
             markers: chat::markers(),
             ..settings.engine_flags.config(files.path.clone())
         };
+        let mut advice = None;
+        if engine.wants_mtp() && engine.mtp_file.is_none() {
+            match locate_mtp(&settings.model, &files.path, &header, network, watcher)? {
+                MtpSource::File(file) => {
+                    tracing::info!("drafts come from the MTP layer in {}", file.display());
+                    engine.mtp_file = Some(file);
+                }
+                MtpSource::Lacking(text) => tracing::warn!("{}", advice.insert(text)),
+                MtpSource::Own | MtpSource::Nowhere => {}
+            }
+        }
         Ok(Arc::new(Model {
             name: settings.served_name().into(),
             max_context: max_context.into(),
@@ -194,6 +208,7 @@ impl Setup {
             defaults: settings.replies.clone(),
             need: memory_need(&header, &engine)?,
             engine,
+            advice,
             files,
         }))
     }

@@ -7,11 +7,10 @@ use fastrand::Rng;
 use super::Mixture;
 use super::trial::random_matrix;
 use crate::cpu::{Cpu, Rows};
-use crate::gpu::{Buffer, ExpertSlots, Gpu, Moe, Upload};
-use crate::{Device, DeviceError, Expert, ExpertId, Matrix};
+use crate::gpu::{Buffer, ExpertSlots, Gpu, Missing, Moe, Upload};
+use crate::{Activation, Device, DeviceError, Expert, ExpertId, Matrix};
 
-/// The second goes through the stream buffers that the first has used.
-const LAYERS: usize = 2;
+pub(super) const LAYERS: usize = 2;
 
 impl Mixture {
     /// The rows and the columns of every matrix.
@@ -40,7 +39,7 @@ pub(super) trait MoeDevice: Device {
 
     fn load_experts(&self, mixture: Mixture, stacks: &[Matrix; 3]) -> Result<Self::Layers, DeviceError>;
 
-    /// The sum of what each layer makes of `x`.
+    /// The sum of what each layer makes of `x`, gated by `x`. On a GPU the first is the second's shared expert.
     fn mix(&self, layers: &mut Self::Layers, mixture: Mixture, x: &Self::Buffer, logits: &Self::Buffer)
     -> Self::Buffer;
 }
@@ -57,6 +56,7 @@ impl MoeDevice for Cpu {
         let mut sum = self.mix_experts(layers, 0, x, &routed, &|_| true);
         let second = self.mix_experts(layers, 1, x, &routed, &|_| true);
         self.add(&mut sum, &second, 1.0);
+        self.gate(&mut sum, x, Activation::Sigmoid);
         sum
     }
 }
@@ -70,7 +70,8 @@ impl MoeDevice for Gpu {
         let slots = &mut moe.slots;
         // Only the gates, so that the others go through the ring.
         slots.pin(std::slice::from_ref(stacks[0].bytes()), &mut |_| ());
-        let has_room = (0..mixture.cached).all(|_| slots.grow()) && (!mixture.streamed || slots.take_stream_buffers());
+        let has_room = (0..mixture.cached).all(|_| slots.grow())
+            && (mixture.missing == Missing::OnCpu || slots.take_stream_buffers());
         if !has_room {
             self.card().fault()?;
             return Err(DeviceError("no room for the GPU's check".into()));
@@ -88,10 +89,10 @@ impl MoeDevice for Gpu {
     }
 
     fn mix(&self, moe: &mut Moe, mixture: Mixture, x: &Buffer, logits: &Buffer) -> Buffer {
-        moe.slots.start_pass(self, mixture.streamed);
-        let mut sum = moe.forward(self, 0, mixture.routing, [x, logits], &mut || ());
-        let second = moe.forward(self, 1, mixture.routing, [x, logits], &mut || ());
-        self.add(&mut sum, &second, 1.0);
+        moe.slots.start_pass(self, mixture.missing);
+        let mut first = Some(moe.forward(self, 0, mixture.routing, [x, logits], &mut || None));
+        let mut sum = moe.forward(self, 1, mixture.routing, [x, logits], &mut || first.take());
+        self.gate(&mut sum, x, Activation::Sigmoid);
         sum
     }
 }

@@ -5,14 +5,17 @@ mod trial;
 
 use std::sync::Arc;
 
-use trial::{CHANNELS, Trial};
+use trial::{CHANNELS, FUSED_CONVOLUTION, FUSED_WIDTH, Trial};
 
 use crate::cpu::{Cpu, Pool};
-use crate::gpu::{Card, Gpu, VramBudget, padded};
+use crate::gpu::{Card, Gpu, Missing, VramBudget, padded};
 use crate::{BlockKind, CacheLayout, CacheSpec, Convolution, DeltaRule, DeviceError, Format, Isa, KvType, Routing};
 
 /// A prompt, a few tokens, one token of each sequence until that is a graph, and one token alone.
 const PASSES: [[usize; 2]; 6] = [[37, 3], [5, 1], [1, 1], [1, 1], [1, 1], [1, 0]];
+/// For recurrent operations, where the first sequence goes on from its middle token if it has several: from a saved state
+/// beside the second, and by a replay when alone.
+const RECURRENT_PASSES: [[usize; 2]; 8] = [[37, 11], [3, 1], [1, 1], [1, 1], [1, 1], [4, 0], [2, 0], [1, 1]];
 /// Less than most cases send and fetch, so that they do it in pieces.
 const STAGING_BYTES: usize = 32 << 10;
 
@@ -29,6 +32,10 @@ pub enum Operation {
     },
     HyperConnection {
         width: usize,
+    },
+    /// Products with what a GPU does in the same launch: norms and gates before them, and each kind of step after.
+    Fused {
+        format: Format,
     },
     Attention(Attention),
     Convolution(Convolution),
@@ -66,8 +73,12 @@ pub struct Mixture {
     pub count: usize,
     pub routing: Routing,
     pub cached: usize,
-    /// The others are streamed to the GPU, and not left to the CPU.
-    pub streamed: bool,
+    pub missing: Missing,
+}
+
+impl Mixture {
+    /// The second layer goes through the stream buffers that the first has used.
+    pub const STREAMED: Missing = Missing::Streamed { layers: experts::LAYERS };
 }
 
 #[derive(Debug, Clone)]
@@ -85,7 +96,9 @@ impl Case {
     pub fn new(operation: Operation, kv_type: KvType) -> Self {
         let passes = match operation {
             Operation::Image { .. } => vec![[40, 0]],
-            Operation::Experts(Mixture { streamed: true, .. }) => vec![PASSES[0]],
+            Operation::Experts(mixture) if mixture.missing != Missing::OnCpu => vec![PASSES[0]],
+            Operation::Convolution(_) | Operation::DeltaRule(_) => RECURRENT_PASSES.to_vec(),
+            Operation::Fused { .. } => vec![PASSES[0], PASSES[1], [2, 1], [1, 0]],
             _ => PASSES.to_vec(),
         };
         Self { operation, kv_type, passes, magnitude: 1.0 }
@@ -131,9 +144,9 @@ impl Case {
     /// What rounding explains.
     pub fn limit(&self) -> f32 {
         match self.operation {
-            // Between an expert's matrices the CPU rounds to int8, and tensor cores to f16.
+            // What lies between two products is rounded to int8, and a value near a half can go either way.
+            Operation::Fused { format } if !format.is_float() => 2e-2,
             Operation::Experts(mixture) if !mixture.formats.iter().all(|format| format.is_float()) => 2e-2,
-            Operation::Linear { format, .. } if !format.is_float() => 3e-3,
             Operation::Attention(_) | Operation::Image { .. } if self.kv_type != KvType::F32 => 3e-3,
             // Tensor cores round their sums toward zero, which adds up along a row.
             _ => 1e-4,
@@ -149,6 +162,7 @@ impl Case {
             }
             Operation::Image { heads, head_dim } => vec![CacheSpec::Kv { heads, dim: head_dim.next_multiple_of(32) }],
             Operation::Convolution(convolution) => vec![CacheSpec::State { floats: convolution.history() * CHANNELS }],
+            Operation::Fused { .. } => vec![CacheSpec::State { floats: FUSED_CONVOLUTION.history() * FUSED_WIDTH }],
             Operation::DeltaRule(rule) => vec![CacheSpec::State { floats: rule.state_floats() }],
             Operation::Linear { .. }
             | Operation::Rows { .. }
@@ -161,6 +175,7 @@ impl Case {
         let (weights, row_floats) = match self.operation {
             Operation::Linear { format, rows, cols } => (rows * format.bytes(cols), rows + cols),
             Operation::Rows { width } | Operation::HyperConnection { width } => (16 * width, 24 * width),
+            Operation::Fused { format } => (10 * FUSED_WIDTH * (format.bytes(FUSED_WIDTH) + 8), 24 * FUSED_WIDTH),
             Operation::Attention(Attention { kv_heads, head_dim, group, sparse, .. }) => {
                 (0, 2 * (group + 1) * kv_heads * head_dim + 3 * sparse.map_or(0, |sparse| sparse.index_dim))
             }
@@ -177,9 +192,8 @@ impl Case {
         let rows = self.passes.iter().map(|[first, second]| first + second).max().unwrap_or(0);
         let context = self.passes.as_flattened().iter().sum();
         VramBudget {
-            weights: weights + 4 * padded(0),
+            weights: weights + 8 * padded(0),
             workspace: 8 * rows * row_floats + Gpu::own_workspace_bytes(rows, 2, context, 0),
-            blocks: usize::MAX,
             graphs: 64 * card.limits().graph_node_bytes,
             staging: STAGING_BYTES,
         }

@@ -5,13 +5,16 @@ use fastrand::Rng;
 use super::experts::MoeDevice;
 use super::{Attention, Case, Operation};
 use crate::{
-    Activation, Batch, BlockId, BlockKind, CacheId, Convolution, DeltaRule, DeviceError, Format, Gelu, Matrix,
-    PAGE_TOKENS, Rope,
+    Activation, Batch, BlockId, BlockKind, CacheId, Convolution, DeltaRule, DeviceError, Format, Gelu, Heads, Matrix,
+    Norm, PAGE_TOKENS, Rope,
 };
 
 /// Of a convolution: more than one block of threads takes.
 pub(super) const CHANNELS: usize = 272;
 const STREAMS: usize = 4;
+/// Whole blocks of every format.
+pub(super) const FUSED_WIDTH: usize = 256;
+pub(super) const FUSED_CONVOLUTION: Convolution = Convolution { kernel: 4, dilation: 1, silu: true };
 
 /// Each pass's results.
 type Results = Result<Vec<Vec<f32>>, DeviceError>;
@@ -46,6 +49,7 @@ impl<'a, D: MoeDevice> Trial<'a, D> {
             }
             Operation::Rows { width } => self.rows(width),
             Operation::HyperConnection { width } => self.hyper_connection(width),
+            Operation::Fused { format } => self.fused(format),
             Operation::Attention(attention) => self.attention(attention),
             Operation::Convolution(convolution) => self.convolution(convolution),
             Operation::DeltaRule(rule) => self.delta_rule(rule),
@@ -65,12 +69,19 @@ impl<'a, D: MoeDevice> Trial<'a, D> {
         let weights = self.vector(width)?;
         let head_weights = self.vector(32)?;
         self.each_pass(|trial| {
-            let mut x = device.rms_norm(&trial.input(width, 1.0), &weights, width, 1e-6);
-            device.add(&mut x, &device.rms_norm(&trial.input(width, 1.0), &head_weights, 32, 1e-6), 0.5);
+            let mut x = device.rms_norm(&trial.input(width, 1.0), norm(&weights, width));
+            device.add(&mut x, &device.rms_norm(&trial.input(width, 1.0), norm(&head_weights, 32)), 0.5);
             device.gate(&mut x, &trial.input(width, 1.0), Activation::Silu);
             device.gate(&mut x, &trial.input(1, 1.0), Activation::Sigmoid);
             for interleaved in [false, true] {
-                device.rope(&mut x, &trial.input(16, 1.0), Rope { head_dim: 32, interleaved });
+                let rope = Rope { head_dim: 32, interleaved };
+                device.rope(&mut x, &trial.input(16, 1.0), rope);
+                let keys = trial.input(width, 1.0);
+                let angles = [trial.input(16, 1.0), trial.input(8, 1.0)];
+                let heads = |x, angles| Heads { x, norm: norm(&head_weights, 32), angles };
+                for turned in device.norm_rope([heads(&x, &angles[0]), heads(&keys, &angles[1])], rope) {
+                    device.add(&mut x, &turned, 0.5);
+                }
             }
             let mut picked = device.outputs(&x);
             device.add(&mut picked, &device.tail(&x, trial.output_rows), 0.5);
@@ -84,11 +95,41 @@ impl<'a, D: MoeDevice> Trial<'a, D> {
         self.each_pass(|trial| {
             let mut x = device.repeat(&trial.input(width, 1.0), STREAMS);
             device.inject(&mut x, &trial.input(width, 1.0), &trial.input(STREAMS, 4.0));
-            x = device.rms_norm(&x, &weights, width, 1e-6);
+            x = device.rms_norm(&x, norm(&weights, width));
             let found = device.match_streams(&x, &trial.input(STREAMS * width, 1.0), &trial.input(width, 1.0));
             device.add(&mut x, &found, 0.5);
             x = device.mix_streams(&x, &trial.input(STREAMS * width, 1.0), STREAMS);
             device.silu(&mut x, 2.0);
+            x
+        })
+    }
+
+    /// Much like a layer of Flash-Next.
+    fn fused(&mut self, format: Format) -> Results {
+        let device = self.device;
+        let width = FUSED_WIDTH;
+        let mut matrix = |format, rows, cols| device.matrix(random_matrix(format, rows, cols, &mut self.rng)?);
+        let down = matrix(format, width, STREAMS * width)?;
+        let up = matrix(format, STREAMS * width, width)?;
+        let inject = matrix(Format::BF16, 1, width)?;
+        let square = matrix(format, width, width)?;
+        let stream_weights = self.vector(STREAMS * width)?;
+        let head_weights = self.vector(32)?;
+        let taps = self.vector(FUSED_CONVOLUTION.kernel * width)?;
+        self.each_pass(|trial| {
+            let streams = trial.input(STREAMS * width, 1.0);
+            let stream_gates = trial.input(STREAMS, 4.0);
+            let [normed, mut low] = device.normed_linear(&down, &streams, norm(&stream_weights, width));
+            device.silu(&mut low, 2.0);
+            let input = device.mix_streams(&normed, &device.linear(&up, &low), STREAMS);
+            let mixed =
+                device.causal_conv1d(trial.caches[0], &device.linear(&square, &input), &taps, FUSED_CONVOLUTION);
+            let row_gates = device.linear(&inject, &input);
+            let mut y = device.gated_linear(&square, mixed, Some(norm(&head_weights, 32)), &low, Activation::Silu);
+            device.gate(&mut y, &row_gates, Activation::Sigmoid);
+            device.add(&mut y, &device.linear(&square, &input), 0.5);
+            let mut x = device.repeat(&y, STREAMS);
+            device.inject(&mut x, &device.gated_linear(&square, y, None, &low, Activation::Sigmoid), &stream_gates);
             x
         })
     }
@@ -156,11 +197,20 @@ impl<'a, D: MoeDevice> Trial<'a, D> {
         let mut results = Vec::new();
         for pass in &self.case.passes {
             let mut batch = Batch::default();
+            let goes_back =
+                pass[0] > 1 && matches!(self.case.operation, Operation::Convolution(_) | Operation::DeltaRule(_));
+            batch.is_tentative = goes_back && pass[1] == 0;
             for (sequence, &tokens) in sequences.iter_mut().zip(pass) {
                 if tokens > 0 {
                     self.grow(sequence, tokens)?;
                     let positions = sequence.len - tokens..sequence.len;
                     batch.push(positions, sequence.pages.iter().copied(), sequence.state, tokens.div_ceil(2));
+                    if goes_back && !batch.is_tentative && batch.runs.len() == 1 {
+                        batch.save_state(
+                            sequence.len - tokens / 2,
+                            *sequence.state.insert(self.allocate(BlockKind::State)?),
+                        );
+                    }
                 }
             }
             if let Operation::Image { .. } = self.case.operation {
@@ -169,27 +219,32 @@ impl<'a, D: MoeDevice> Trial<'a, D> {
             self.device.begin(&batch);
             self.output_rows = batch.outputs.len();
             let mut values = Vec::new();
-            self.device.read(Some(&work(self)), &mut values)?;
+            self.device.read(&mut [(&work(self), &mut values)])?;
+            if batch.is_tentative {
+                self.device.replay(pass[0].div_ceil(2));
+            }
             results.push(values);
         }
         Ok(results)
     }
 
-    /// A state goes through a snapshot and a copy before each pass, as it does in the prefix cache and for drafts.
+    fn allocate(&self, kind: BlockKind) -> Result<BlockId, DeviceError> {
+        self.device.allocate(kind).ok_or_else(|| DeviceError("no room for the GPU's check".into()))
+    }
+
     fn grow(&self, sequence: &mut Sequence, tokens: usize) -> Result<(), DeviceError> {
         let device = self.device;
-        let allocate = |kind| device.allocate(kind).ok_or_else(|| DeviceError("no room for the GPU's check".into()));
         sequence.len += tokens;
         while sequence.pages.len() * PAGE_TOKENS < sequence.len {
-            sequence.pages.push(allocate(BlockKind::Page)?);
+            sequence.pages.push(self.allocate(BlockKind::Page)?);
         }
-        if !matches!(self.case.operation, Operation::Convolution(_) | Operation::DeltaRule(_)) {
+        if self.state_bytes == 0 {
             return Ok(());
         }
-        // Between passes the state moves, as it does for a draft and through the prefix cache.
-        let next = allocate(BlockKind::State)?;
+        // Between passes the state moves, as it does through the prefix cache.
+        let next = self.allocate(BlockKind::State)?;
         if let Some(previous) = sequence.state.replace(next) {
-            let copy = allocate(BlockKind::State)?;
+            let copy = self.allocate(BlockKind::State)?;
             device.copy(previous, copy);
             let mut bytes = vec![0; self.state_bytes];
             device.save(copy, &mut bytes)?;
@@ -233,6 +288,10 @@ impl<'a, D: MoeDevice> Trial<'a, D> {
     fn vector(&mut self, len: usize) -> Result<D::Vector, DeviceError> {
         self.device.vector((0..len).map(|_| 2.0 * self.rng.f32() - 1.0).collect())
     }
+}
+
+fn norm<D: MoeDevice>(weights: &D::Vector, size: usize) -> Norm<'_, D> {
+    Norm { weights, size, epsilon: 1e-6 }
 }
 
 pub(super) fn random_matrix(format: Format, rows: usize, cols: usize, rng: &mut Rng) -> Result<Matrix, DeviceError> {

@@ -35,11 +35,11 @@ impl Blocks {
         self.slabs.free(block);
     }
 
-    pub fn copy(&mut self, from: BlockId, to: BlockId) {
+    pub fn copy(&mut self, from: BlockId, to: BlockId, bytes: Range<usize>) {
         // In pieces that stay in the cache, because the two blocks may be in one slab.
         let mut piece = [0; 16 << 10];
-        for start in (0..self.get(from).len()).step_by(piece.len()) {
-            let len = piece.len().min(self.get(from).len() - start);
+        for start in bytes.clone().step_by(piece.len()) {
+            let len = piece.len().min(bytes.end - start);
             piece[..len].copy_from_slice(&self.get(from)[start..][..len]);
             self.get_mut(to)[start..][..len].copy_from_slice(&piece[..len]);
         }

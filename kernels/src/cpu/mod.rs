@@ -29,7 +29,7 @@ pub use rows::Rows;
 use crate::simd::vectorized;
 use crate::{
     Activation, Batch, BlockId, BlockKind, CacheId, CacheLayout, Convolution, DeltaRule, Device, DeviceError, Fill,
-    Gelu, INDEX_BLOCK, Isa, Matrix, Rope,
+    Gelu, INDEX_BLOCK, Isa, Matrix, Norm, Rope,
 };
 
 pub struct Cpu {
@@ -38,6 +38,8 @@ pub struct Cpu {
     pub(crate) layout: CacheLayout,
     blocks: RefCell<Blocks>,
     batch: RefCell<Batch>,
+    /// What the recurrent operations of a tentative pass were given.
+    journal: RefCell<Vec<recurrent::Entry>>,
 }
 
 impl Cpu {
@@ -52,7 +54,8 @@ impl Cpu {
     }
 
     fn on(isa: Isa, pool: Rc<Pool>, layout: CacheLayout, budget_bytes: usize) -> Self {
-        Self { isa, pool, layout, blocks: RefCell::new(Blocks::new(budget_bytes)), batch: RefCell::default() }
+        let blocks = RefCell::new(Blocks::new(budget_bytes));
+        Self { isa, pool, layout, blocks, batch: RefCell::default(), journal: RefCell::default() }
     }
 
     pub fn isa(&self) -> Isa {
@@ -111,7 +114,9 @@ impl Device for Cpu {
     }
 
     fn copy(&self, from: BlockId, to: BlockId) {
-        self.blocks.borrow_mut().copy(from, to);
+        let mut blocks = self.blocks.borrow_mut();
+        let len = blocks.get(from).len();
+        blocks.copy(from, to, 0..len);
     }
 
     fn save(&self, block: BlockId, bytes: &mut [u8]) -> Result<(), DeviceError> {
@@ -125,6 +130,7 @@ impl Device for Cpu {
 
     fn begin(&self, batch: &Batch) {
         self.batch.borrow_mut().clone_from(batch);
+        self.journal.take();
     }
 
     fn input(&self, width: usize, fill: Fill) -> Rows {
@@ -147,9 +153,15 @@ impl Device for Cpu {
         x.reshaped(width)
     }
 
-    fn read(&self, x: Option<&Rows>, values: &mut Vec<f32>) -> Result<(), DeviceError> {
-        x.map_or(&[][..], Rows::values).clone_into(values);
+    fn read(&self, wanted: &mut [(&Rows, &mut Vec<f32>)]) -> Result<(), DeviceError> {
+        for (x, values) in wanted {
+            x.values().clone_into(values);
+        }
         Ok(())
+    }
+
+    fn replay(&self, tokens: usize) {
+        recurrent::replay(self, tokens);
     }
 
     fn linear(&self, matrix: &Matrix, x: &Rows) -> Rows {
@@ -161,7 +173,7 @@ impl Device for Cpu {
         matmul::multiply_each(self, matrices, x)
     }
 
-    fn rms_norm(&self, x: &Rows, weights: &Vec<f32>, size: usize, epsilon: f32) -> Rows {
+    fn rms_norm(&self, x: &Rows, Norm { weights, size, epsilon }: Norm<Self>) -> Rows {
         norm::rms_norm(self, x, weights, size, epsilon)
     }
 
@@ -194,20 +206,22 @@ impl Device for Cpu {
     }
 
     fn attend(&self, cache: CacheId, [q, k, v]: [&Rows; 3], scale: f32, selection: Option<&Self::Selection>) -> Rows {
-        self.store_kv(cache.kv(), k, v);
-        self.attention(cache.kv(), q, scale, selection)
+        let cache = self.layout.own(cache).kv();
+        self.store_kv(cache, k, v);
+        self.attention(cache, q, scale, selection)
     }
 
     fn select(&self, cache: CacheId, queries: &Rows, keys: &Rows, budget: usize) -> Option<Self::Selection> {
-        self.store_index_keys(cache.index_keys(), keys);
+        let cache = self.layout.own(cache).index_keys();
+        self.store_index_keys(cache, keys);
         if self.batch.borrow().longest() / INDEX_BLOCK <= budget {
             return None;
         }
-        Some(self.select_blocks(cache.index_keys(), queries, budget))
+        Some(self.select_blocks(cache, queries, budget))
     }
 
     fn causal_conv1d(&self, state: CacheId, x: &Rows, weights: &Vec<f32>, convolution: Convolution) -> Rows {
-        recurrent::causal_conv1d(self, state, x, weights, convolution)
+        recurrent::causal_conv1d(self, self.layout.own(state), x, weights, convolution)
     }
 
     fn delta_rule(
@@ -218,7 +232,7 @@ impl Device for Cpu {
         [rate, bias]: [&Vec<f32>; 2],
         rule: DeltaRule,
     ) -> Rows {
-        recurrent::delta_rule(self, state, qkv, alpha_beta, [rate, bias], rule)
+        recurrent::delta_rule(self, self.layout.own(state), qkv, alpha_beta, [rate, bias], rule)
     }
 
     fn repeat(&self, x: &Rows, streams: usize) -> Rows {

@@ -40,6 +40,12 @@ impl Rows {
         Self { rows, width, values: reuse(&SPARE_FLOATS, rows * width), groups: OnceCell::new() }
     }
 
+    pub(crate) fn copied(values: &[f32], width: usize) -> Self {
+        let mut copy = Self::new(values.len() / width, width);
+        copy.values_mut().copy_from_slice(values);
+        copy
+    }
+
     pub fn rows(&self) -> usize {
         self.rows
     }

@@ -7,11 +7,6 @@ use crate::slabs::slab_bytes;
 use crate::{BlockId, BlockKind, DeviceError};
 
 impl Gpu {
-    /// The VRAM that pages and states hold.
-    pub fn block_bytes(&self) -> usize {
-        self.blocks.borrow().memories().map(|slab| footprint(slab.bytes)).sum()
-    }
-
     /// The VRAM that this many blocks of this size take.
     pub fn slab_bytes(blocks: usize, block_bytes: usize) -> usize {
         (blocks * block_bytes).div_ceil(slab_bytes(block_bytes).max(1)) * footprint(slab_bytes(block_bytes))
@@ -33,9 +28,7 @@ impl Gpu {
 
     pub(super) fn allocate_block(&self, kind: BlockKind) -> Option<BlockId> {
         let bytes = self.cpu.layout.bytes(kind);
-        let room = self.max_block_bytes.saturating_sub(self.block_bytes());
-        let obtain = |slab_bytes| if footprint(slab_bytes) <= room { Vram::new(&self.card, slab_bytes) } else { None };
-        let block = self.blocks.borrow_mut().allocate(bytes, obtain)?;
+        let block = self.blocks.borrow_mut().allocate(bytes, |slab_bytes| Vram::new(&self.card, slab_bytes))?;
         self.queue.copy(self.address(block), 0, bytes);
         Some(block)
     }

@@ -25,7 +25,7 @@ pub struct KernelTime {
     pub seconds: f64,
 }
 
-/// By module and kernel, such as `Q4_K matvec`.
+/// By module and kernel, such as `Q4_K matmul`.
 pub type KernelTimes = BTreeMap<String, KernelTime>;
 
 pub struct Card {
@@ -97,18 +97,21 @@ impl Card {
         *lock(&self.kernels).entry(name).or_insert_with(|| self.driver.load_kernel(name))
     }
 
-    /// Times each kernel that `work` launches. That takes a wait for each list of launches, and no graphs.
-    pub fn time_kernels<T>(&self, work: impl FnOnce() -> T) -> (T, KernelTimes) {
+    /// Times each kernel from now on. That takes a wait for each list of launches, and no graphs.
+    pub fn start_timing(&self) {
         *lock(&self.times) = Some(HashMap::new());
-        let result = work();
+    }
+
+    /// Adds the times to these.
+    pub fn stop_timing(&self, named: &mut KernelTimes) {
         let times = lock(&self.times).take().unwrap_or_default();
-        let mut named = KernelTimes::new();
         for ((module, name), kernel) in &*lock(&self.kernels) {
             if let Some(time) = times.get(kernel) {
-                named.insert(format!("{module} {name}"), time.clone());
+                let sum = named.entry(format!("{module} {name}")).or_default();
+                sum.launches += time.launches;
+                sum.seconds += time.seconds;
             }
         }
-        (result, named)
     }
 
     pub(super) fn is_timing(&self) -> bool {

@@ -41,6 +41,8 @@ pub trait Driver: Send + Sync {
     /// The host memory that they name must be left alone until the fence has passed, whether it is pinned or not.
     unsafe fn submit(&self, queue: QueueId, commands: &[Command]) -> Fence;
     fn wait(&self, fence: Fence);
+    /// True after a fault too.
+    fn has_passed(&self, fence: Fence) -> bool;
     /// Runs the launches to their end, and gives the seconds of each.
     fn time(&self, queue: QueueId, launches: &[Launch]) -> Vec<f64>;
 }

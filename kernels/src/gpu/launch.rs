@@ -3,33 +3,32 @@
 use super::driver::{Address, Kernel};
 
 /// A kernel's parameters, laid out as in C.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Arguments {
-    words: [u32; 28],
-    len: usize,
-}
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub struct Arguments(Vec<u32>);
 
 pub trait Argument {
     fn append(self, to: &mut Arguments);
 }
 
 impl Arguments {
-    pub const NONE: Self = Self { words: [0; 28], len: 0 };
-
     pub fn and(mut self, argument: impl Argument) -> Self {
         argument.append(&mut self);
         self
     }
 
     pub fn words(&self) -> &[u32] {
-        &self.words[..self.len]
+        &self.0
     }
+}
+
+/// Kernels count in 32 bits.
+pub(super) fn word(number: usize) -> u32 {
+    number.try_into().expect("no size is that large")
 }
 
 impl Argument for usize {
     fn append(self, to: &mut Arguments) {
-        to.words[to.len] = self.try_into().expect("kernels count in 32 bits");
-        to.len += 1;
+        to.0.push(word(self));
     }
 }
 
@@ -47,14 +46,22 @@ impl Argument for f32 {
 
 impl Argument for Address {
     fn append(self, to: &mut Arguments) {
-        to.len = to.len.next_multiple_of(2);
-        (self as u32 as usize).append(to);
-        ((self >> 32) as usize).append(to);
+        Struct(&self).append(to);
+    }
+}
+
+/// One that starts with an address.
+pub(super) struct Struct<'a, T>(pub &'a T);
+
+impl<T: bytemuck::Pod> Argument for Struct<'_, T> {
+    fn append(self, to: &mut Arguments) {
+        to.0.resize(to.0.len().next_multiple_of(2), 0);
+        to.0.extend_from_slice(bytemuck::cast_slice(std::slice::from_ref(self.0)));
     }
 }
 
 macro_rules! arguments {
-    ($($argument:expr),* $(,)?) => { $crate::gpu::launch::Arguments::NONE$(.and($argument))* };
+    ($($argument:expr),* $(,)?) => { $crate::gpu::launch::Arguments::default()$(.and($argument))* };
 }
 pub(super) use arguments;
 

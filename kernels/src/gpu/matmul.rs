@@ -1,146 +1,159 @@
-//! Chooses between the two matrix kernels, and shapes their launches.
+//! Products with a matrix: which kernel computes them, and what their input goes through first.
+
+use std::ops::Range;
 
 use super::driver::Address;
-use super::launch::{Arguments, Shape, arguments};
-use super::{Bypass, Gpu};
-use crate::quant::grids;
-use crate::{DeviceError, Format};
+use super::fusion::{Access, Fusion};
+use super::launch::{Shape, Struct, arguments, word};
+use super::matvec::{MATVEC_ROWS, MAX_NORMS, SHARED_BYTES};
+use super::product::{GROUP_BYTES, Input, Product, Weights};
+use super::{Buffer, Bypass, Gpu};
+use crate::{Activation, Device, Norm};
 
-/// Up to this many tokens, reading the weights again for each few beats the tensor cores' idle tiles.
-pub(super) const MATVEC_ROWS: usize = 32;
-/// As in matvec.cuh and matmul.cuh.
+/// As in matmul.cuh and matmul_float.cu.
 const THREADS: usize = 256;
-const MATVEC_TOKENS: usize = 4;
-const MATVEC_BLOCKS: usize = 4;
-const GROUP_BYTES: usize = 48;
 const TILE: usize = 128;
-const TILE_TOKEN_BYTES: usize = 128;
-/// The 48 KiB that every card gives a block, less the largest codebook.
-const SHARED_BYTES: usize = 39 << 10;
+const FLOAT_TOKEN_BYTES: usize = 128;
 
-/// A matrix in VRAM.
-pub struct Weights {
-    pub(super) address: Address,
-    pub(super) format: Format,
-    pub(super) rows: usize,
-    pub(super) cols: usize,
+/// The input of one or more products.
+pub(super) struct Source<'a> {
+    x: &'a Buffer,
+    gates: Option<&'a Buffer>,
+    input: Input,
+    /// What `matmul` reads, once it has been made: for quantized weights, and for floats.
+    prepared: [Option<Buffer>; 2],
 }
 
-/// What a format's kernels need, once they are loaded.
-#[derive(Clone, Copy)]
-pub(super) struct FormatKernels {
-    grid: Address,
-    /// The tokens in a block of `matmul`.
-    tile_tokens: usize,
-}
-
-/// As in product.cuh.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Product {
-    pub weights: Address,
-    pub table: Address,
-    pub routed: Address,
-    /// Experts use the tensor cores if they have this.
-    pub members: Address,
-    pub x: Address,
-    pub y: Address,
-    pub rows: usize,
-    pub cols: usize,
-    pub outputs: usize,
-    pub outputs_per_input: usize,
-    pub experts: usize,
-    pub first_expert: usize,
-    /// Experts from the first on that this launch is for.
-    pub launched_experts: usize,
-    pub planes: usize,
-    pub max_members: usize,
-}
-
-/// The format's codebook as formats.cuh reads it: four levels as bytes, or eight digits as nibbles.
-fn grid(format: Format) -> Vec<u32> {
-    let (points, levels): (&[u16], _) = match format {
-        Format::IQ3_S => (&grids::IQ3_S.0, Some(grids::IQ3_S_LEVELS)),
-        Format::IQ3_XXS => (&grids::IQ3_XXS.0, Some(grids::IQ3_XXS_LEVELS)),
-        Format::IQ2_S => (&grids::IQ2_S.0, None),
-        Format::IQ2_XS => (&grids::IQ2_XS.0, None),
-        Format::IQ2_XXS => (&grids::IQ2_XXS.0, None),
-        Format::IQ1_S | Format::IQ1_M => (&grids::IQ1.0, None),
-        _ => (&[], None),
-    };
-    let word = |point: &u16| match levels {
-        Some(levels) => u32::from_le_bytes([0, 1, 2, 3].map(|i| levels[usize::from(point >> grids::shift(i) & 7)])),
-        None => (0..8).map(|i| u32::from(point >> grids::shift(i) & 3) << (4 * i)).sum(),
-    };
-    points.iter().map(word).collect()
+impl<'a> Source<'a> {
+    pub fn new(x: &'a Buffer) -> Self {
+        Self { x, gates: None, input: Input::new(x), prepared: [None, None] }
+    }
 }
 
 impl Gpu {
-    pub(super) fn load_kernels(&self, format: Format) -> Result<(), DeviceError> {
-        if self.formats.borrow().contains_key(&format) {
-            return Ok(());
-        }
-        let points = grid(format);
-        let grid = if points.is_empty() { 0 } else { self.store(bytemuck::cast_slice(&points))? };
-        // With two blocks on a multiprocessor, one loads while the other multiplies. Turing has too little shared
-        // memory for two whole tiles.
-        let own_bytes = self.card.kernel((format.name(), "matmul")).shared_bytes;
-        let fits = |tokens: &usize| 2 * (own_bytes + tokens * TILE_TOKEN_BYTES) <= self.card.limits().shared_bytes;
-        let tile_tokens = [TILE, 96, 64].into_iter().find(fits).unwrap_or(TILE);
-        self.formats.borrow_mut().insert(format, FormatKernels { grid, tile_tokens });
-        self.card.fault()
-    }
-
-    pub(super) fn uses_matvec(&self, format: Format, cols: usize, tokens: usize) -> bool {
-        let fits = format.is_float() || cols / 32 * GROUP_BYTES <= SHARED_BYTES;
+    pub(super) fn uses_matvec(&self, weights: &Weights, tokens: usize) -> bool {
+        let fits = weights.format.is_float() || weights.cols / 32 * GROUP_BYTES <= SHARED_BYTES;
         fits && (tokens <= MATVEC_ROWS || self.card.bypasses(Bypass::TensorCores))
     }
 
-    pub(super) fn multiply(&self, format: Format, p: Product) {
-        let uses_matvec = if p.table == 0 { self.uses_matvec(format, p.cols, p.outputs) } else { p.members == 0 };
-        if uses_matvec { self.matvec(format, &p) } else { self.matmul(format, &p) }
-    }
-
-    fn matvec(&self, format: Format, p: &Product) {
-        let token_bytes = if format.is_float() { 0 } else { p.cols / 32 * GROUP_BYTES };
-        let tile = if p.table == 0 { p.outputs.min(MATVEC_TOKENS).min(SHARED_BYTES / token_bytes.max(1)) } else { 1 };
-        let tiles = p.outputs.div_ceil(tile);
-        let (row_threads, row_blocks) = self.matvec_shape(format, p, tiles * p.planes);
-        let shape = Shape { blocks: [tiles, row_blocks, p.planes], threads: THREADS, shared_bytes: tile * token_bytes };
-        self.queue.launch((format.name(), "matvec"), shape, self.product(format, p, 0, tile, row_threads));
-    }
-
-    fn matmul(&self, format: Format, p: &Product) {
-        let factors = self.buffer(p.outputs / p.outputs_per_input, 1);
-        let arguments = arguments![&factors, p.x, p.cols];
-        self.queue.launch(("rows", "half_range_factors"), Shape::new([factors.rows, 1, 1], 32), arguments);
-
-        // An expert gets a few blocks for its tokens, which loop if it is very popular.
-        let tile = self.formats.borrow()[&format].tile_tokens;
-        let tokens = if p.table == 0 { p.outputs } else { p.max_members.min(4 * p.outputs / p.experts + tile) };
-        let blocks = [p.rows.div_ceil(TILE), tokens.div_ceil(tile), p.planes * p.launched_experts.max(1)];
-        let shape = Shape { blocks, threads: THREADS, shared_bytes: tile * TILE_TOKEN_BYTES };
-        self.queue.launch((format.name(), "matmul"), shape, self.product(format, p, factors.address, tile, 0));
-    }
-
-    fn product(&self, format: Format, p: &Product, factors: Address, tile: usize, row_threads: usize) -> Arguments {
-        let grid = self.formats.borrow()[&format].grid;
-        let end_expert = p.first_expert + p.launched_experts;
-        let mut arguments = arguments![p.weights, p.table, p.routed, p.members, grid, p.x, factors, p.y];
-        let sizes = [p.rows, p.cols, p.outputs, p.outputs_per_input, p.experts, p.first_expert, end_expert, p.planes];
-        for size in sizes.into_iter().chain([p.max_members, tile, row_threads, 0]) {
-            arguments = arguments.and(size);
+    pub(super) fn dense(&self, weights: &Weights, source: &mut Source) -> Buffer {
+        let y = self.buffer(source.x.rows, weights.rows);
+        let product = self.product(weights, source.input, &y);
+        if self.uses_matvec(weights, y.rows) {
+            self.matvec(product, source, &[&y]);
+        } else {
+            self.matmul(product, source, y.rows, 1);
         }
-        arguments
+        y
     }
 
-    /// The threads for each row that take the fewest round trips to memory, and the blocks for the rows of each of
-    /// `jobs`. All blocks are resident together, so that each prepares its input once.
-    fn matvec_shape(&self, format: Format, p: &Product, jobs: usize) -> (usize, usize) {
-        let resident = (self.card.limits().multiprocessors * MATVEC_BLOCKS / jobs).max(1);
-        let loads = p.cols.div_ceil(if format.is_float() { 8 } else { 64 });
-        let rounds = |threads: usize| p.rows.div_ceil(THREADS / threads).div_ceil(resident);
-        let cost = |&threads: &usize| rounds(threads) * (2 * loads.div_ceil(threads) + 1);
-        let threads = (2..=THREADS.ilog2()).map(|power| 1 << power).min_by_key(cost).expect("there are some");
-        (threads, p.rows.div_ceil(THREADS / threads).div_ceil(rounds(threads)))
+    /// `y` has a row for each choice.
+    pub(super) fn of_experts(&self, weights: &Weights, source: &mut Source, choices: &Choices, y: &Buffer) {
+        let product = Product {
+            table: choices.table,
+            routed: choices.routed.address,
+            members: choices.members.map_or(0, |members| members.address),
+            outputs_per_input: word(y.rows / source.x.rows),
+            first_expert: word(choices.experts.start),
+            end_expert: word(choices.experts.end),
+            max_members: choices.members.map_or(0, |members| word(members.width - 1)),
+            ..self.product(weights, source.input, y)
+        };
+        match choices.members {
+            // An expert gets a few blocks for its tokens, which loop if it is very popular.
+            Some(members) => {
+                let tokens = (members.width - 1).min(4 * y.rows / members.rows + 1);
+                self.matmul(product, source, tokens, choices.experts.len());
+            }
+            None => self.matvec(product, source, &[y]),
+        }
     }
+
+    /// The kernels gate an input on its way to int8. One for float weights is gated in place.
+    pub(super) fn gated<'a>(
+        &self,
+        weights: &Weights,
+        x: &'a mut Buffer,
+        gates: &'a Buffer,
+        activation: Activation,
+    ) -> Source<'a> {
+        assert_eq!((x.rows, x.width), (gates.rows, gates.width));
+        if weights.format.is_float() {
+            self.gate(x, gates, activation);
+            return Source::new(x);
+        }
+        Source { gates: Some(gates), input: Input::new(x).with_gates(gates, activation), ..Source::new(x) }
+    }
+
+    /// Whether the kernel for this product can norm its input too.
+    pub(super) fn can_norm(&self, weights: &Weights, x: &Buffer, norm: &Norm<Self>) -> bool {
+        let fits = norm.size.is_multiple_of(4) && x.width / norm.size <= MAX_NORMS;
+        fits && !weights.format.is_float() && self.uses_matvec(weights, x.rows)
+    }
+
+    /// Where `can_norm` holds. The normed rows also go to `normed`.
+    pub(super) fn dense_normed(
+        &self,
+        weights: &Weights,
+        source: Source,
+        norm: Norm<Self>,
+        normed: Option<&Buffer>,
+    ) -> Buffer {
+        let y = self.buffer(source.x.rows, weights.rows);
+        let mut input = source.input.with_norm(norm);
+        input.normed = normed.map_or(0, |normed| normed.address);
+        self.matvec(self.product(weights, input, &y), &source, &[&y, normed.unwrap_or(&y)]);
+        y
+    }
+
+    fn matvec(&self, product: Product, source: &Source, writes: &[&Buffer]) {
+        let access = Access { reads: &[source.x, source.gates.unwrap_or(source.x)], writes };
+        if !self.queue.join(|fusion| fusion.add_product(product, access)) {
+            self.queue.open(Fusion::of_product(product, access));
+        }
+    }
+
+    fn matmul(&self, mut product: Product, source: &mut Source, tokens: usize, experts: usize) {
+        let format = product.format();
+        let name = (format.name(), "matmul");
+        let mut tile = TILE;
+        let mut shared_bytes = 4 * product.grid_points as usize;
+        if format.is_float() {
+            // With two blocks on a multiprocessor, one loads while the other multiplies. Turing has too little shared
+            // memory for two whole tiles.
+            let own_bytes = self.card.kernel(name).shared_bytes;
+            let fits = |tile: &usize| 2 * (own_bytes + tile * FLOAT_TOKEN_BYTES) <= self.card.limits().shared_bytes;
+            tile = [TILE, 96, 64].into_iter().find(fits).unwrap_or(TILE);
+            shared_bytes = tile * FLOAT_TOKEN_BYTES;
+        }
+        let Source { x, input, prepared, .. } = source;
+        let prepare = || if format.is_float() { self.half_range_factors(x) } else { self.quantize(x, input) };
+        product.prepared = prepared[usize::from(format.is_float())].get_or_insert_with(prepare).address;
+        product.tile = word(tile);
+        let blocks = [(product.rows as usize).div_ceil(TILE), tokens.div_ceil(tile), experts];
+        self.queue.launch(name, Shape { blocks, threads: THREADS, shared_bytes }, arguments![Struct(&product)]);
+    }
+
+    fn half_range_factors(&self, x: &Buffer) -> Buffer {
+        let factors = self.buffer(x.rows, 1);
+        let arguments = arguments![&factors, x, x.width];
+        self.queue.launch(("rows", "half_range_factors"), Shape::new([x.rows, 1, 1], 32), arguments);
+        factors
+    }
+
+    fn quantize(&self, x: &Buffer, input: &Input) -> Buffer {
+        let groups = self.buffer(x.rows * x.width / 32, GROUP_BYTES / 4);
+        let arguments = arguments![&groups, Struct(input), groups.rows];
+        self.queue.launch(("rows", "quantize"), Shape::columns(1, 8 * groups.rows), arguments);
+        groups
+    }
+}
+
+/// Which tokens have chosen which experts, for a launch.
+pub(super) struct Choices<'a> {
+    pub table: Address,
+    pub routed: &'a Buffer,
+    /// From `list_members`. With these, the experts are computed on tensor cores.
+    pub members: Option<&'a Buffer>,
+    pub experts: Range<usize>,
 }

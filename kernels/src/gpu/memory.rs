@@ -1,6 +1,7 @@
 //! Memory that the GPU can reach: its own, and the host's once that is pinned.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
 use super::Card;
 use super::driver::{Address, Allocation, Place};
@@ -90,6 +91,12 @@ impl Pinned {
     pub fn values<T: bytemuck::Pod>(&self) -> &[T] {
         // SAFETY: the memory is ours, initialized and aligned to a page.
         bytemuck::cast_slice(unsafe { std::slice::from_raw_parts(self.allocation.host, self.bytes) })
+    }
+
+    /// For words that a running kernel may write.
+    pub fn signals(&self) -> &[AtomicU32] {
+        // SAFETY: as in `values`.
+        unsafe { std::slice::from_raw_parts(self.allocation.host.cast(), self.bytes / 4) }
     }
 
     pub fn values_mut<T: bytemuck::Pod>(&mut self) -> &mut [T] {

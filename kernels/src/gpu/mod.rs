@@ -5,14 +5,19 @@ mod blocks;
 mod card;
 pub mod cuda;
 mod driver;
+mod fusion;
 mod graphs;
 mod launch;
 mod matmul;
+mod matvec;
 mod memory;
 mod moe;
 mod ops;
+mod product;
 mod queue;
+mod recurrent;
 mod slots;
+mod step;
 mod stream;
 mod streaming;
 mod transfer;
@@ -27,13 +32,14 @@ use std::sync::Arc;
 pub use card::{Bypass, Card, KernelTimes};
 use driver::Address;
 pub use driver::Limits;
-use matmul::FormatKernels;
 use memory::Vram;
 pub use memory::{footprint, padded};
-pub use moe::{Moe, SHARED_ROWS};
+pub use moe::{Moe, SHARED_ROWS, SPLIT_ROWS};
+use product::Grid;
 pub use queue::Calls;
 use queue::Queue;
-pub use slots::{ExpertSlots, Upload, slot_bytes};
+use recurrent::Journal;
+pub use slots::{ExpertSlots, Missing, Upload, slot_bytes};
 pub use streaming::stream_buffer_bytes;
 use transfer::{DeviceBatch, Staging};
 pub use workspace::Buffer;
@@ -46,15 +52,13 @@ use crate::{DeviceError, Format, PAGE_TOKENS};
 /// Every format's codebook.
 const GRID_BYTES: usize = 32 << 10;
 
-/// Memory in bytes, all of it VRAM but for `staging`.
+/// Memory in bytes, all of it VRAM but for `staging`. Pages and states are taken as they are needed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct VramBudget {
     /// For every matrix and vector, each [`padded`].
     pub weights: usize,
     /// For a pass's buffers, unless a larger one is borrowed.
     pub workspace: usize,
-    /// The most for pages and states, which are taken as they are needed.
-    pub blocks: usize,
     /// What the driver may take for graphs.
     pub graphs: usize,
     /// Pinned RAM for a pass's inputs and results. Larger ones go in pieces, with a wait for each.
@@ -76,17 +80,17 @@ pub struct Gpu {
     cpu: Cpu,
     weights: Vram,
     weights_used: Cell<usize>,
-    formats: RefCell<HashMap<Format, FormatKernels>>,
+    grids: RefCell<HashMap<Format, Grid>>,
     workspace: Rc<Workspace>,
     own_memory: Vram,
     borrowed_memory: RefCell<Option<Vram>>,
     blocks: RefCell<Slabs<Vram>>,
-    max_block_bytes: usize,
     /// The most parts that attention cuts a context into.
     pub(crate) max_splits: usize,
     staging: RefCell<Staging>,
     /// Of the running pass.
     batch: RefCell<Option<DeviceBatch>>,
+    journal: RefCell<Journal>,
 }
 
 impl Gpu {
@@ -98,15 +102,15 @@ impl Gpu {
             cpu,
             weights: Vram::require(card, budget.weights + GRID_BYTES, "dense weights")?,
             weights_used: Cell::new(0),
-            formats: RefCell::default(),
+            grids: RefCell::default(),
             workspace: Rc::default(),
             own_memory: Vram::require(card, budget.workspace, "buffers")?,
             borrowed_memory: RefCell::default(),
             blocks: RefCell::default(),
-            max_block_bytes: budget.blocks,
             max_splits: attention::MAX_SPLITS,
             staging: RefCell::new(Staging::new(card, budget.staging)?),
             batch: RefCell::default(),
+            journal: RefCell::default(),
         })
     }
 
@@ -137,6 +141,10 @@ impl Gpu {
             *borrowed = Vram::new(&self.card, bytes);
         }
         borrowed.is_some()
+    }
+
+    pub fn borrowed_bytes(&self) -> usize {
+        self.borrowed_memory.borrow().as_ref().map_or(0, |memory| footprint(memory.bytes))
     }
 
     /// No pass may be running.

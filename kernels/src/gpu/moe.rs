@@ -1,19 +1,26 @@
 //! A layer's experts on both processors at once: the GPU computes those in VRAM, and the CPU the others.
 
 use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::driver::{Address, Fence};
-use super::launch::{Shape, arguments};
-use super::matmul::Product;
+use super::driver::Address;
+use super::fusion::{Access, ExpertSum, Fusion};
+use super::launch::{Shape, arguments, word};
+use super::matmul::{Choices, Source};
 use super::memory::Pinned;
-use super::{Buffer, ExpertSlots, Gpu};
+use super::step::Step;
+use super::{Buffer, ExpertSlots, Gpu, Missing};
 use crate::cpu::Rows;
-use crate::{DeviceError, RoutedExpert, Routing};
+use crate::{Activation, DeviceError, ExpertId, RoutedExpert, Routing};
 
-/// The most rows for which the CPU computes missing experts. A longer pass must stream them.
-pub const SHARED_ROWS: usize = 256;
+/// The most rows of a pass that borrows no VRAM, and so leaves all missing experts to the CPU.
+pub const SHARED_ROWS: usize = 128;
+/// The most for [`Missing::Split`]. More rows use nearly every expert, and often.
+pub const SPLIT_ROWS: usize = 1024;
 /// A lane of a warp keeps each of a token's experts.
 const MAX_TOP_K: usize = 32;
+/// In the time of an expert's upload, the CPU is taken to read one and multiply it with this many tokens.
+const TOKENS_PER_UPLOAD: usize = 6;
 
 const GATE: usize = 0;
 const UP: usize = 1;
@@ -22,10 +29,11 @@ const DOWN: usize = 2;
 pub struct Moe {
     pub slots: ExpertSlots,
     top_k: usize,
-    /// `[layer][SHARED_ROWS][top_k]`: the routing of the latest pass, or of its last rows.
+    /// `[layer][SPLIT_ROWS][top_k]`: the routing of the latest pass, or of its last rows.
     log: Pinned,
-    /// The layer's input for the CPU, and the CPU's sums for the GPU.
+    /// The layer's input for the CPU, a signal for each row that has arrived, and the CPU's sums for the GPU.
     inputs: Pinned,
+    signals: Pinned,
     sums: Pinned,
 }
 
@@ -36,130 +44,166 @@ impl Moe {
         }
         let row_bytes = slots.shapes.first().map_or(0, |shapes| 4 * shapes[GATE].cols);
         Ok(Self {
-            log: Pinned::new(&gpu.card, slots.shapes.len() * SHARED_ROWS * top_k * size_of::<RoutedExpert>())?,
-            inputs: Pinned::new(&gpu.card, SHARED_ROWS * row_bytes)?,
-            sums: Pinned::new(&gpu.card, SHARED_ROWS * row_bytes)?,
+            log: Pinned::new(&gpu.card, slots.shapes.len() * SPLIT_ROWS * top_k * size_of::<RoutedExpert>())?,
+            inputs: Pinned::new(&gpu.card, SPLIT_ROWS * row_bytes)?,
+            signals: Pinned::new(&gpu.card, SPLIT_ROWS * 4)?,
+            sums: Pinned::new(&gpu.card, SPLIT_ROWS * row_bytes)?,
             slots,
             top_k,
         })
     }
 
-    /// What a layer chose in a finished pass of this many rows, or in the last [`SHARED_ROWS`] of them.
+    /// What a layer chose in a finished pass of this many rows, or in the last [`SPLIT_ROWS`] of them.
     pub fn routed(&self, layer: usize, rows: usize) -> &[RoutedExpert] {
-        &self.log.values()[layer * SHARED_ROWS * self.top_k..][..rows.min(SHARED_ROWS) * self.top_k]
+        &self.log.values()[layer * SPLIT_ROWS * self.top_k..][..rows.min(SPLIT_ROWS) * self.top_k]
     }
 
-    /// The weighted sum of each row's experts. What `overlap` queues runs while the CPU computes its share.
+    /// The weighted sum of each row's experts, and of what `shared` gives. That runs while the CPU computes its share.
     pub fn forward(
         &mut self,
         gpu: &Gpu,
         layer: usize,
         routing: Routing,
         [x, logits]: [&Buffer; 2],
-        overlap: &mut dyn FnMut(),
+        shared: &mut dyn FnMut() -> Option<Buffer>,
     ) -> Buffer {
         let held = self.slots.held(layer);
-        let needs_cpu = held < self.slots.count && !self.slots.streaming;
+        let missing = match self.slots.missing {
+            Missing::Split if held == self.slots.count => Missing::OnCpu,
+            missing => missing,
+        };
+        let needs_cpu = held < self.slots.count && !matches!(missing, Missing::Streamed { .. });
         assert!(routing.top_k == self.top_k && logits.width == self.slots.count);
-        assert!(x.width == self.slots.shapes[layer][GATE].cols && (x.rows <= SHARED_ROWS || !needs_cpu));
+        assert!(x.width == self.slots.shapes[layer][GATE].cols && (x.rows <= SPLIT_ROWS || !needs_cpu));
 
         let routed = self.route(gpu, layer, routing, [x, logits], needs_cpu);
-        let logged = needs_cpu.then(|| gpu.queue.flush().fence());
+        let shared = shared();
         let outputs = gpu.buffer(routed.rows, x.width);
-        if held > 0 || self.slots.streaming {
-            self.run_on_gpu(gpu, layer, x, &routed, &outputs);
+        if missing == Missing::Split {
+            self.split(gpu, layer, x);
         }
-        overlap();
+        if held > 0 || missing != Missing::OnCpu {
+            self.run_on_gpu(gpu, layer, missing, [x, &routed], &outputs);
+        }
+        if missing == Missing::OnCpu && needs_cpu && self.wait_for_routing(gpu, layer, x.rows) {
+            self.run_on_cpu(gpu, layer, x, &[]);
+        }
 
-        let sum = gpu.buffer(x.rows, x.width);
-        let mut from_cpu = 0;
-        if let Some(logged) = logged {
-            self.run_on_cpu(gpu, layer, x, logged);
-            from_cpu = self.sums.address();
-        }
-        let table = self.slots.table(layer, GATE);
-        let arguments = arguments![&sum, &outputs, from_cpu, &routed, table, sum.width, self.top_k];
-        gpu.queue.launch(("routing", "sum_experts"), Shape::columns(sum.rows, sum.width), arguments);
-        sum
+        let y = gpu.buffer(x.rows, x.width);
+        let sum = ExpertSum {
+            y: y.address,
+            outputs: outputs.address,
+            from_host: if needs_cpu { self.sums.address() } else { 0 },
+            shared: shared.as_ref().map_or(0, |shared| shared.address),
+            routed: routed.address,
+            table: self.slots.table(layer, GATE),
+            step: Step::default(),
+            width: word(y.width),
+            top_k: word(self.top_k),
+        };
+        let reads = &[&outputs, &routed, shared.as_ref().unwrap_or(&outputs)];
+        gpu.queue.open(Fusion::of_sum(sum, y.rows, Access { reads, writes: &[&y] }));
+        y
     }
 
-    /// A row for each of each token's experts. With `share_x` the host gets a copy of `x`.
-    fn route(&self, gpu: &Gpu, layer: usize, routing: Routing, [x, logits]: [&Buffer; 2], share_x: bool) -> Buffer {
+    /// A row for each of each token's experts.
+    fn route(&self, gpu: &Gpu, layer: usize, routing: Routing, [x, logits]: [&Buffer; 2], needs_cpu: bool) -> Buffer {
         let Routing { top_k, normalize } = routing;
         let routed = gpu.buffer(x.rows * top_k, size_of::<RoutedExpert>() / 4);
-        let log = self.log.address() + (layer * SHARED_ROWS * top_k * size_of::<RoutedExpert>()) as Address;
-        let inputs = if share_x { self.inputs.address() } else { 0 };
-        let unlogged = x.rows.saturating_sub(SHARED_ROWS);
-        let arguments = arguments![&routed, log, inputs, x, logits, x.width, logits.width, top_k, normalize, unlogged];
+        let log = self.log.address() + (layer * SPLIT_ROWS * top_k * size_of::<RoutedExpert>()) as Address;
+        let mut signals = 0;
+        if needs_cpu {
+            signals = self.signals.address();
+            for signal in &self.signals.signals()[..x.rows] {
+                signal.store(0, Release);
+            }
+        }
+        let unlogged = x.rows.saturating_sub(SPLIT_ROWS);
+        // `Route` in routing.cuh.
+        let arguments = arguments![logits, x, &routed, log, self.inputs.address(), signals];
+        let arguments = arguments.and(x.width).and(logits.width).and(top_k).and(normalize).and(unlogged).and(false);
         gpu.queue.launch(("routing", "route"), Shape::new([x.rows, 1, 1], 256), arguments);
         routed
     }
 
-    fn run_on_gpu(&mut self, gpu: &Gpu, layer: usize, x: &Buffer, routed: &Buffer, outputs: &Buffer) {
+    /// Then the host has the routing and its copy of the input. False after a fault.
+    fn wait_for_routing(&self, gpu: &Gpu, layer: usize, rows: usize) -> bool {
+        let has_signalled = || self.signals.signals()[..rows].iter().all(|signal| signal.load(Acquire) == 1);
+        gpu.queue.wait_for_signal(has_signalled);
+        if !has_signalled() || self.routed(layer, rows).iter().any(|routed| routed.expert as usize >= self.slots.count)
+        {
+            gpu.card.fail("the GPU has not chosen experts for every token".into());
+        }
+        gpu.card.fault().is_ok()
+    }
+
+    fn split(&mut self, gpu: &Gpu, layer: usize, x: &Buffer) {
+        if !self.wait_for_routing(gpu, layer, x.rows) {
+            return;
+        }
+        let mut tokens = vec![0; self.slots.count];
+        for routed in self.routed(layer, x.rows) {
+            tokens[routed.expert as usize] += 1;
+        }
+        let uploaded = worth_uploading(self.slots.lacking(layer), &tokens);
+        self.slots.fill_buffers(&uploaded);
+        self.slots.send_table(&gpu.queue, layer..layer + 1, &uploaded);
+        gpu.queue.flush();
+        self.run_on_cpu(gpu, layer, x, &uploaded);
+    }
+
+    fn run_on_gpu(&mut self, gpu: &Gpu, layer: usize, missing: Missing, [x, routed]: [&Buffer; 2], outputs: &Buffer) {
         let count = self.slots.count;
         let shapes = self.slots.shapes[layer];
         let tables = [GATE, UP, DOWN].map(|matrix| self.slots.table(layer, matrix));
         let mut members = None;
-        if !shapes.iter().all(|shape| gpu.uses_matvec(shape.format, shape.cols, x.rows)) {
+        if !shapes.iter().all(|shape| gpu.uses_matvec(shape, x.rows)) {
             let members = members.insert(gpu.buffer(count, 1 + x.rows));
             let arguments = arguments![&*members, routed, routed.rows, x.rows];
             gpu.queue.launch(("routing", "list_members"), Shape::new([count, 1, 1], 256), arguments);
         }
-        let both = gpu.buffer(2 * routed.rows, shapes[GATE].rows);
-        let gates = both.address;
-        let ups = both.address + both.bytes() as Address / 2;
-        let work = |experts: Range<usize>| {
-            let product = |matrix: usize, y| Product {
-                weights: 0,
-                table: tables[matrix],
-                routed: routed.address,
-                members: members.as_ref().map_or(0, |members| members.address),
-                x: x.address,
-                y,
-                rows: shapes[matrix].rows,
-                cols: shapes[matrix].cols,
-                outputs: routed.rows,
-                outputs_per_input: self.top_k,
-                experts: count,
-                first_expert: experts.start,
-                launched_experts: experts.len(),
-                planes: 1,
-                max_members: x.rows,
-            };
-            if shapes[GATE].format == shapes[UP].format {
-                gpu.multiply(shapes[GATE].format, Product { planes: 2, ..product(GATE, gates) });
-            } else {
-                gpu.multiply(shapes[GATE].format, product(GATE, gates));
-                gpu.multiply(shapes[UP].format, product(UP, ups));
-            }
-            // This also scrambles the rows of other experts, which are either spent or not yet written.
-            let width = self.top_k * both.width;
-            let arguments = arguments![ups, gates, width, width, true];
-            gpu.queue.launch(("rows", "gate"), Shape::columns(x.rows, width), arguments);
-            let down = Product { x: ups, outputs_per_input: 1, ..product(DOWN, outputs.address) };
-            gpu.multiply(shapes[DOWN].format, down);
+        let gates = gpu.buffer(routed.rows, shapes[GATE].rows);
+        let mut ups = gpu.buffer(routed.rows, shapes[UP].rows);
+        let mut source = Source::new(x);
+        let mut work = |experts: Range<usize>| {
+            let members = members.as_ref();
+            let choices = |matrix: usize| Choices { table: tables[matrix], routed, members, experts: experts.clone() };
+            gpu.of_experts(&shapes[GATE], &mut source, &choices(GATE), &gates);
+            gpu.of_experts(&shapes[UP], &mut source, &choices(UP), &ups);
+            // This may scramble the rows of other experts, which are either spent or not yet written.
+            let mut hidden = gpu.gated(&shapes[DOWN], &mut ups, &gates, Activation::Silu);
+            gpu.of_experts(&shapes[DOWN], &mut hidden, &choices(DOWN), outputs);
         };
-        if self.slots.streaming {
-            self.slots.stream_layer(&gpu.queue, layer, work);
-        } else {
+        if missing == Missing::OnCpu {
             work(0..count);
+        } else {
+            self.slots.stream_layer(&gpu.queue, layer, work);
         }
     }
 
-    /// Once `logged` has passed, the host has the routing and its copy of `x`.
-    fn run_on_cpu(&mut self, gpu: &Gpu, layer: usize, x: &Buffer, logged: Fence) {
-        gpu.queue.wait(|| gpu.card.driver.wait(logged));
-        let routed = self.routed(layer, x.rows);
-        if routed.iter().any(|routed| routed.expert as usize >= self.slots.count) {
-            gpu.card.fail("the GPU chose an expert that does not exist".into());
-        }
-        if gpu.card.fault().is_err() {
-            return;
-        }
+    /// Those that are neither cached nor among the `uploaded`, which are in order.
+    fn run_on_cpu(&mut self, gpu: &Gpu, layer: usize, x: &Buffer, uploaded: &[ExpertId]) {
         let values = x.rows * x.width;
-        let mut inputs = Rows::new(x.rows, x.width);
-        inputs.values_mut().copy_from_slice(&self.inputs.values()[..values]);
-        let sums = gpu.cpu.mix_experts(&*self.slots.source, layer, &inputs, routed, &|id| !self.slots.holds(id));
+        let inputs = Rows::copied(&self.inputs.values()[..values], x.width);
+        let is_left =
+            |id: ExpertId| !self.slots.holds(id) && uploaded.binary_search_by_key(&id.index, |id| id.index).is_err();
+        let sums = gpu.cpu.mix_experts(&*self.slots.source, layer, &inputs, self.routed(layer, x.rows), &is_left);
         self.sums.values_mut()[..values].copy_from_slice(sums.values());
     }
+}
+
+/// The most popular of these experts, as many as take the time that the CPU needs for the rest. They stay in order.
+fn worth_uploading(mut experts: Vec<ExpertId>, tokens: &[usize]) -> Vec<ExpertId> {
+    experts.retain(|expert| tokens[expert.index] > 0);
+    experts.sort_by_key(|expert| std::cmp::Reverse(tokens[expert.index]));
+    let mut cpu_time = 0;
+    while let Some(last) = experts.last() {
+        cpu_time += tokens[last.index].max(TOKENS_PER_UPLOAD);
+        if cpu_time > TOKENS_PER_UPLOAD * (experts.len() - 1) {
+            break;
+        }
+        experts.pop();
+    }
+    experts.sort_by_key(|expert| expert.index);
+    experts
 }

@@ -1,27 +1,35 @@
 //! Each of a [`Device`]'s operations as launches of kernels.
 
 use super::driver::Address;
-use super::launch::{Arguments, Shape, arguments};
-use super::matmul::{MATVEC_ROWS, Product, Weights};
+use super::fusion::Access;
+use super::launch::{Arguments, Shape, Struct, arguments, word};
+use super::matmul::Source;
+use super::matvec::MATVEC_ROWS;
+use super::product::Weights;
+use super::step::{Step, StepKind};
 use super::{Buffer, Gpu, SHARED_ROWS};
 use crate::cpu::Rows;
 use crate::{
-    Activation, Batch, BlockId, BlockKind, CacheId, Convolution, DeltaRule, Device, DeviceError, Fill, Gelu,
-    INDEX_BLOCK, Matrix, Rope,
+    Activation, Batch, BlockId, BlockKind, CacheId, Convolution, DeltaRule, Device, DeviceError, Fill, Gelu, Heads,
+    INDEX_BLOCK, Matrix, Norm, Rope,
 };
 
-/// As in recurrent.cu.
-const MAX_KEY_DIM: usize = 128;
-
 pub struct Vector {
-    address: Address,
-    len: usize,
+    pub(super) address: Address,
+    pub(super) len: usize,
 }
 
 impl Gpu {
     /// Runs a kernel of rows.cu on every value of `x`.
     fn each_value(&self, kernel: &'static str, x: &Buffer, arguments: Arguments) {
         self.queue.launch(("rows", kernel), Shape::columns(x.rows, x.width), arguments);
+    }
+
+    /// `access` leaves out `y`.
+    pub(super) fn step(&self, y: &Buffer, step: Step, access: Access) {
+        if !self.queue.join(|fusion| fusion.add_step(y, step, access)) {
+            self.each_value("step", y, arguments![Struct(&step), y, y.width]);
+        }
     }
 
     fn gather(&self, x: &Buffer, picks: Address, rows: usize, width: usize) -> Buffer {
@@ -39,7 +47,7 @@ impl Device for Gpu {
 
     fn matrix(&self, matrix: Matrix) -> Result<Weights, DeviceError> {
         assert!(!matrix.is_packed());
-        self.load_kernels(matrix.format())?;
+        self.load_format(matrix.format())?;
         Ok(Weights {
             address: self.store(matrix.bytes())?,
             format: matrix.format(),
@@ -74,6 +82,7 @@ impl Device for Gpu {
 
     fn begin(&self, batch: &Batch) {
         self.queue.begin_pass(batch.rows() <= MATVEC_ROWS);
+        self.journal.take();
         match &*self.borrowed_memory.borrow() {
             Some(borrowed) if batch.rows() > SHARED_ROWS => self.workspace.move_to(borrowed),
             _ => self.workspace.move_to(&self.own_memory),
@@ -109,29 +118,52 @@ impl Device for Gpu {
         x
     }
 
-    fn read(&self, x: Option<&Buffer>, values: &mut Vec<f32>) -> Result<(), DeviceError> {
-        self.end_pass(x, values)
+    fn read(&self, wanted: &mut [(&Buffer, &mut Vec<f32>)]) -> Result<(), DeviceError> {
+        self.end_pass(wanted)
+    }
+
+    fn replay(&self, tokens: usize) {
+        self.replay_journal(tokens);
     }
 
     fn linear(&self, weights: &Weights, x: &Buffer) -> Buffer {
-        assert_eq!(weights.cols, x.width);
-        let y = self.buffer(x.rows, weights.rows);
-        let product = Product {
-            weights: weights.address,
-            x: x.address,
-            y: y.address,
-            rows: weights.rows,
-            cols: weights.cols,
-            outputs: x.rows,
-            outputs_per_input: 1,
-            planes: 1,
-            ..Product::default()
-        };
-        self.multiply(weights.format, product);
-        y
+        self.dense(weights, &mut Source::new(x))
     }
 
-    fn rms_norm(&self, x: &Buffer, weights: &Vector, size: usize, epsilon: f32) -> Buffer {
+    fn linears<const N: usize>(&self, weights: [&Weights; N], x: &Buffer) -> [Buffer; N] {
+        let mut source = Source::new(x);
+        weights.map(|weights| self.dense(weights, &mut source))
+    }
+
+    fn normed_linear(&self, weights: &Weights, x: &Buffer, norm: Norm<Self>) -> [Buffer; 2] {
+        if !self.can_norm(weights, x, &norm) {
+            let normed = self.rms_norm(x, norm);
+            let y = self.linear(weights, &normed);
+            return [normed, y];
+        }
+        let normed = self.buffer(x.rows, x.width);
+        let y = self.dense_normed(weights, Source::new(x), norm, Some(&normed));
+        [normed, y]
+    }
+
+    fn gated_linear(
+        &self,
+        weights: &Weights,
+        mut x: Buffer,
+        norm: Option<Norm<Self>>,
+        gates: &Buffer,
+        activation: Activation,
+    ) -> Buffer {
+        if let Some(norm) = norm {
+            if self.can_norm(weights, &x, &norm) {
+                return self.dense_normed(weights, self.gated(weights, &mut x, gates, activation), norm, None);
+            }
+            x = self.rms_norm(&x, norm);
+        }
+        self.dense(weights, &mut self.gated(weights, &mut x, gates, activation))
+    }
+
+    fn rms_norm(&self, x: &Buffer, Norm { weights, size, epsilon }: Norm<Self>) -> Buffer {
         assert!(x.width.is_multiple_of(weights.len) && weights.len.is_multiple_of(size));
         let y = self.buffer(x.rows, x.width);
         let per_thread = if x.rows <= MATVEC_ROWS { 2 } else { 8 };
@@ -144,16 +176,18 @@ impl Device for Gpu {
 
     fn add(&self, x: &mut Buffer, y: &Buffer, factor: f32) {
         assert_eq!((x.rows, x.width), (y.rows, y.width));
-        self.each_value("add", x, arguments![&*x, y, x.width, factor]);
+        self.step(y, Step { out: x.address, factor, ..Step::of(StepKind::Add) }, Access { reads: &[], writes: &[x] });
     }
 
     fn gate(&self, x: &mut Buffer, gates: &Buffer, activation: Activation) {
         assert!(x.rows == gates.rows && [1, x.width].contains(&gates.width));
-        self.each_value("gate", x, arguments![&*x, gates, x.width, gates.width, activation == Activation::Silu]);
+        let kind = if gates.width == x.width { StepKind::Gate } else { StepKind::RowGate };
+        let step = Step { operand: gates.address, is_silu: (activation == Activation::Silu).into(), ..Step::of(kind) };
+        self.step(x, step, Access { reads: &[gates], writes: &[] });
     }
 
     fn silu(&self, x: &mut Buffer, factor: f32) {
-        self.each_value("silu", x, arguments![&*x, x.width, factor]);
+        self.step(x, Step { factor, ..Step::of(StepKind::Silu) }, Access { reads: &[], writes: &[] });
     }
 
     fn rope(&self, x: &mut Buffer, angles: &Buffer, Rope { head_dim, interleaved }: Rope) {
@@ -162,6 +196,23 @@ impl Device for Gpu {
         let pairs = angles.width / 2;
         let arguments = arguments![&*x, angles, heads, head_dim, pairs, interleaved];
         self.queue.launch(("rows", "rope"), Shape::columns(x.rows, heads * pairs), arguments);
+    }
+
+    fn norm_rope(&self, queries_keys: [Heads<Self>; 2], Rope { head_dim, interleaved }: Rope) -> [Buffer; 2] {
+        let mut arguments = Arguments::default();
+        let [queries, keys] = queries_keys.map(|Heads { x, norm, angles }| {
+            assert!(norm.size == head_dim && norm.weights.len == head_dim);
+            assert!(angles.width <= head_dim && x.width.is_multiple_of(head_dim));
+            let y = self.buffer(x.rows, x.width);
+            // `Heads` in rows.cu.
+            let addresses = [y.address, x.address, norm.weights.address, angles.address];
+            let sizes = [word(x.width / head_dim), word(angles.width / 2), norm.epsilon.to_bits(), 0];
+            arguments = std::mem::take(&mut arguments).and(Struct(&addresses)).and(Struct(&sizes));
+            y
+        });
+        let shape = Shape::new([(queries.width + keys.width) / head_dim, queries.rows, 1], 32);
+        self.queue.launch(("rows", "norm_rope"), shape, arguments.and(head_dim).and(interleaved));
+        [queries, keys]
     }
 
     fn layer_norm(&self, x: &Buffer, [weights, bias]: [&Vector; 2], epsilon: f32) -> Buffer {
@@ -185,25 +236,20 @@ impl Device for Gpu {
     }
 
     fn attend(&self, cache: CacheId, qkv: [&Buffer; 3], scale: f32, selection: Option<&Buffer>) -> Buffer {
-        self.attention(cache.kv(), qkv, scale, selection)
+        self.attention(self.cpu.layout.own(cache).kv(), qkv, scale, selection)
     }
 
     fn select(&self, cache: CacheId, queries: &Buffer, keys: &Buffer, budget: usize) -> Option<Buffer> {
-        self.store_index_keys(cache.index_keys(), keys);
+        let cache = self.cpu.layout.own(cache).index_keys();
+        self.store_index_keys(cache, keys);
         if self.batch().host.longest() / INDEX_BLOCK <= budget {
             return None;
         }
-        Some(self.select_blocks(cache.index_keys(), queries, budget))
+        Some(self.select_blocks(cache, queries, budget))
     }
 
     fn causal_conv1d(&self, state: CacheId, x: &Buffer, weights: &Vector, convolution: Convolution) -> Buffer {
-        let Convolution { kernel, dilation, silu } = convolution;
-        assert!(weights.len == kernel * x.width);
-        let offset = state.state(convolution.history() * x.width).start;
-        let y = self.buffer(x.rows, x.width);
-        let arguments = arguments![&y, x, weights.address, self.batch().rows, x.width, offset, kernel, dilation, silu];
-        self.queue.launch(("recurrent", "causal_conv1d"), Shape::columns(x.rows, x.width), arguments);
-        y
+        self.convolve(self.cpu.layout.own(state), x, weights, convolution)
     }
 
     fn delta_rule(
@@ -211,23 +257,10 @@ impl Device for Gpu {
         state: CacheId,
         qkv: &Buffer,
         [alpha, beta]: [&Buffer; 2],
-        [rate, bias]: [&Vector; 2],
+        rate_bias: [&Vector; 2],
         rule: DeltaRule,
     ) -> Buffer {
-        let DeltaRule { key_heads, value_heads, key_dim, value_dim } = rule;
-        let y = self.buffer(qkv.rows, value_heads * value_dim);
-        assert_eq!(qkv.width, 2 * key_heads * key_dim + y.width);
-        assert!(key_dim.is_multiple_of(8) && value_dim.is_multiple_of(8));
-        if key_dim > MAX_KEY_DIM {
-            self.card.fail(format!("the GPU kernels take DeltaNet keys of up to {MAX_KEY_DIM}, not {key_dim}"));
-        }
-        let batch = self.batch();
-        let offset = state.state(rule.state_floats()).start;
-        let arguments = arguments![&y, qkv, alpha, beta, rate.address, bias.address, batch.rows, batch.runs];
-        let arguments = arguments.and(key_heads).and(value_heads).and(key_dim).and(value_dim).and(offset);
-        let shape = Shape::new([y.width / 8, batch.host.runs.len(), 1], 64);
-        self.queue.launch(("recurrent", "delta_rule"), shape, arguments);
-        y
+        self.recall(self.cpu.layout.own(state), [qkv, alpha, beta], rate_bias, rule)
     }
 
     fn repeat(&self, x: &Buffer, streams: usize) -> Buffer {
@@ -237,13 +270,16 @@ impl Device for Gpu {
     fn mix_streams(&self, x: &Buffer, gates: &Buffer, streams: usize) -> Buffer {
         assert_eq!((x.rows, x.width), (gates.rows, gates.width));
         let y = self.buffer(x.rows, x.width / streams);
-        self.each_value("mix_streams", &y, arguments![&y, x, gates, y.width, streams]);
+        let step = Step { out: y.address, operand: x.address, streams: word(streams), ..Step::of(StepKind::Mix) };
+        self.step(gates, step, Access { reads: &[x], writes: &[&y] });
         y
     }
 
     fn inject(&self, x: &mut Buffer, y: &Buffer, gates: &Buffer) {
         assert_eq!(x.width, gates.width * y.width);
-        self.each_value("inject", x, arguments![&*x, y, gates, y.width, gates.width]);
+        let streams = word(gates.width);
+        let step = Step { out: x.address, operand: gates.address, streams, ..Step::of(StepKind::Inject) };
+        self.step(y, step, Access { reads: &[gates], writes: &[x] });
     }
 
     fn match_streams(&self, keys: &Buffer, queries: &Buffer, value: &Buffer) -> Buffer {

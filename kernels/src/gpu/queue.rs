@@ -5,6 +5,7 @@ use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use super::driver::{Address, Command, KernelName, QueueKind};
+use super::fusion::Fusion;
 use super::graphs::Graphs;
 use super::launch::{Arguments, Launch, Shape, arguments};
 use super::stream::Stream;
@@ -23,8 +24,10 @@ pub struct Calls {
 pub(super) struct Queue {
     stream: Stream,
     launches: RefCell<Vec<Launch>>,
+    /// It comes after them.
+    open: RefCell<Option<Fusion>>,
     graphs: RefCell<Graphs>,
-    /// Whether this pass is of a kind that comes again.
+    /// Whether this pass is a short one, which comes again and is bound by its launches.
     repeats: Cell<bool>,
     pub calls: Cell<Calls>,
 }
@@ -34,6 +37,7 @@ impl Queue {
         Self {
             stream: Stream::new(card, QueueKind::Compute),
             launches: RefCell::default(),
+            open: RefCell::default(),
             graphs: RefCell::new(Graphs::new(card, graph_bytes)),
             repeats: Cell::new(false),
             calls: Cell::default(),
@@ -43,7 +47,7 @@ impl Queue {
     /// What was collected before, such as the clearing of new pages, stays out of the pass's graphs.
     pub fn begin_pass(&self, repeats: bool) {
         self.flush();
-        self.repeats.set(repeats && !self.stream.card.bypasses(Bypass::Graphs));
+        self.repeats.set(repeats);
     }
 
     /// The GPU is idle.
@@ -53,7 +57,30 @@ impl Queue {
         }
     }
 
+    /// Starts a launch that more work may join.
+    pub fn open(&self, fusion: Fusion) {
+        self.close();
+        self.open.replace(Some(fusion));
+        // A long pass has no room for the buffers that this holds.
+        if !self.repeats.get() {
+            self.close();
+        }
+    }
+
+    /// Whether there is such a launch, and `add` has added to it.
+    pub fn join(&self, add: impl FnOnce(&mut Fusion) -> bool) -> bool {
+        self.open.borrow_mut().as_mut().is_some_and(add)
+    }
+
+    fn close(&self) {
+        if let Some(fusion) = self.open.take() {
+            let (name, shape, arguments) = fusion.into_launch(self.stream.card.limits().multiprocessors);
+            self.launch(name, shape, arguments);
+        }
+    }
+
     pub fn launch(&self, name: KernelName, shape: Shape, arguments: Arguments) {
+        self.close();
         if shape.blocks.contains(&0) {
             return;
         }
@@ -71,6 +98,7 @@ impl Queue {
 
     /// The stream, with all that was collected in it.
     pub fn flush(&self) -> &Stream {
+        self.close();
         let mut launches = self.launches.borrow_mut();
         let sent = if self.stream.card.is_timing() { self.send_timed(&launches) } else { self.send(&launches) };
         self.calls.update(|calls| Calls { launches: calls.launches + sent as u64, ..calls });
@@ -83,6 +111,16 @@ impl Queue {
         self.wait(|| self.stream.synchronize());
     }
 
+    /// Waits until a kernel has done what `has_signalled` looks for. Those after it may still be running.
+    pub fn wait_for_signal(&self, mut has_signalled: impl FnMut() -> bool) {
+        self.wait(|| {
+            // After a fault there will be no signal. And under WSL2, asking is what starts the work.
+            while !has_signalled() && !self.stream.card.driver.has_passed(self.stream.fence()) {
+                std::hint::spin_loop();
+            }
+        });
+    }
+
     /// Gives the GPU its work before the host waits for something.
     pub fn wait(&self, wait: impl FnOnce()) {
         self.flush();
@@ -93,7 +131,7 @@ impl Queue {
     /// Returns the number of commands that it took.
     fn send(&self, launches: &[Launch]) -> usize {
         let mut graph = None;
-        if self.repeats.get() && launches.len() > 1 {
+        if self.repeats.get() && launches.len() > 1 && !self.stream.card.bypasses(Bypass::Graphs) {
             graph = self.graphs.borrow_mut().find(self.stream.id, launches);
         }
         let commands = match graph {

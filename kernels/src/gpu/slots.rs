@@ -1,14 +1,18 @@
 //! The cache of experts in VRAM, and the table through which kernels find each expert's matrices.
 
+use std::collections::VecDeque;
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use super::driver::{Address, Fence};
 use super::memory::{ALIGNMENT, Pinned, Vram, padded};
+use super::product::Weights;
+use super::queue::Queue;
 use super::streaming::StreamBuffer;
 use super::uploader::{Ticket, Uploader};
 use super::{Card, Gpu};
-use crate::{Bytes, DeviceError, ExpertId, ExpertSource, Format};
+use crate::{Bytes, DeviceError, ExpertId, ExpertSource};
 
 /// The VRAM that one slot in every layer takes, given the bytes of each layer's gate, up and down.
 pub fn slot_bytes(layers: impl IntoIterator<Item = [usize; 3]>) -> usize {
@@ -22,11 +26,16 @@ pub struct Upload {
     pub slot: usize,
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct MatrixShape {
-    pub format: Format,
-    pub rows: usize,
-    pub cols: usize,
+/// Who computes a pass's experts that are not cached. The last two need the stream buffers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Missing {
+    OnCpu,
+    /// Once a layer has routed, the popular ones are uploaded while the CPU computes the others.
+    Split,
+    /// All those of the first `layers` are uploaded, each layer while the one before it runs.
+    Streamed {
+        layers: usize,
+    },
 }
 
 pub struct ExpertSlots {
@@ -34,21 +43,21 @@ pub struct ExpertSlots {
     pub(super) uploader: Uploader,
     pub(super) source: Rc<dyn ExpertSource>,
     /// Each layer's gate, up and down.
-    pub(super) shapes: Vec<[MatrixShape; 3]>,
+    pub(super) shapes: Vec<[Weights; 3]>,
     /// The experts in each layer.
     pub(super) count: usize,
     /// Each is one slot for every layer, so the cache shrinks evenly.
     slots: Vec<Vram>,
     /// `[layer][matrix][expert]`, for the experts whose upload has ended.
     addresses: Vec<Address>,
-    under_way: Vec<Upload>,
-    uploaded: Ticket,
-    /// What kernels see: `addresses`, or while streaming those of every expert.
+    /// The oldest first.
+    under_way: VecDeque<(Ticket, Vec<Upload>)>,
+    /// What kernels see: `addresses`, and the places of those that a pass uploads.
     table: Vram,
     staged_table: Pinned,
     table_is_current: bool,
     pub(super) stream_buffers: Vec<StreamBuffer>,
-    pub(super) streaming: bool,
+    pub(super) missing: Missing,
     pub(super) card: Arc<Card>,
 }
 
@@ -60,10 +69,15 @@ impl ExpertSlots {
             let matrices = expert.matrices();
             for matrix in matrices {
                 assert!(!matrix.is_packed());
-                gpu.load_kernels(matrix.format())?;
+                gpu.load_format(matrix.format())?;
                 largest_matrix_bytes = largest_matrix_bytes.max(matrix.bytes().len());
             }
-            shapes.push(matrices.map(|it| MatrixShape { format: it.format(), rows: it.rows(), cols: it.cols() }));
+            shapes.push(matrices.map(|it| Weights {
+                address: 0,
+                format: it.format(),
+                rows: it.rows(),
+                cols: it.cols(),
+            }));
         }
         let addresses = vec![0; layers * 3 * count];
         let staged_table = Pinned::new(&gpu.card, 8 * addresses.len())?;
@@ -74,13 +88,12 @@ impl ExpertSlots {
             count,
             slots: Vec::new(),
             addresses,
-            under_way: Vec::new(),
-            uploaded: Ticket::default(),
+            under_way: VecDeque::new(),
             table: Vram::require(&gpu.card, staged_table.bytes, "expert addresses")?,
             staged_table,
             table_is_current: false,
             stream_buffers: Vec::new(),
-            streaming: false,
+            missing: Missing::OnCpu,
             card: gpu.card.clone(),
         })
     }
@@ -137,24 +150,25 @@ impl ExpertSlots {
             for (address, matrix) in self.slot(upload.expert.layer, upload.slot).into_iter().zip(expert.matrices()) {
                 copies.push((address, matrix.bytes().clone()));
             }
-            self.under_way.push(upload);
         }
-        self.uploaded = self.uploader.start(Fence::default(), copies);
+        let ticket = self.uploader.start(Fence::default(), copies);
+        self.under_way.push_back((ticket, uploads.into()));
     }
 
-    /// Puts the uploaded experts to use once all have arrived, and says whether they have.
+    /// Puts the experts that have arrived to use, and says whether all have.
     pub fn poll_uploads(&mut self) -> bool {
-        if !self.uploader.has_ended(self.uploaded) {
-            return false;
+        while let Some((_, uploads)) = self.under_way.pop_front_if(|(ticket, _)| self.uploader.has_ended(*ticket)) {
+            for Upload { expert, slot } in uploads {
+                self.set(expert, self.slot(expert.layer, slot));
+            }
         }
-        for Upload { expert, slot } in std::mem::take(&mut self.under_way) {
-            self.set(expert, self.slot(expert.layer, slot));
-        }
-        true
+        self.under_way.is_empty()
     }
 
     pub fn wait_for_uploads(&mut self) {
-        self.uploader.wait(self.uploaded);
+        if let Some(&(last, _)) = self.under_way.back() {
+            self.uploader.wait(last);
+        }
         self.poll_uploads();
     }
 
@@ -171,29 +185,46 @@ impl ExpertSlots {
         !self.addresses.contains(&0)
     }
 
-    /// Call before each pass. With `stream`, which needs the buffers, the GPU computes the missing experts too.
-    pub fn start_pass(&mut self, gpu: &Gpu, stream: bool) {
-        if stream {
-            self.wait_for_uploads();
-        } else {
+    /// Call before each pass.
+    pub fn start_pass(&mut self, gpu: &Gpu, missing: Missing) {
+        self.missing = missing;
+        if missing == Missing::OnCpu {
             self.poll_uploads();
+        } else {
+            self.wait_for_uploads();
         }
-        self.streaming = stream;
-        if self.table_is_current && !stream {
-            return;
+        if let Missing::Streamed { layers } = missing {
+            let experts = Vec::from_iter((0..layers).flat_map(|layer| self.lacking(layer)));
+            self.send_table(&gpu.queue, 0..self.shapes.len(), &experts);
+            self.fill_buffers(&self.lacking(0));
+        } else if !self.table_is_current {
+            self.send_table(&gpu.queue, 0..self.shapes.len(), &[]);
+            self.table_is_current = true;
         }
-        let mut table = self.addresses.clone();
-        if stream {
-            self.add_streamed(&mut table);
-        }
-        self.staged_table.values_mut()[..table.len()].copy_from_slice(&table);
-        gpu.queue.copy(self.table.address(), self.staged_table.address(), self.table.bytes);
         // By itself, so that the pass is the same graphs with and without it.
         gpu.queue.flush();
-        self.table_is_current = !stream;
-        if stream {
-            self.start_streaming();
+    }
+
+    /// Lets kernels find these layers' cached experts, and the `streamed` ones in the stream buffers.
+    pub(super) fn send_table(&mut self, queue: &Queue, layers: Range<usize>, streamed: &[ExpertId]) {
+        let entries = 3 * self.count * layers.start..3 * self.count * layers.end;
+        self.staged_table.values_mut()[entries.clone()].copy_from_slice(&self.addresses[entries.clone()]);
+        for &expert in streamed {
+            for (matrix, address) in self.streamed_place(expert).into_iter().enumerate() {
+                let entry = self.entry(expert, matrix);
+                self.staged_table.values_mut()[entry] = address;
+            }
         }
+        // A copy takes pairs of entries. The others that it brings along are what the table has already.
+        let start = 8 * (entries.start - entries.start % 2);
+        let offset = start as Address;
+        queue.copy(self.table.address() + offset, self.staged_table.address() + offset, 8 * entries.end - start);
+        self.table_is_current = false;
+    }
+
+    /// The layer's experts that are not cached.
+    pub(super) fn lacking(&self, layer: usize) -> Vec<ExpertId> {
+        (0..self.count).map(|index| ExpertId { layer, index }).filter(|&expert| !self.holds(expert)).collect()
     }
 
     /// Where the table has this matrix of the layer's first expert.
@@ -224,7 +255,9 @@ impl ExpertSlots {
         if let Some(expert) = experts.find(|&expert| self.addresses[self.entry(expert, 0)] == gate) {
             self.set(expert, [0; 3]);
         }
-        self.under_way.retain(|upload| upload.expert.layer != layer || upload.slot != slot);
+        for (_, uploads) in &mut self.under_way {
+            uploads.retain(|upload| upload.expert.layer != layer || upload.slot != slot);
+        }
     }
 
     fn set(&mut self, expert: ExpertId, addresses: [Address; 3]) {

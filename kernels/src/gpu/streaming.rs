@@ -4,9 +4,9 @@
 use std::ops::Range;
 
 use super::driver::{Address, Fence};
-use super::memory::Vram;
+use super::memory::{Vram, footprint};
 use super::queue::Queue;
-use super::slots::{ExpertSlots, place, slot_bytes};
+use super::slots::{ExpertSlots, Missing, place, slot_bytes};
 use super::uploader::Ticket;
 use crate::{Bytes, ExpertId};
 
@@ -46,27 +46,19 @@ impl ExpertSlots {
         }
     }
 
-    /// Enters the place that each missing expert will have in its turn.
-    pub(super) fn add_streamed(&self, table: &mut [Address]) {
-        for layer in 0..self.shapes.len() {
-            for half in 0..HALVES {
-                for expert in self.missing(layer, half) {
-                    for (matrix, address) in self.streamed_place(expert, half).into_iter().enumerate() {
-                        table[self.entry(expert, matrix)] = address;
-                    }
-                }
-            }
-        }
+    pub fn stream_buffer_bytes(&self) -> usize {
+        self.stream_buffers.iter().map(|buffer| footprint(buffer.memory.bytes)).sum()
     }
 
-    pub(super) fn start_streaming(&mut self) {
+    /// Starts to upload these experts of one layer.
+    pub(super) fn fill_buffers(&mut self, experts: &[ExpertId]) {
         for half in 0..HALVES {
-            self.fill(0, half);
+            self.fill(half, experts);
         }
     }
 
     /// Lets `work` queue the kernels for each half of a layer's experts. Then that half of the next layer can come.
-    pub(super) fn stream_layer(&mut self, queue: &Queue, layer: usize, work: impl Fn(Range<usize>)) {
+    pub(super) fn stream_layer(&mut self, queue: &Queue, layer: usize, mut work: impl FnMut(Range<usize>)) {
         for half in 0..HALVES {
             // This also keeps the host within a layer of the GPU, so that it can break off a pass that nobody wants.
             queue.wait(|| self.uploader.wait(self.stream_buffers[half].filled));
@@ -74,8 +66,8 @@ impl ExpertSlots {
                 work(self.half(half));
             }
             self.stream_buffers[half].emptied = queue.flush().fence();
-            if layer + 1 < self.shapes.len() {
-                self.fill(layer + 1, half);
+            if matches!(self.missing, Missing::Streamed { layers } if layer + 1 < layers) {
+                self.fill(half, &self.lacking(layer + 1));
             }
         }
     }
@@ -85,12 +77,9 @@ impl ExpertSlots {
         half * size..self.count.min((half + 1) * size)
     }
 
-    fn missing(&self, layer: usize, half: usize) -> Vec<ExpertId> {
-        self.half(half).map(|index| ExpertId { layer, index }).filter(|&expert| !self.holds(expert)).collect()
-    }
-
     /// A buffer has all its gates, then the ups, then the downs, as host memory has.
-    fn streamed_place(&self, expert: ExpertId, half: usize) -> [Address; 3] {
+    pub(super) fn streamed_place(&self, expert: ExpertId) -> [Address; 3] {
+        let half = expert.index / self.count.div_ceil(HALVES);
         let experts = self.half(half);
         let bytes = self.matrix_bytes(expert.layer);
         let starts = place(self.stream_buffers[half].memory.address(), bytes.map(|bytes| bytes * experts.len()));
@@ -98,13 +87,13 @@ impl ExpertSlots {
     }
 
     /// Starts when the buffer has been emptied. Neighbours in host memory go as one copy.
-    fn fill(&mut self, layer: usize, half: usize) {
-        let missing = self.missing(layer, half);
+    fn fill(&mut self, half: usize, experts: &[ExpertId]) {
+        let missing = Vec::from_iter(experts.iter().copied().filter(|expert| self.half(half).contains(&expert.index)));
         let experts = self.source.fetch(&missing);
         let mut copies: Vec<(Address, Bytes)> = Vec::new();
         for matrix in 0..3 {
             for (&id, expert) in missing.iter().zip(&experts) {
-                let address = self.streamed_place(id, half)[matrix];
+                let address = self.streamed_place(id)[matrix];
                 let bytes = expert.matrices()[matrix].bytes();
                 if let Some((start, last)) = copies.last_mut()
                     && *start + last.len() as Address == address

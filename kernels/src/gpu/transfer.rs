@@ -17,10 +17,11 @@ use crate::{Batch, DeviceError};
 struct Row {
     pages: Address,
     state: Address,
+    saved_state: Address,
     position: u32,
     first: u32,
     end: u32,
-    unused: u32,
+    is_tentative: u32,
 }
 
 /// The batch in VRAM.
@@ -73,18 +74,26 @@ impl Gpu {
         }
     }
 
-    /// Waits for all the work, even if there are no bytes to fetch.
-    fn receive(&self, from: Address, bytes: usize, values: &mut Vec<f32>) {
+    /// Waits for all the work, even if there is nothing to fetch.
+    fn receive(&self, wanted: &mut [(&Buffer, &mut Vec<f32>)]) {
         let mut staging = self.staging.borrow_mut();
-        values.clear();
+        for (_, values) in &mut *wanted {
+            values.clear();
+        }
         loop {
-            let received = 4 * values.len();
-            let place = staging.take(bytes - received);
-            self.queue.copy(staging.address(&place), from + received as Address, place.len());
+            let mut places = Vec::new();
+            for (x, values) in &*wanted {
+                let received = 4 * values.len();
+                let place = staging.take(x.bytes() - received);
+                self.queue.copy(staging.address(&place), x.address + received as Address, place.len());
+                places.push(place);
+            }
             self.queue.synchronize();
             staging.used_bytes = 0;
-            values.extend(&staging.memory.values::<f32>()[place.start / 4..place.end / 4]);
-            if 4 * values.len() == bytes {
+            for ((_, values), place) in wanted.iter_mut().zip(places) {
+                values.extend(&staging.memory.values::<f32>()[place.start / 4..place.end / 4]);
+            }
+            if wanted.iter().all(|(x, values)| 4 * values.len() == x.bytes()) {
                 return;
             }
         }
@@ -104,13 +113,15 @@ impl Gpu {
         let mut bytes = Vec::with_capacity(memory.bytes());
         for run in &batch.runs {
             for row in run.rows.clone() {
+                let save = run.saves.iter().find(|&&(after, _)| after == row);
                 bytes.extend(bytemuck::bytes_of(&Row {
                     pages: pages + 8 * run.pages.start as Address,
                     state: run.state.map_or(0, |state| self.address(state)),
+                    saved_state: save.map_or(0, |&(_, block)| self.address(block)),
                     position: run.position_of(row) as u32,
                     first: run.rows.start as u32,
                     end: run.rows.end as u32,
-                    unused: 0,
+                    is_tentative: batch.is_tentative.into(),
                 }));
             }
         }
@@ -127,8 +138,8 @@ impl Gpu {
         }));
     }
 
-    pub(super) fn end_pass(&self, x: Option<&Buffer>, values: &mut Vec<f32>) -> Result<(), DeviceError> {
-        self.receive(x.map_or(0, |x| x.address), x.map_or(0, Buffer::bytes), values);
+    pub(super) fn end_pass(&self, wanted: &mut [(&Buffer, &mut Vec<f32>)]) -> Result<(), DeviceError> {
+        self.receive(wanted);
         self.queue.end_pass();
         self.batch.take();
         self.card.fault()

@@ -33,18 +33,25 @@ impl Workspace {
             index += 1;
         }
         if whole.end - start < bytes {
-            return Buffer { address: 0, rows, width, workspace: self.clone() };
+            start = 0;
+        } else {
+            taken.insert(index, start..start + bytes);
         }
-        taken.insert(index, start..start + bytes);
-        Buffer { address: start, rows, width, workspace: self.clone() }
+        Buffer { address: start, rows, width, _lease: Rc::new(Lease { address: start, workspace: self.clone() }) }
     }
 }
 
-/// Rows of 32-bit values. The address is null if there was no room.
+/// Rows of 32-bit values. The address is null if there was no room. Clones share the memory.
+#[derive(Clone)]
 pub struct Buffer {
     pub(super) address: Address,
     pub(super) rows: usize,
     pub(super) width: usize,
+    _lease: Rc<Lease>,
+}
+
+struct Lease {
+    address: Address,
     workspace: Rc<Workspace>,
 }
 
@@ -54,7 +61,7 @@ impl Buffer {
     }
 }
 
-impl Drop for Buffer {
+impl Drop for Lease {
     fn drop(&mut self) {
         self.workspace.taken.borrow_mut().retain(|range| range.start != self.address);
     }

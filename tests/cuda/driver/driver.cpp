@@ -19,22 +19,59 @@ enum Result : u32 {
     INVALID_VALUE = 1,
     OUT_OF_MEMORY = 2,
     NO_DEVICE = 100,
+    INVALID_PTX = 218,
+    INVALID_HANDLE = 400,
     NOT_FOUND = 500,
+    NOT_READY = 600,
     ILLEGAL_ADDRESS = 700
 };
 
-// As in driver 535, on Turing.
-constexpr size_t GRAPH_NODE_BYTES = 64 << 10, MULTIPROCESSOR_SHARED_BYTES = 64 << 10, BLOCK_SHARED_BYTES = 48 << 10;
+// As on Turing.
+constexpr size_t MULTIPROCESSOR_SHARED_BYTES = 64 << 10, BLOCK_SHARED_BYTES = 48 << 10;
 // The driver copies pageable memory through a pinned buffer of its own.
 constexpr size_t OWN_PINNED_BYTES = 1 << 20;
+
+int version() { return setting("STANDIN_VERSION", 12020); }
+size_t graph_node_bytes() { return version() < 12040 ? 64 << 10 : 8 << 10; }
 
 using Clock = std::chrono::steady_clock;
 using Work = std::function<void()>;
 using Graph = std::vector<Work>;
 
+using Ranges = std::map<const u8*, size_t>;
+
+// Each has one context, which is this.
+struct Card {
+    int ordinal;
+    Ranges vram = {};
+    size_t vram_used = 0, graph_nodes = 0;
+    Result fault = SUCCESS;
+
+    size_t vram_total() const { return setting_for(ordinal, "STANDIN_VRAM_MIB", 2048) << 20; }
+    bool is_bad() const { return int(setting("STANDIN_BAD_CARD", ordinal)) == ordinal; }
+
+    size_t vram_free() const {
+        return vram_total() - (setting("STANDIN_TAKEN_MIB", 0) << 20) - vram_used - graph_nodes * graph_node_bytes();
+    }
+
+    // Only the card whose work is running can be reached, so another's pointers fault.
+    void activate() {
+        static Card* active;
+        if (active == this) return;
+        if (active) active->allow(false);
+        (active = this)->allow(true);
+    }
+
+    void allow(bool is_allowed) const {
+        for (const auto& [start, bytes] : vram) allow_access(start, bytes, is_allowed);
+    }
+};
+
 struct Stream {
-    std::deque<Work> pending;
+    Card* card;
+    std::deque<Work> pending = {};
     u64 done = 0;
+    bool has_kernels = false;
     Graph* capture = nullptr;
 
     u64 end() const { return done + pending.size(); }
@@ -42,6 +79,7 @@ struct Stream {
 
     void run_to(u64 place) {
         while (done < place) {
+            card->activate();
             pending.front()();
             pending.pop_front(), done++;
         }
@@ -52,33 +90,46 @@ struct Event {
     Stream* stream = nullptr;
     u64 place = 0;
     std::shared_ptr<Clock::time_point> time = nullptr;
+    bool is_awaited = false;
+
+    // The host waits for a kernel, however often it asks.
+    void note_wait() {
+        if (stream && stream->has_kernels && !std::exchange(is_awaited, true)) trace("wait");
+    }
 
     void reach() const {
         if (stream) stream->run_to(place);
     }
 };
 
+struct Module {
+    Card* card;
+    std::string ptx;
+};
+
 struct Function {
+    Card* card;
     std::string name;
     Kernel kernel;
     size_t shared_bytes;
 };
 
-using Ranges = std::map<const u8*, size_t>;
-
-Ranges vram, pinned;
-size_t vram_used, pinned_used, graph_nodes;
-Result fault = SUCCESS;
+std::map<int, Card> all_cards;
+Ranges pinned;
+size_t pinned_used;
+bool is_counting;
 std::mutex mutex;
-thread_local bool has_context;
+thread_local Card* context;
 
 // Held by each call that needs a context.
 struct Call {
     std::lock_guard<std::mutex> guard{mutex};
     Call() {
-        if (!has_context) die("a thread without a context has called the driver");
+        if (!context) die("a thread without a context has called the driver");
     }
 };
+
+Result fault() { return context ? context->fault : SUCCESS; }
 
 std::map<std::string, Kernel>& kernels() {
     static std::map<std::string, Kernel> all;
@@ -86,8 +137,6 @@ std::map<std::string, Kernel>& kernels() {
 }
 
 int cards() { return setting("STANDIN_CARDS", 1); }
-size_t vram_total() { return setting("STANDIN_VRAM_MIB", 2048) << 20; }
-size_t vram_free() { return vram_total() - vram_used - graph_nodes * GRAPH_NODE_BYTES; }
 bool can_pin(size_t bytes) { return pinned_used + bytes <= setting("STANDIN_PIN_KIB", 1ull << 40) << 10; }
 
 bool holds(const Ranges& ranges, const u8* start, size_t bytes) {
@@ -97,7 +146,9 @@ bool holds(const Ranges& ranges, const u8* start, size_t bytes) {
 
 size_t allocate(Ranges& ranges, u8** start, size_t bytes, size_t alignment) {
     bytes = (bytes + alignment - 1) / alignment * alignment;
-    return ranges[*start = static_cast<u8*>(allocate_guarded(bytes))] = bytes;
+    *start = static_cast<u8*>(allocate_guarded(bytes));
+    if (!is_counting) memset(*start, 0xff, bytes);
+    return ranges[*start] = bytes;
 }
 
 size_t forget(Ranges& ranges, const u8* start) {
@@ -121,21 +172,34 @@ size_t static_shared_bytes(const std::string& ptx, size_t entry) {
     return bytes;
 }
 
-void run(const std::string& name, const Grid& grid, const Work& thread) {
-    if (file_exists("STANDIN_FAULT_FILE")) fault = Result(setting("STANDIN_FAULT_CODE", ILLEGAL_ADDRESS));
-    if (fault != SUCCESS) return;
-    const std::string plant = planted(name);
+// `thread` may be empty.
+void count(const Function& function, const Grid& grid, const Work& thread) {
+    trace("kernel", function.name + " " + std::to_string(function.card->ordinal));
+    gridDim = grid.blocks;
+    if (thread) thread();
+}
+
+void run(const Function& function, const Grid& grid, const Work& thread) {
+    Card& card = *function.card;
+    const std::string& name = function.name;
+    if (card.is_bad() && file_exists("STANDIN_FAULT_FILE")) {
+        card.fault = Result(setting("STANDIN_FAULT_CODE", ILLEGAL_ADDRESS));
+    }
+    if (card.fault != SUCCESS) return;
+    const std::string plant = card.is_bad() ? planted(name) : "";
     if (plant == "crash") die("a planted crash in " + name);
     while (plant == "hang") pause();
     if (run_grid(grid, plant == "part", thread)) return;
     fprintf(stderr, "stand-in driver: %s used a wrong address\n", name.c_str());
-    fault = ILLEGAL_ADDRESS;
+    card.fault = ILLEGAL_ADDRESS;
 }
 
-template <class T> Result give(T* to, T value) { return *to = value, fault; }
-template <class T> Result destroy(T* object) { return delete object, fault; }
+template <class T> Result give(T* to, T value) { return *to = value, fault(); }
+template <class T> Result destroy(T* object) { return delete object, fault(); }
 
 }  // namespace
+
+bool is_pinned(const void* address) { return holds(pinned, static_cast<const u8*>(address), 1); }
 
 void register_kernel(const char* module, const char* name, Kernel kernel) {
     kernels()[std::string(module) + " " + name] = kernel;
@@ -145,19 +209,19 @@ void register_kernel(const char* module, const char* name, Kernel kernel) {
 extern "C" {
 
 Result cuInit(u32) { return cards() > 0 ? SUCCESS : NO_DEVICE; }
-Result cuDriverGetVersion(int* version) { return give(version, 12020); }
+Result cuDriverGetVersion(int* found) { return give(found, version()); }
 Result cuDeviceGetCount(int* count) { return give(count, cards()); }
 Result cuDeviceGet(int* device, int ordinal) { return give(device, ordinal); }
 
 Result cuDeviceGetName(char* name, int, int device) {
     const char* first = getenv("STANDIN_NAME") ? getenv("STANDIN_NAME") : "Stand-in";
-    return strcpy(name, device == 0 ? first : "Slow stand-in"), fault;
+    return strcpy(name, device == 0 ? first : "Slow stand-in"), fault();
 }
 
 Result cuDeviceGetAttribute(int* value, int attribute, int device) {
     const int capability = setting("STANDIN_CAPABILITY", 75);
     const std::map<int, int> known = {
-        {16, 2},                            // multiprocessors
+        {16, setting("STANDIN_MULTIPROCESSORS", 2)},
         {33, cards() - device},             // PCI bus
         {34, 0},                            // PCI device
         {36, 1000},                         // the memory's clock
@@ -170,13 +234,15 @@ Result cuDeviceGetAttribute(int* value, int attribute, int device) {
     return give(value, known.at(attribute));
 }
 
-Result cuDevicePrimaryCtxRetain(void** context, int device) {
+Result cuDevicePrimaryCtxRetain(Card** card, int device) {
     trace("context", std::to_string(device));
-    return give<void*>(context, &vram);
+    return *card = &all_cards.try_emplace(device, Card{device}).first->second, SUCCESS;
 }
 
-Result cuDevicePrimaryCtxRelease_v2(int) { return trace("release", std::to_string(pinned_used)), SUCCESS; }
-Result cuCtxSetCurrent(void* context) { return has_context = context, SUCCESS; }
+Result cuDevicePrimaryCtxRelease_v2(int) {
+    return trace("release", std::to_string(pinned_used)), context = nullptr, SUCCESS;
+}
+Result cuCtxSetCurrent(Card* card) { return context = card, SUCCESS; }
 
 Result cuGetErrorString(Result error, const char** text) {
     const std::map<Result, const char*> known = {{INVALID_VALUE, "invalid argument"},
@@ -190,30 +256,32 @@ Result cuGetErrorString(Result error, const char** text) {
 
 Result cuMemGetInfo_v2(size_t* free, size_t* total) {
     Call call;
-    return *free = vram_free(), give(total, vram_total());
+    return *free = context->vram_free(), give(total, context->vram_total());
 }
 
 Result cuMemAlloc_v2(u8** start, size_t bytes) {
     Call call;
-    if (bytes + 255 > vram_free()) return OUT_OF_MEMORY;
-    return vram_used += allocate(vram, start, bytes, 256), fault;
+    if (bytes + 255 > context->vram_free()) return OUT_OF_MEMORY;
+    if (getenv("STANDIN_COUNT") && bytes >= 1 << 30) is_counting = true;
+    context->activate();
+    return context->vram_used += allocate(context->vram, start, bytes, 256), fault();
 }
 
 Result cuMemFree_v2(u8* start) {
     Call call;
-    return vram_used -= release(vram, start), fault;
+    return context->vram_used -= release(context->vram, start), fault();
 }
 
 Result cuMemHostAlloc(u8** start, size_t bytes, u32) {
     Call call;
     if (!can_pin(bytes)) return OUT_OF_MEMORY;
     trace("pin", std::to_string(bytes));
-    return pinned_used += allocate(pinned, start, bytes, 16), fault;
+    return pinned_used += allocate(pinned, start, bytes, 16), fault();
 }
 
 Result cuMemFreeHost(u8* start) {
     Call call;
-    return pinned_used -= release(pinned, start), fault;
+    return pinned_used -= release(pinned, start), fault();
 }
 
 Result cuMemHostRegister_v2(u8* start, size_t bytes, u32) {
@@ -226,45 +294,43 @@ Result cuMemHostRegister_v2(u8* start, size_t bytes, u32) {
 
 Result cuMemHostUnregister(u8* start) {
     Call call;
-    return pinned_used -= forget(pinned, start), fault;
+    return pinned_used -= forget(pinned, start), fault();
 }
 
 Result cuMemcpyHtoDAsync_v2(u8* to, const u8* from, size_t bytes, Stream* stream) {
     while (file_exists("STANDIN_HOLD_FILE")) std::this_thread::sleep_for(std::chrono::milliseconds(5));
     Call call;
-    if (!holds(vram, to, bytes) || stream->capture) return INVALID_VALUE;
+    if (!holds(context->vram, to, bytes) || stream->card != context || stream->capture) return INVALID_VALUE;
     const bool is_pinned = holds(pinned, from, bytes);
     if (!is_pinned && !can_pin(OWN_PINNED_BYTES)) return OUT_OF_MEMORY;
     trace(is_pinned ? "upload" : "pageable-upload", std::to_string(bytes));
-    return stream->add([=] { memcpy(to, from, bytes); }), fault;
+    if (is_counting) return fault();
+    return stream->add([=] { memcpy(to, from, bytes); }), fault();
 }
 
 Result cuMemcpyDtoHAsync_v2(u8* to, const u8* from, size_t bytes, Stream* stream) {
     Call call;
-    if (!holds(vram, from, bytes) || stream->capture) return INVALID_VALUE;
+    if (!holds(context->vram, from, bytes) || stream->card != context || stream->capture) return INVALID_VALUE;
     if (!holds(pinned, to, bytes) && !can_pin(OWN_PINNED_BYTES)) return OUT_OF_MEMORY;
-    return stream->add([=] { memcpy(to, from, bytes); }), fault;
+    trace("download", std::to_string(bytes));
+    if (is_counting) return fault();
+    return stream->add([=] { memcpy(to, from, bytes); }), fault();
 }
 
 Result cuStreamCreate(Stream** stream, u32) {
     Call call;
-    return give(stream, new Stream);
+    return give(stream, new Stream{context});
 }
 
 // Events may still name it.
 Result cuStreamDestroy_v2(Stream*) {
     Call call;
-    return trace("stream-end"), fault;
-}
-
-Result cuStreamSynchronize(Stream* stream) {
-    Call call;
-    return stream->run_to(stream->end()), fault;
+    return trace("stream-end"), fault();
 }
 
 Result cuStreamWaitEvent(Stream* stream, Event* event, u32) {
     Call call;
-    return stream->add([then = *event] { then.reach(); }), fault;
+    return stream->add([then = *event] { then.reach(); }), fault();
 }
 
 Result cuEventCreate(Event** event, u32) {
@@ -286,7 +352,16 @@ Result cuEventRecord(Event* event, Stream* stream) {
 
 Result cuEventSynchronize(Event* event) {
     Call call;
-    return event->reach(), fault;
+    return event->note_wait(), event->reach(), fault();
+}
+
+// Each question lets one piece of work run, so that a host that does not wait for a kernel's signal reads stale values.
+Result cuEventQuery(Event* event) {
+    Call call;
+    event->note_wait();
+    if (!event->stream || event->stream->done >= event->place) return fault();
+    event->stream->run_to(event->stream->done + 1);
+    return fault() == SUCCESS ? NOT_READY : fault();
 }
 
 Result cuEventElapsedTime(float* milliseconds, Event* start, Event* end) {
@@ -295,18 +370,22 @@ Result cuEventElapsedTime(float* milliseconds, Event* start, Event* end) {
     return give(milliseconds, std::chrono::duration<float, std::milli>(*end->time - *start->time).count());
 }
 
-Result cuModuleLoadData(std::string** module, const char* ptx) {
+Result cuModuleLoadData(Module** module, const char* ptx) {
     Call call;
-    return give(module, new std::string(ptx));
+    const size_t target = atol(strstr(ptx, ".target sm_") + 11);
+    if (target > setting("STANDIN_CAPABILITY", 75)) return INVALID_PTX;
+    trace("module", std::string(ptx + 3, strchr(ptx, ':')) + " " + std::to_string(target));
+    return give(module, new Module{context, ptx});
 }
 
 // The PTX names its module in its first line.
-Result cuModuleGetFunction(Function** function, const std::string* ptx, const char* name) {
+Result cuModuleGetFunction(Function** function, const Module* module, const char* name) {
     Call call;
+    const std::string* ptx = &module->ptx;
     const auto found = kernels().find(ptx->substr(3, ptx->find(':') - 3) + " " + name);
     const size_t entry = ptx->find(".entry " + std::string(name) + "(");
     if (found == kernels().end() || entry == ptx->npos) return NOT_FOUND;
-    return give(function, new Function{found->first, found->second, static_shared_bytes(*ptx, entry)});
+    return give(function, new Function{module->card, found->first, found->second, static_shared_bytes(*ptx, entry)});
 }
 
 Result cuFuncGetAttribute(int* value, int attribute, const Function* function) {
@@ -317,14 +396,23 @@ Result cuFuncGetAttribute(int* value, int attribute, const Function* function) {
 Result cuLaunchKernel(const Function* function, u32 x, u32 y, u32 z, u32 threads, u32 height, u32 depth,
                       u32 shared_bytes, Stream* stream, void**, void** extra) {
     Call call;
-    const Work thread = function->kernel.bind(static_cast<const u8*>(extra[1]), *static_cast<size_t*>(extra[3]));
+    if (function->card != context || stream->card != context) return INVALID_HANDLE;
+    const auto bind = [&](const Kernel& kernel) {
+        return kernel.bind(static_cast<const u8*>(extra[1]), *static_cast<size_t*>(extra[3]));
+    };
+    const Work thread = bind(function->kernel);
     const size_t all_shared_bytes = function->shared_bytes + shared_bytes;
     const bool grid_fits = x && y && z && x < 1u << 31 && y < 1 << 16 && z < 1 << 16;
     const bool block_fits = threads && threads % 32 == 0 && threads <= function->kernel.max_threads &&
                             height * depth == 1 && all_shared_bytes <= BLOCK_SHARED_BYTES;
     if (!thread || !grid_fits || !block_fits) return INVALID_VALUE;
-    trace("launch", function->name + " " + std::to_string(all_shared_bytes));
-    return stream->add([=] { run(function->name, {{x, y, z}, threads, shared_bytes}, thread); }), fault;
+    const Grid grid = {{x, y, z}, threads, shared_bytes};
+    trace("launch", function->name + " " + std::to_string(all_shared_bytes) + " " + std::to_string(context->ordinal));
+    stream->has_kernels = true;
+    if (!is_counting) return stream->add([=] { run(*function, grid, thread); }), fault();
+    const auto twin = kernels().find("counting" + function->name.substr(function->name.find(' ')));
+    const Work counted = twin == kernels().end() ? Work() : bind(twin->second);
+    return stream->add([=] { count(*function, grid, counted); }), fault();
 }
 
 Result cuStreamBeginCapture_v2(Stream* stream, int) {
@@ -339,11 +427,11 @@ Result cuStreamEndCapture(Stream* stream, Graph** graph) {
 
 Result cuGraphInstantiateWithFlags(Graph** runnable, Graph* graph, u64) {
     Call call;
-    if (getenv("STANDIN_NO_GRAPHS") || graph->size() * GRAPH_NODE_BYTES > vram_free()) {
+    if (getenv("STANDIN_NO_GRAPHS") || graph->size() * graph_node_bytes() > context->vram_free()) {
         return trace("graph-refused"), OUT_OF_MEMORY;
     }
-    graph_nodes += graph->size();
-    trace("graph", std::to_string(vram_total() - vram_free()));
+    context->graph_nodes += graph->size();
+    trace("graph", std::to_string(context->vram_total() - context->vram_free()));
     return give(runnable, new Graph(*graph));
 }
 
@@ -354,13 +442,14 @@ Result cuGraphDestroy(Graph* graph) {
 
 Result cuGraphExecDestroy(Graph* graph) {
     Call call;
-    return graph_nodes -= graph->size(), trace("graph-end"), destroy(graph);
+    return context->graph_nodes -= graph->size(), trace("graph-end"), destroy(graph);
 }
 
 Result cuGraphLaunch(Graph* graph, Stream* stream) {
     Call call;
+    trace("graph-launch");
     for (const Work& work : *graph) stream->add(work);
-    return fault;
+    return fault();
 }
 }
 #pragma GCC visibility pop

@@ -15,6 +15,7 @@
     void kernel_##name(__VA_ARGS__)
 // Blocks run one after the other.
 #define __shared__ static
+#define __grid_constant__
 
 // The build traps on a load or store that breaks these alignments.
 struct alignas(8) uint2 {
@@ -41,6 +42,7 @@ inline u32 __popc(u32 bits) { return std::popcount(bits); }
 inline u32 __funnelshift_r(u32 low, u32 high, u32 shift) { return (u64(high) << 32 | low) >> shift % 32; }
 inline u32 atomicAdd(u32* to, u32 value) { return (*to += value) - value; }
 inline void __syncthreads() { pass_barrier(); }
+inline void __threadfence_system() {}
 
 inline uint4* shared_memory() { return static_cast<uint4*>(block_memory); }
 
@@ -93,5 +95,24 @@ inline void mma(float (&sums)[4], uint4 top, uint4 bottom, uint4 right) {
                 terms[k] += lanes[4 * g + c].parts[i / 2][k] * lanes[4 * column + c].parts[2][k];
         }
         for (const float term : terms) sums[i] += term;
+    }
+}
+
+// mma.m16n8k16 on bytes, once for each word of T. Row r and column n have their elements 4c to 4c + 3 in the lanes
+// 4 * (r % 8) + c and 4n + c.
+template <class T> void mma_bytes(int (&sums)[4], T top, T bottom, T right) {
+    struct Fragments {
+        int8_t parts[3][sizeof(T)];
+    };
+    const T given[3] = {top, bottom, right};
+    const Fragments* lanes = exchange(std::bit_cast<Fragments>(given));
+    for (u32 i = 0, g = threadIdx.x % 32 / 4; i < 4; i++) {
+        const u32 column = threadIdx.x % 4 * 2 + i % 2;
+        int sum = sums[i];
+        for (u32 c = 0; c < 4; c++) {
+            for (u32 k = 0; k < sizeof(T); k++)
+                sum += lanes[4 * g + c].parts[i / 2][k] * lanes[4 * column + c].parts[2][k];
+        }
+        sums[i] = sum;
     }
 }

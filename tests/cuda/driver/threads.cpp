@@ -20,10 +20,16 @@ constexpr size_t PAGE = 4096;
 static size_t whole_pages(size_t bytes) { return (bytes + PAGE - 1) / PAGE * PAGE; }
 
 void* allocate_guarded(size_t bytes) {
-    auto* start =
-        static_cast<u8*>(mmap(nullptr, whole_pages(bytes) + 2 * PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
-    if (start == MAP_FAILED || mprotect(start + PAGE, whole_pages(bytes), PROT_READ | PROT_WRITE)) die("out of memory");
-    return memset(start + PAGE + whole_pages(bytes) - bytes, 0xff, bytes);
+    constexpr int FLAGS = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    auto* first = static_cast<u8*>(mmap(nullptr, whole_pages(bytes) + 2 * PAGE, PROT_NONE, FLAGS, -1, 0));
+    if (first == MAP_FAILED) die("out of memory");
+    u8* start = first + PAGE + whole_pages(bytes) - bytes;
+    return allow_access(start, bytes, true), start;
+}
+
+void allow_access(const void* start, size_t bytes, bool is_allowed) {
+    void* first = reinterpret_cast<void*>(u64(start) / PAGE * PAGE);
+    if (mprotect(first, whole_pages(bytes), is_allowed ? PROT_READ | PROT_WRITE : PROT_NONE)) die("out of memory");
 }
 
 // The addresses are never used again, so that a late access faults.

@@ -22,8 +22,9 @@ extern void* block_memory;
 // For what would be silent corruption or a hang on a GPU.
 [[noreturn]] void die(const std::string& problem);
 
-// Filled with 0xFF, and followed at once by a page that may not be touched.
+// Followed at once by a page that may not be touched. It takes no RAM until it is used.
 void* allocate_guarded(size_t bytes);
+void allow_access(const void* start, size_t bytes, bool is_allowed);
 void free_guarded(void* start, size_t bytes);
 
 void pass_barrier();

@@ -45,6 +45,12 @@ pub struct Arguments {
     /// Rows of the n-gram table for each head. The real one has 20 million
     #[arg(long, default_value_t = 100_003)]
     ngram_rows: u64,
+    /// Only the MTP layer of such a model, for a file beside it
+    #[arg(long)]
+    mtp: bool,
+    /// All weights are zero, and take no room on disk
+    #[arg(long)]
+    sparse: bool,
     /// A few megabytes of the same structure, for tests
     #[arg(long)]
     small: bool,
@@ -88,10 +94,17 @@ const CHATML: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.cont
 pub fn run(arguments: &Arguments) -> Result {
     let header = Header { metadata: metadata(arguments), ..Header::default() };
     let entry = |(name, shape): (String, Vec<usize>)| Entry { format: format(&name, &shape, arguments), name, shape };
-    let mut entries: Vec<_> = Model::missing_tensors(&header)?.into_iter().map(entry).collect();
+    let mut entries: Vec<_> = Model::missing_tensors(&header, arguments.mtp)?.into_iter().map(entry).collect();
+    if arguments.mtp {
+        entries.retain(|entry| entry.name.starts_with(&format!("blk.{}.", arguments.layers)));
+    }
     let mut aliases = Vec::new();
     for entry in &mut entries {
-        if arguments.shared_experts && entry.name.contains("_exps") && !entry.name.starts_with("blk.0.") {
+        if arguments.shared_experts
+            && !arguments.mtp
+            && entry.name.contains("_exps")
+            && !entry.name.starts_with("blk.0.")
+        {
             entry.shape[..2].fill(1);
             aliases.push(entry.name.clone());
         }
@@ -111,7 +124,11 @@ pub fn run(arguments: &Arguments) -> Result {
         }
         Ok(())
     };
-    gguf::write(&arguments.file, &header.metadata, &entries, fill, &mut |_, _| ())?;
+    if arguments.sparse {
+        gguf::write_sparse(&arguments.file, &header.metadata, &entries)?;
+    } else {
+        gguf::write(&arguments.file, &header.metadata, &entries, fill, &mut |_, _| ())?;
+    }
     point_at_first_layer(&arguments.file, &aliases)
 }
 
@@ -127,7 +144,7 @@ fn point_at_first_layer(path: &Path, names: &[String]) -> Result {
         let start = header[from..].windows(text.len()).position(|bytes| bytes == text.as_bytes());
         start.map(|start| from + start).ok_or(format!("the header has no {text}"))
     };
-    let tensors = find("blk.0.", 0)?;
+    let tensors = find("blk.", 0)?;
     let description = |name: &str| find(name, tensors).map(|start| start + name.len());
     for name in names {
         let stem = name.splitn(3, '.').last().unwrap_or_default();
@@ -166,7 +183,10 @@ fn metadata(arguments: &Arguments) -> Metadata {
     if let Some(count) = arguments.expert_count {
         keys.set(key("expert_count"), count);
     }
-    keys.set(key("block_count"), arguments.layers);
+    keys.set(key("block_count"), arguments.layers + u32::from(arguments.mtp));
+    if arguments.mtp {
+        keys.set(key("nextn_predict_layers"), 1u32);
+    }
     keys.set(key("attention.layer_norm_rms_epsilon"), 1e-6);
     keys.set(key("rope.freq_base"), 1e7);
     keys.set(key("rope.dimension_sections"), vec![11, 11, 10, 0]);

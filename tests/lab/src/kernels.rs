@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::json;
 use strata_kernels::check::{Attention, Case, Mixture, Operation, Sparse};
-use strata_kernels::gpu::Card;
+use strata_kernels::gpu::{Card, Missing};
 use strata_kernels::{Convolution, DeltaRule, Format, KvType, Routing};
 
 use crate::Result;
@@ -71,6 +71,9 @@ fn products() -> Vec<Case> {
         cases.push(linear(format, 3, 2304, &[1]));
         cases.push(linear(format, 130, 256, &[130]));
     }
+    for format in [Format::F32, Format::Q8_0, Format::Q6_K, Format::IQ1_M] {
+        cases.push(Case::new(Operation::Fused { format }, KvType::F16));
+    }
     // Past the largest f16, and below the smallest.
     for format in [Format::F32, Format::BF16, Format::Q4_K] {
         cases.extend([1e9, 1e-9].map(|magnitude| Case { magnitude, ..linear(format, 40, 256, &[2, 33]) }));
@@ -84,17 +87,22 @@ fn experts() -> Vec<Case> {
     for (formats, count, top_k, normalize) in
         [([F32; 3], 7, 3, false), ([F16, BF16, F16], 1, 1, true), ([Q4_0, Q8_0, IQ4_NL], 40, 32, true)]
     {
-        let mixture = Mixture { formats, count, routing: Routing { top_k, normalize }, cached: 0, streamed: false };
-        for (cached, streamed) in [(0, false), (count / 2, true), (count / 2, false), (count, false)] {
-            cases.push(Case::new(Operation::Experts(Mixture { cached, streamed, ..mixture }), KvType::F16));
+        let mixture =
+            Mixture { formats, count, routing: Routing { top_k, normalize }, cached: 0, missing: Missing::OnCpu };
+        for cached in [0, count / 2, count] {
+            cases.push(Case::new(Operation::Experts(Mixture { cached, ..mixture }), KvType::F16));
+        }
+        for missing in [Missing::Split, Mixture::STREAMED] {
+            cases.push(Case::new(Operation::Experts(Mixture { cached: count / 2, missing, ..mixture }), KvType::F16));
         }
     }
     let routing = Routing { top_k: 2, normalize: true };
     for &format in Format::ALL {
-        let mixture = Mixture { formats: [format; 3], count: 3, routing, cached: 3, streamed: false };
+        let mixture = Mixture { formats: [format; 3], count: 3, routing, cached: 3, missing: Missing::OnCpu };
         cases.push(with_passes(Operation::Experts(mixture), KvType::F16, &[[33, 0], [1, 0]]));
     }
-    let popular = Operation::Experts(Mixture { formats: [Q8_0; 3], count: 3, routing, cached: 1, streamed: true });
+    let popular =
+        Operation::Experts(Mixture { formats: [Q8_0; 3], count: 3, routing, cached: 1, missing: Mixture::STREAMED });
     cases.push(Case { magnitude: 1e3, ..with_passes(popular, KvType::F16, &[[300, 0], [2, 0]]) });
     cases
 }
@@ -125,7 +133,7 @@ fn others() -> Vec<Case> {
     let mut cases = Vec::new();
     for (key_dim, value_dim) in [(24, 8), (128, 128)] {
         let rule = DeltaRule { key_heads: 2, value_heads: 4, key_dim, value_dim };
-        cases.push(with_passes(Operation::DeltaRule(rule), KvType::F16, &[[12, 2], [1, 10], [1, 1]]));
+        cases.push(with_passes(Operation::DeltaRule(rule), KvType::F16, &[[12, 2], [1, 10], [5, 0], [1, 1]]));
     }
     for (dilation, silu) in [(1, false), (3, true)] {
         let convolution = Convolution { kernel: 4, dilation, silu };
@@ -147,10 +155,19 @@ fn large() -> Vec<Case> {
     }
     let formats = [Format::IQ3_S, Format::IQ3_S, Format::IQ4_NL];
     let routing = Routing { top_k: 10, normalize: true };
-    let mixture = Mixture { formats, count: 512, routing, cached: 56, streamed: false };
+    let mixture = Mixture { formats, count: 512, routing, cached: 56, missing: Missing::OnCpu };
     cases.push(with_passes(Operation::Experts(mixture), KvType::F16, &[[256, 0], [4, 0], [1, 0]]));
+    cases.push(with_passes(
+        Operation::Experts(Mixture { missing: Missing::Split, ..mixture }),
+        KvType::F16,
+        &[[1024, 0]],
+    ));
     // More choices than the second dimension of a grid can count.
-    cases.push(with_passes(Operation::Experts(Mixture { streamed: true, ..mixture }), KvType::F16, &[[8192, 0]]));
+    cases.push(with_passes(
+        Operation::Experts(Mixture { missing: Mixture::STREAMED, ..mixture }),
+        KvType::F16,
+        &[[8192, 0]],
+    ));
     for kv in KV_TYPES {
         for (head_dim, group, tokens, budget) in
             [(256, 12, 250, Some(100)), (64, 2, 700, None), (128, 4, 400, Some(512))]
@@ -162,7 +179,7 @@ fn large() -> Vec<Case> {
         }
     }
     let rule = DeltaRule { key_heads: 16, value_heads: 48, key_dim: 128, value_dim: 128 };
-    cases.push(with_passes(Operation::DeltaRule(rule), KvType::F16, &[[300, 2], [1, 10], [1, 1]]));
+    cases.push(with_passes(Operation::DeltaRule(rule), KvType::F16, &[[300, 2], [1, 10], [4, 0], [1, 1]]));
     cases.push(with_passes(Operation::HyperConnection { width: 2560 }, KvType::F16, &[[300, 2]]));
     cases
 }

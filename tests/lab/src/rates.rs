@@ -1,14 +1,15 @@
-//! What launches, waits and uploads cost, and how fast the experts of one Qwen3.8-Flash-Next layer are computed.
+//! What launches, waits and uploads cost, and how fast the products of one Qwen3.8-Flash-Next layer are computed.
 
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
 use serde_json::json;
-use strata_kernels::cpu::{Cpu, Pool};
-use strata_kernels::gpu::{Card, ExpertSlots, Gpu, Moe, Upload, VramBudget};
+use strata_kernels::cpu::{Cpu, Pool, Rows};
+use strata_kernels::gpu::{Card, ExpertSlots, Gpu, Missing, Moe, Upload, VramBudget, padded};
 use strata_kernels::{
-    Batch, BlockKind, CacheLayout, CacheSpec, Device, Expert, ExpertId, Format, Isa, KvType, Matrix, Routing,
+    Batch, BlockKind, CacheLayout, CacheSpec, Device, Expert, ExpertId, Format, Isa, KvType, Matrix, RoutedExpert,
+    Routing,
 };
 
 use crate::Result;
@@ -18,6 +19,9 @@ pub struct Arguments {
     /// A small layer and few rounds, for the stand-in driver
     #[arg(long)]
     small: bool,
+    /// For the experts that the CPU computes
+    #[arg(long, default_value_t = 1)]
+    threads: usize,
 }
 
 struct Sizes {
@@ -44,6 +48,10 @@ pub fn run(card: &Arc<Card>, arguments: &Arguments) -> Result {
     let sizes = if arguments.small { &SMALL } else { &REAL };
     launches(card, sizes)?;
     uploads(card, sizes)?;
+    cpu_experts(sizes, arguments.threads)?;
+    for format in [Q4_K, Q6_K, Q8_0] {
+        dense(card, sizes, format)?;
+    }
     for (wide, narrow) in [(Q8_0, Q8_0), (Q4_K, Q5_1), (IQ4_XS, IQ4_NL), (IQ3_S, IQ4_NL), (IQ2_XXS, Q2_0), (Q2_0, Q2_0)]
     {
         experts(card, sizes, wide, narrow)?;
@@ -51,9 +59,9 @@ pub fn run(card: &Arc<Card>, arguments: &Arguments) -> Result {
     Ok(())
 }
 
-fn device(card: &Arc<Card>, graph_nodes: usize) -> Result<Gpu> {
+fn device(card: &Arc<Card>, graph_nodes: usize, weights: usize) -> Result<Gpu> {
     let graphs = graph_nodes * card.limits().graph_node_bytes;
-    let budget = VramBudget { weights: 0, workspace: 64 << 20, blocks: 64 << 20, graphs, staging: 8 << 20 };
+    let budget = VramBudget { weights, workspace: 64 << 20, graphs, staging: 8 << 20 };
     let mut layout = CacheLayout::new(KvType::F16);
     layout.add(CacheSpec::Kv { heads: 2, dim: 32 });
     Ok(Gpu::new(card, Cpu::new(Isa::available()[0], Pool::new(1)?, layout, 0), budget)?)
@@ -83,14 +91,14 @@ fn launches(card: &Arc<Card>, sizes: &Sizes) -> Result {
         for number in 0..launches {
             gpu.silu(&mut x, number as f32);
         }
-        gpu.read(Some(&x), &mut Vec::new())?;
+        gpu.read(&mut [(&x, &mut Vec::new())])?;
         Ok(start.elapsed().as_secs_f64())
     };
-    let plain = device(card, 0)?;
+    let plain = device(card, 0, 0)?;
     let one_token = batch(&plain, 1)?;
     let plain_seconds = best_of(sizes.repeats, || pass(&plain, &one_token, sizes.launches))?;
 
-    let graphs = device(card, 2 * sizes.launches)?;
+    let graphs = device(card, 2 * sizes.launches, 0)?;
     let one_token = batch(&graphs, 1)?;
     let free_before = card.free_bytes();
     let graph_seconds = best_of(sizes.repeats, || pass(&graphs, &one_token, sizes.launches))?;
@@ -107,14 +115,8 @@ fn launches(card: &Arc<Card>, sizes: &Sizes) -> Result {
     Ok(())
 }
 
-/// A layer's experts, each with a slot, and their three stacks.
-fn layer(
-    gpu: &Gpu,
-    sizes: &Sizes,
-    distinct: usize,
-    wide: Format,
-    narrow: Format,
-) -> Result<(ExpertSlots, [Matrix; 3])> {
+/// A layer's experts, and their three stacks.
+fn host_layer(sizes: &Sizes, distinct: usize, wide: Format, narrow: Format) -> Result<(Vec<Expert>, [Matrix; 3])> {
     let mut rng = fastrand::Rng::with_seed(1);
     let stacks = [
         Matrix::random(wide, distinct * sizes.width, sizes.hidden, &mut rng)?,
@@ -128,8 +130,19 @@ fn layer(
         });
         Expert { gate, up, down }
     };
-    let mut slots =
-        ExpertSlots::new(gpu, Rc::new(vec![Vec::from_iter((0..sizes.experts).map(expert))]), 1, sizes.experts)?;
+    Ok(((0..sizes.experts).map(expert).collect(), stacks))
+}
+
+/// The same, each with a slot.
+fn layer(
+    gpu: &Gpu,
+    sizes: &Sizes,
+    distinct: usize,
+    wide: Format,
+    narrow: Format,
+) -> Result<(ExpertSlots, [Matrix; 3])> {
+    let (experts, stacks) = host_layer(sizes, distinct, wide, narrow)?;
+    let mut slots = ExpertSlots::new(gpu, Rc::new(vec![experts]), 1, sizes.experts)?;
     if !(0..sizes.experts).all(|_| slots.grow()) {
         return Err("no room for one layer's experts".into());
     }
@@ -148,7 +161,7 @@ fn fill_slots(slots: &mut ExpertSlots) -> f64 {
 }
 
 fn uploads(card: &Arc<Card>, sizes: &Sizes) -> Result {
-    let gpu = device(card, 0)?;
+    let gpu = device(card, 0, 0)?;
     let (mut slots, stacks) = layer(&gpu, sizes, sizes.experts / 2, Format::IQ3_S, Format::IQ4_NL)?;
     let through_ring = fill_slots(&mut slots);
     let start = Instant::now();
@@ -167,16 +180,70 @@ fn uploads(card: &Arc<Card>, sizes: &Sizes) -> Result {
     Ok(())
 }
 
+/// As in decode: one token, and experts that no cache holds.
+fn cpu_experts(sizes: &Sizes, threads: usize) -> Result {
+    let (experts, stacks) = host_layer(sizes, sizes.experts / 2, Format::IQ3_S, Format::IQ4_NL)?;
+    let source = vec![experts];
+    let cpu = Cpu::new(Isa::available()[0], Pool::new(threads)?, CacheLayout::new(KvType::F16), 0);
+    let mut x = Rows::new(1, sizes.hidden);
+    x.values_mut().fill(0.5);
+    let routed = Vec::from_iter((0..sizes.experts as u32 / 2).map(|expert| RoutedExpert { expert, weight: 1.0 }));
+    let seconds = best_of(sizes.repeats, || {
+        let start = Instant::now();
+        for routed in routed.chunks(ROUTING.top_k) {
+            cpu.mix_experts(&source, 0, &x, routed, &|_| true);
+        }
+        Ok(start.elapsed().as_secs_f64())
+    })?;
+    let bytes: usize = stacks.iter().map(|stack| stack.bytes().len()).sum();
+    println!(
+        "{}",
+        json!({"name": "experts on the CPU", "threads": threads, "gb_per_second": bytes as f64 / seconds / 1e9})
+    );
+    Ok(())
+}
+
+/// One token times matrices of the size of a DeltaNet layer's largest.
+fn dense(card: &Arc<Card>, sizes: &Sizes, format: Format) -> Result {
+    let matrix = Matrix::random(format, 4 * sizes.hidden, sizes.hidden, &mut fastrand::Rng::with_seed(1))?;
+    let gpu = device(card, 1024, sizes.layers * padded(matrix.bytes().len()))?;
+    let mut copies = Vec::new();
+    for _ in 0..sizes.layers {
+        copies.push(gpu.matrix(matrix.clone())?);
+    }
+    let one_token = batch(&gpu, 1)?;
+    let seconds = best_of(sizes.repeats, || {
+        let start = Instant::now();
+        gpu.begin(&one_token);
+        let mut x = gpu.input(sizes.hidden, &|_, values| values.fill(0.5));
+        let streams = gpu.repeat(&x, 4);
+        for copy in &copies {
+            // Each waits for the one before, as in a model.
+            x = gpu.mix_streams(&streams, &gpu.linear(copy, &x), 4);
+        }
+        gpu.read(&mut [])?;
+        Ok(start.elapsed().as_secs_f64())
+    })?;
+    let bytes_per_second = (sizes.layers * matrix.bytes().len()) as f64 / seconds;
+    let result = json!({
+        "name": format!("dense weights in {format}"),
+        "gb_per_second": bytes_per_second / 1e9,
+        "share_of_bandwidth": bytes_per_second / card.limits().bytes_per_second,
+    });
+    println!("{result}");
+    Ok(())
+}
+
 /// Routing, gating and summing are included in the time.
 fn experts(card: &Arc<Card>, sizes: &Sizes, wide: Format, narrow: Format) -> Result {
-    let gpu = device(card, 1024)?;
+    let gpu = device(card, 1024, 0)?;
     let (mut slots, stacks) = layer(&gpu, sizes, 1, wide, narrow)?;
     fill_slots(&mut slots);
     let mut moe = Moe::new(&gpu, slots, ROUTING.top_k)?;
     let mut seconds_per_layer = |tokens: usize| -> Result<f64> {
         let batch = batch(&gpu, tokens)?;
         best_of(sizes.repeats, || {
-            moe.slots.start_pass(&gpu, false);
+            moe.slots.start_pass(&gpu, Missing::OnCpu);
             gpu.begin(&batch);
             let x = gpu.input(sizes.hidden, &|_, values| values.fill(0.5));
             let choose = |layer: usize| {
@@ -190,9 +257,9 @@ fn experts(card: &Arc<Card>, sizes: &Sizes, wide: Format, narrow: Format) -> Res
             let all_logits: Vec<_> = (0..sizes.layers).map(choose).collect();
             let start = Instant::now();
             for logits in &all_logits {
-                moe.forward(&gpu, 0, ROUTING, [&x, logits], &mut || ());
+                moe.forward(&gpu, 0, ROUTING, [&x, logits], &mut || None);
             }
-            gpu.read(None, &mut Vec::new())?;
+            gpu.read(&mut [])?;
             Ok(start.elapsed().as_secs_f64() / sizes.layers as f64)
         })
     };

@@ -1,6 +1,6 @@
-//! The scheduler's blocks, each of which is one block in every stage.
+//! The scheduler's blocks, each of which is one block in every stage that has its kind.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
 use strata_kernels::{BlockId, BlockKind, DeviceError};
 
@@ -8,23 +8,37 @@ use super::stage::{Blocks, Stage};
 
 pub struct BlockMap {
     pub stages: Vec<Box<dyn Stage>>,
-    /// By the scheduler's number, then by stage. A vacant number has none.
-    parts: RefCell<Vec<Vec<BlockId>>>,
+    /// By the scheduler's number, then by stage.
+    parts: RefCell<Vec<Vec<Option<BlockId>>>>,
     vacant: RefCell<Vec<BlockId>>,
+    /// The stage that last had no room.
+    crowded: Cell<usize>,
 }
 
 impl BlockMap {
     pub fn new(stages: Vec<Box<dyn Stage>>) -> Self {
-        Self { stages, parts: RefCell::default(), vacant: RefCell::default() }
+        Self { stages, parts: RefCell::default(), vacant: RefCell::default(), crowded: Cell::new(0) }
     }
 
-    pub fn in_stage(&self, block: BlockId, stage: usize) -> BlockId {
+    pub fn in_stage(&self, block: BlockId, stage: usize) -> Option<BlockId> {
         self.parts.borrow()[block as usize][stage]
     }
 
-    fn free_parts(&self, parts: Vec<BlockId>) {
+    /// Where the latest allocation failed. False if nothing can yield there.
+    pub fn make_room(&self) -> bool {
+        self.stages[self.crowded.get()].make_room()
+    }
+
+    fn parts_of(&self, block: BlockId) -> impl Iterator<Item = (usize, &dyn Blocks, BlockId)> {
+        let stages = self.stages.iter().enumerate();
+        stages.filter_map(move |(index, stage)| Some((index, stage.blocks(), self.in_stage(block, index)?)))
+    }
+
+    fn free_parts(&self, parts: Vec<Option<BlockId>>) {
         for (stage, part) in self.stages.iter().zip(parts) {
-            stage.blocks().free(part);
+            if let Some(part) = part {
+                stage.blocks().free(part);
+            }
         }
     }
 }
@@ -35,10 +49,16 @@ impl Blocks for BlockMap {
     }
 
     fn allocate(&self, kind: BlockKind) -> Option<BlockId> {
-        let new: Vec<_> = self.stages.iter().map_while(|stage| stage.blocks().allocate(kind)).collect();
-        if new.len() < self.stages.len() {
-            self.free_parts(new);
-            return None;
+        let mut new = Vec::new();
+        for stage in &self.stages {
+            let is_wanted = stage.blocks().bytes(kind) > 0;
+            let part = if is_wanted { stage.blocks().allocate(kind) } else { None };
+            if is_wanted && part.is_none() {
+                self.crowded.set(new.len());
+                self.free_parts(new);
+                return None;
+            }
+            new.push(part);
         }
         let mut parts = self.parts.borrow_mut();
         if let Some(block) = self.vacant.borrow_mut().pop() {
@@ -55,27 +75,25 @@ impl Blocks for BlockMap {
     }
 
     fn copy(&self, from: BlockId, to: BlockId) {
-        for (index, stage) in self.stages.iter().enumerate() {
-            stage.blocks().copy(self.in_stage(from, index), self.in_stage(to, index));
+        for (stage, blocks, part) in self.parts_of(from) {
+            blocks.copy(part, self.in_stage(to, stage).expect("both are of one kind"));
         }
     }
 
     fn save(&self, block: BlockId, kind: BlockKind, bytes: &mut [u8]) -> Result<(), DeviceError> {
         let mut start = 0;
-        for (index, stage) in self.stages.iter().enumerate() {
-            let end = start + stage.blocks().bytes(kind);
-            stage.blocks().save(self.in_stage(block, index), kind, &mut bytes[start..end])?;
-            start = end;
+        for (_, blocks, part) in self.parts_of(block) {
+            blocks.save(part, kind, &mut bytes[start..][..blocks.bytes(kind)])?;
+            start += blocks.bytes(kind);
         }
         Ok(())
     }
 
     fn load(&self, block: BlockId, kind: BlockKind, bytes: &[u8]) {
         let mut start = 0;
-        for (index, stage) in self.stages.iter().enumerate() {
-            let end = start + stage.blocks().bytes(kind);
-            stage.blocks().load(self.in_stage(block, index), kind, &bytes[start..end]);
-            start = end;
+        for (_, blocks, part) in self.parts_of(block) {
+            blocks.load(part, kind, &bytes[start..][..blocks.bytes(kind)]);
+            start += blocks.bytes(kind);
         }
     }
 }

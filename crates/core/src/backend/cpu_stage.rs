@@ -1,12 +1,14 @@
 //! A stage on the CPU.
 
-use std::ops::ControlFlow;
-
-use strata_kernels::DeviceError;
 use strata_kernels::cpu::Cpu;
+use strata_kernels::{Batch, Device, DeviceError};
 
-use super::stage::{Blocks, Input, Layers, Output, Pass, Stage};
+use super::stage::{Blocks, Input, Layers, Pass, Stage};
+use crate::layers::BatchTokens;
 use crate::protocol::engine::GpuStats;
+
+/// While answers are streaming, a prompt advances by this fraction of a chunk between two of their tokens.
+const SHARED_CHUNK_DIVISOR: usize = 8;
 
 pub struct CpuStage {
     pub layers: Layers<Cpu>,
@@ -14,8 +16,19 @@ pub struct CpuStage {
 }
 
 impl Stage for CpuStage {
-    fn forward(&self, pass: Pass, input: Input, output: Output) -> Result<ControlFlow<()>, DeviceError> {
-        self.layers.forward(pass, input, output)
+    fn begin<'a>(
+        &'a self,
+        batch: &Batch,
+        tokens: &'a BatchTokens,
+        input: Input,
+    ) -> Result<Box<dyn Pass + 'a>, DeviceError> {
+        Ok(self.layers.begin(batch, tokens, input))
+    }
+
+    fn learn(&self, _: usize) {}
+
+    fn replay(&self, tokens: usize) {
+        self.layers.device.replay(tokens);
     }
 
     fn blocks(&self) -> &dyn Blocks {
@@ -26,7 +39,11 @@ impl Stage for CpuStage {
         false
     }
 
-    fn chunk_tokens(&self) -> usize {
+    fn chunk_tokens(&self, beside_answers: bool) -> usize {
+        self.chunk_tokens / if beside_answers { SHARED_CHUNK_DIVISOR } else { 1 }
+    }
+
+    fn max_rows(&self) -> usize {
         self.chunk_tokens
     }
 

@@ -72,7 +72,6 @@ impl Encoder {
         let budget = VramBudget {
             weights: tower.manifest.dense_bytes() + tower.manifest.dense_tensors() * padded(4),
             workspace: buffer_bytes(&tower) + Gpu::own_workspace_bytes(patches, 1, patches, 0),
-            blocks: usize::MAX,
             graphs: 0,
             staging: STAGING_BYTES,
         };
@@ -173,9 +172,9 @@ impl<D: Device> EncodeView for LoadedTower<D> {
     fn encode(&self, view: &RgbImage, should_continue: &mut dyn FnMut() -> ControlFlow<()>) -> Embeddings {
         self.device.begin(&Batch::image(self.tower.patch_count(view), &self.pages));
         let output = self.tower.forward(&self.device, &self.weights, &self.positions, view, should_continue);
-        let output = output.continue_value();
+        let ControlFlow::Continue(output) = output else { return self.device.read(&mut []).map(|()| None) };
         let mut values = Vec::new();
-        self.device.read(output.as_ref(), &mut values)?;
-        Ok(output.map(|_| values.into()))
+        self.device.read(&mut [(&output, &mut values)])?;
+        Ok(Some(values.into()))
     }
 }

@@ -1,21 +1,22 @@
 //! A stage on a GPU. Its cache of experts yields VRAM to long passes and to pages, and takes it back afterwards.
 
-use std::cell::{Cell, RefCell};
-use std::ops::ControlFlow;
+use std::cell::{Cell, RefCell, RefMut};
 
-use strata_kernels::DeviceError;
-use strata_kernels::gpu::{Gpu, SHARED_ROWS};
+use strata_kernels::gpu::{Gpu, Missing, SHARED_ROWS, SPLIT_ROWS, footprint};
+use strata_kernels::{Batch, Device, DeviceError};
 
-use super::stage::{Blocks, Input, Layers, Output, Pass, Stage};
+use super::stage::{Blocks, Input, Layers, Pass, Stage};
 use super::vram::VramPlan;
-use crate::experts::{ExpertStore, Tier};
-use crate::protocol::engine::GpuStats;
+use crate::experts::{Tier, VramCache};
+use crate::layers::BatchTokens;
+use crate::protocol::engine::{CardStats, GpuStats};
 
 /// Longer passes are prompts, which do not count towards the hit rate.
 const DECODE_ROWS: usize = 32;
 
 pub struct GpuStage {
     layers: Layers<Gpu>,
+    number: usize,
     plan: VramPlan,
     /// In each layer. Lowered if the card turns out to have less room than planned.
     max_slots: Cell<usize>,
@@ -23,23 +24,16 @@ pub struct GpuStage {
 }
 
 impl GpuStage {
-    /// Fills the cache, telling `progress` how many experts are in and how many will be.
+    /// Fills the cache, telling `progress` the bytes of each step.
     pub fn new(
         layers: Layers<Gpu>,
+        number: usize,
         plan: VramPlan,
-        progress: &mut dyn FnMut(usize, usize),
+        progress: &mut dyn FnMut(u64),
     ) -> Result<Self, DeviceError> {
-        let stats = GpuStats {
-            vram_total_bytes: layers.device.card().limits().total_bytes as u64,
-            total_experts: layers.model.manifest.experts.iter().map(|layer| layer.count).sum(),
-            ..GpuStats::default()
-        };
-        let stage = Self { layers, max_slots: Cell::new(plan.slots), plan, stats: RefCell::new(stats) };
-        let mut store = stage.layers.experts.borrow_mut();
-        stage.grow_cache(&mut store);
-        let capacity = store.vram().capacity();
-        store.vram().fill(&mut |done| progress(done, capacity));
-        drop(store);
+        let stage = Self { layers, number, max_slots: Cell::new(plan.slots), plan, stats: RefCell::default() };
+        stage.grow_cache();
+        stage.cache().fill(progress);
         stage.gpu().card().fault()?;
         Ok(stage)
     }
@@ -48,93 +42,113 @@ impl GpuStage {
         &self.layers.device
     }
 
-    /// VRAM that is free beyond what is assured to pages and states, or `None` if not even that is.
-    fn spare_bytes(&self) -> Option<usize> {
-        let still_assured = self.plan.assured_block_bytes.saturating_sub(self.gpu().block_bytes());
-        self.gpu().card().spare_bytes().checked_sub(still_assured)
+    fn cache(&self) -> RefMut<'_, VramCache> {
+        RefMut::map(self.layers.experts.borrow_mut(), |store| store.vram(self.number))
     }
 
-    fn before_pass(&self, rows: usize) -> Result<(), DeviceError> {
-        let store = &mut *self.layers.experts.borrow_mut();
-        let mut stream = false;
-        if rows > SHARED_ROWS {
-            stream = self.borrow(store, rows)?;
-        } else {
-            self.grow_cache(store);
-        }
-        self.gpu().take_calls();
-        store.vram().start_pass(self.gpu(), stream);
-        Ok(())
+    /// False if there was none.
+    fn release_slot(&self) -> bool {
+        self.layers.experts.borrow_mut().release(Tier::Vram(self.number), 1) > 0
     }
 
-    /// For a pass that ran to its end.
-    fn after_pass(&self, rows: usize) {
-        let store = &mut *self.layers.experts.borrow_mut();
-        let mut stats = self.stats.borrow_mut();
-        let calls = self.gpu().take_calls();
-        stats.launches_per_step = calls.launches;
-        stats.syncs_per_step = calls.synchronizations;
-        let used = store.vram().used(rows);
-        if rows <= DECODE_ROWS {
-            let hits = used.iter().filter(|&&expert| store.tier(expert) == Tier::Vram).count();
-            stats.hits += hits as u64;
-            stats.misses += (used.len() - hits) as u64;
-        }
-        store.rebalance(&used);
+    /// All that is free, lent or cached.
+    fn obtainable_bytes(&self) -> usize {
+        let cache = self.cache();
+        let slots = &cache.moe.slots;
+        let lent_bytes = self.gpu().borrowed_bytes() + slots.stream_buffer_bytes();
+        self.gpu().card().spare_bytes() + lent_bytes + slots.slots_per_layer() * cache.step_bytes()
     }
 
-    /// Takes from the cache what a long pass needs. Says whether experts must be streamed.
-    fn borrow(&self, store: &mut ExpertStore, rows: usize) -> Result<bool, DeviceError> {
-        let workspace_bytes = self.plan.workspace.bytes(rows.next_power_of_two());
+    /// Takes from the cache what a long pass needs.
+    fn borrow(&self, rows: usize) -> Result<Missing, DeviceError> {
+        let workspace_bytes = self.plan.borrowed_workspace_bytes(rows);
+        let can_stream = self.plan.can_stream(rows, self.obtainable_bytes()) || rows > SPLIT_ROWS;
         loop {
-            let slots = &mut store.vram().moe.slots;
+            let mut cache = self.cache();
+            let slots = &mut cache.moe.slots;
             slots.wait_for_uploads();
-            let stream = !slots.holds_all();
-            if !stream {
+            let uploads = can_stream && !slots.holds_all();
+            if !uploads {
                 slots.free_stream_buffers();
             }
-            let has_buffers = self.gpu().borrow_workspace(workspace_bytes) && (!stream || slots.take_stream_buffers());
-            if (has_buffers && self.spare_bytes().is_some()) || store.release(Tier::Vram, 1) == 0 {
-                self.gpu().card().fault()?;
-                if !has_buffers {
-                    return Err(DeviceError("another program has taken VRAM that a long prompt needs".into()));
-                }
-                return Ok(stream);
+            if self.gpu().borrow_workspace(workspace_bytes) && (!uploads || slots.take_stream_buffers()) {
+                return Ok(match rows {
+                    _ if !uploads => Missing::OnCpu,
+                    ..=SPLIT_ROWS => Missing::Split,
+                    _ => Missing::Streamed { layers: self.layers.part.run_experts },
+                });
+            }
+            drop(cache);
+            self.gpu().card().fault()?;
+            // The workspace may be an earlier pass's, and larger than this one has room for.
+            if self.gpu().borrowed_bytes() > footprint(workspace_bytes) {
+                self.gpu().return_workspace();
+            } else if !self.release_slot() {
+                return Err(DeviceError("another program has taken VRAM that a long prompt needs".into()));
             }
         }
     }
 
-    fn return_borrowed(&self, store: &mut ExpertStore) {
+    fn return_borrowed(&self) {
         self.gpu().return_workspace();
-        store.vram().moe.slots.free_stream_buffers();
+        self.cache().moe.slots.free_stream_buffers();
     }
 
-    fn grow_cache(&self, store: &mut ExpertStore) {
-        let mut slots = store.vram().moe.slots.slots_per_layer();
-        if slots == self.max_slots.get() {
-            return;
+    /// False if it has not grown.
+    fn grow_cache(&self) -> bool {
+        let before = self.cache().moe.slots.slots_per_layer();
+        if before == self.max_slots.get() {
+            return false;
         }
-        self.return_borrowed(store);
-        let cache = store.vram();
-        while slots < self.max_slots.get() && self.spare_bytes() >= Some(cache.step_bytes()) {
+        self.return_borrowed();
+        let mut cache = self.cache();
+        let mut slots = before;
+        while slots < self.max_slots.get() && self.gpu().card().spare_bytes() >= cache.step_bytes() {
             if cache.grow() {
                 slots += 1;
             } else {
                 self.max_slots.set(slots);
             }
         }
+        slots > before
     }
 }
 
 impl Stage for GpuStage {
-    fn forward(&self, pass: Pass, input: Input, output: Output) -> Result<ControlFlow<()>, DeviceError> {
-        let rows = pass.batch.rows();
-        self.before_pass(rows)?;
-        let ended = self.layers.forward(pass, input, output)?;
-        if ended.is_continue() {
-            self.after_pass(rows);
+    fn begin<'a>(
+        &'a self,
+        batch: &Batch,
+        tokens: &'a BatchTokens,
+        input: Input,
+    ) -> Result<Box<dyn Pass + 'a>, DeviceError> {
+        let mut missing = Missing::OnCpu;
+        if batch.rows() > SHARED_ROWS {
+            missing = self.borrow(batch.rows())?;
+        } else if self.grow_cache() {
+            self.cache().refill();
         }
-        Ok(ended)
+        self.gpu().take_calls();
+        self.cache().start_pass(self.gpu(), missing);
+        Ok(self.layers.begin(batch, tokens, input))
+    }
+
+    fn learn(&self, rows: usize) {
+        let store = &mut *self.layers.experts.borrow_mut();
+        let mut stats = self.stats.borrow_mut();
+        let calls = self.gpu().take_calls();
+        stats.launches_per_step = calls.launches;
+        stats.syncs_per_step = calls.synchronizations;
+        let used = store.vram(self.number).used(rows);
+        if rows <= DECODE_ROWS {
+            let hits = used.iter().filter(|&&expert| store.tier(expert) == Tier::Vram(self.number)).count();
+            stats.hits += hits as u64;
+            stats.misses += (used.len() - hits) as u64;
+        }
+        store.rebalance(self.number, &used);
+    }
+
+    fn replay(&self, tokens: usize) {
+        self.gpu().replay(tokens);
     }
 
     fn blocks(&self) -> &dyn Blocks {
@@ -142,14 +156,17 @@ impl Stage for GpuStage {
     }
 
     fn make_room(&self) -> bool {
-        let store = &mut *self.layers.experts.borrow_mut();
         let used_before = self.gpu().card().used_bytes();
-        self.return_borrowed(store);
-        self.gpu().card().used_bytes() < used_before || store.release(Tier::Vram, 1) > 0
+        self.return_borrowed();
+        self.gpu().card().used_bytes() < used_before || self.release_slot()
     }
 
-    fn chunk_tokens(&self) -> usize {
-        self.plan.chunk_tokens
+    fn chunk_tokens(&self, beside_answers: bool) -> usize {
+        self.plan.chunk_tokens(self.obtainable_bytes(), beside_answers)
+    }
+
+    fn max_rows(&self) -> usize {
+        self.plan.max_rows(self.obtainable_bytes())
     }
 
     fn bandwidth(&self) -> std::io::Result<f64> {
@@ -157,13 +174,25 @@ impl Stage for GpuStage {
     }
 
     fn gpu_stats(&self) -> Option<GpuStats> {
-        let mut store = self.layers.experts.borrow_mut();
-        let cache = store.vram();
-        Some(GpuStats {
+        let Layers { model, part, .. } = &self.layers;
+        let cache = self.cache();
+        let card = CardStats {
+            name: self.gpu().card().limits().name.clone(),
+            first_layer: part.layers.start,
+            last_layer: part.layers.end - 1,
             vram_used_bytes: self.gpu().card().used_bytes() as u64,
+            vram_total_bytes: self.gpu().card().limits().total_bytes as u64,
             cached_experts: cache.capacity(),
+            total_experts: model.manifest.experts[part.experts.clone()].iter().map(|layer| layer.count).sum(),
+        };
+        Some(GpuStats {
+            vram_used_bytes: card.vram_used_bytes,
+            vram_total_bytes: card.vram_total_bytes,
+            cached_experts: card.cached_experts,
+            total_experts: card.total_experts,
             uploads: cache.uploads,
             uploaded_bytes: cache.moe.slots.uploaded_bytes(),
+            cards: vec![card],
             ..*self.stats.borrow()
         })
     }

@@ -8,7 +8,7 @@ use strata_kernels::{Arena, Bytes, Device, Expert, Isa, Matrix, Packing};
 use super::LoadError;
 use super::plan::{HostPlan, Sizes};
 use crate::layers::{ExpertTensors, Table, Weights};
-use crate::model::Model;
+use crate::model::{Model, Part};
 use crate::store::Tensor;
 use crate::vision::Tower;
 
@@ -57,34 +57,48 @@ impl<'a> Loader<'a> {
         }
     }
 
-    pub fn dense<D: Device>(&mut self, model: &Model, device: &D) -> Result<Weights<D>, LoadError> {
-        let manifest = &model.manifest;
+    /// The host looks their rows up, for all stages.
+    pub fn tables(&mut self, model: &Model) -> Result<Vec<Table>, LoadError> {
         let role = if model.tied_output.is_some() { Role::Matrix } else { Role::Table };
-        let (_, mut embedding) = self.read(&[&manifest.tables[model.embedding.0]], role)?;
-        let embedding = embedding.remove(0);
-        let mut weights = Weights { matrices: Vec::new(), vectors: Vec::new(), tables: Vec::new() };
+        let mut tables = Vec::new();
+        for (index, tensor) in model.manifest.tables.iter().enumerate() {
+            tables.push(Table(if index == model.embedding.0 {
+                self.read(&[tensor], role)?.1
+            } else {
+                tensor.map()?
+            }));
+        }
+        Ok(tables)
+    }
 
-        let mut tensors = Vec::from_iter(&manifest.matrices);
-        if let Some(tied) = model.tied_output {
-            tensors.remove(tied.0);
+    pub fn dense<D: Device>(
+        &mut self,
+        model: &Model,
+        part: &Part,
+        tables: &[Table],
+        device: &D,
+    ) -> Result<Weights<D>, LoadError> {
+        let first_matrix = part.matrices.start;
+        let tied = model.tied_output.filter(|_| part.is_last).map(|tied| tied.0 - first_matrix);
+        let mut tensors = Vec::from_iter(&model.manifest.matrices[part.matrices.clone()]);
+        if let Some(tied) = tied {
+            tensors.remove(tied);
         }
         // What stays in RAM shares an arena, so that small matrices get huge pages too.
+        let mut matrices = Vec::new();
         for tensors in tensors.chunks(if self.stays_in_ram { usize::MAX } else { 1 }) {
-            weights.matrices.extend(self.matrices(tensors, device)?);
+            matrices.extend(self.matrices(tensors, device)?);
         }
-        if let Some(tied) = model.tied_output {
-            weights.matrices.insert(tied.0, device.matrix(embedding.clone())?);
+        if let Some(tied) = tied {
+            matrices.insert(tied, device.matrix(tables[model.embedding.0].0[0].clone())?);
         }
-        for tensor in &manifest.vectors {
+        let mut vectors = Vec::new();
+        for tensor in &model.manifest.vectors[part.vectors.clone()] {
             let values = tensor.floats(0..tensor.rows())?;
-            weights.vectors.push(device.vector(transposed(&values, tensor.rows()))?);
+            vectors.push(device.vector(transposed(&values, tensor.rows()))?);
             self.advance(4 * values.len());
         }
-        for (index, tensor) in manifest.tables.iter().enumerate() {
-            let parts = if index == model.embedding.0 { vec![embedding.clone()] } else { tensor.map()? };
-            weights.tables.push(Table(parts));
-        }
-        Ok(weights)
+        Ok(Weights { first_matrix, first_vector: part.vectors.start, matrices, vectors, tables: tables.into() })
     }
 
     pub fn encoder<D: Device>(&mut self, tower: &Tower, device: &D) -> Result<Weights<D>, LoadError> {
@@ -95,7 +109,7 @@ impl<'a> Loader<'a> {
             vectors.push(device.vector(tensor.floats(0..tensor.rows())?)?);
             self.advance(4 * tensor.rows() * tensor.cols());
         }
-        Ok(Weights { matrices, vectors, tables: Vec::new() })
+        Ok(Weights { first_matrix: 0, first_vector: 0, matrices, vectors, tables: Vec::new() })
     }
 
     /// By layer and index.

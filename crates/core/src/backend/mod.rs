@@ -1,11 +1,14 @@
 //! Plans a model's memory, loads it onto devices, and runs its passes.
 
 mod block_map;
+mod cards;
 mod cpu_stage;
 mod encoder;
 mod fingerprint;
+mod gpu_load;
 mod gpu_stage;
 mod load;
+mod pipeline;
 mod plan;
 mod runner;
 mod self_check;
@@ -16,7 +19,7 @@ mod tests;
 mod vram;
 
 pub use load::Progress;
-pub(crate) use plan::{CacheBudget, MAX_DRAFT_TOKENS};
+pub(crate) use plan::{CacheBudget, MAX_DRAFT_TOKENS, MTP_WINDOW_TOKENS};
 pub use plan::{MemoryNeed, Sizes, memory_need};
 pub(crate) use runner::{Runner, SequenceInput};
 #[cfg(test)]

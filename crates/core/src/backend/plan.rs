@@ -4,14 +4,16 @@ use strata_kernels::cpu::ATTENTION_SCRATCH_BYTES;
 use strata_kernels::{BlockKind, CacheLayout, KvType, PAGE_TOKENS};
 
 use super::encoder;
-use crate::layers::ExpertTensors;
-use crate::model::{Model, converted, target_format};
+use crate::layers::{ExpertTensors, dense_bytes};
+use crate::model::{Model, Part, converted, target_format};
 use crate::protocol::engine::EngineConfig;
 use crate::store::{Error, Header, Tensor};
 use crate::vision::Tower;
 
 const MIN_CHUNK_TOKENS: usize = 512;
 pub const MAX_DRAFT_TOKENS: usize = 15;
+/// The MTP layer starts afresh after this many tokens.
+pub const MTP_WINDOW_TOKENS: usize = 4096;
 /// The program itself, the header and a grammar's tables.
 const OVERHEAD_BYTES: usize = 64 << 20;
 /// A load fails without room for this much context.
@@ -50,6 +52,7 @@ pub struct Sizes {
     /// The weights that every token uses, the head included.
     pub dense: usize,
     pub(crate) dense_tensors: usize,
+    pub(crate) layers: usize,
     /// The embedding table, unless it is also the head.
     pub embedding: usize,
     pub experts: usize,
@@ -63,28 +66,37 @@ pub struct Sizes {
     /// Buffers, for each token of a pass.
     pub token_buffers: usize,
     pub logits: usize,
-    /// The recurrent state of every running sequence. One that runs alone keeps a second for its drafts.
+    /// What recurrent layers keep of a draft until it has been checked.
+    pub(crate) journal: usize,
+    /// The recurrent state of every running sequence, and at least one more to save a state in.
     pub states: usize,
     pub(crate) layout: CacheLayout,
 }
 
 impl Sizes {
     pub fn of(model: &Model, parallel: usize) -> Self {
+        Self::of_part(model, &model.all(), parallel)
+    }
+
+    pub(crate) fn of_part(model: &Model, part: &Part, parallel: usize) -> Self {
         let manifest = &model.manifest;
-        let layout = model.layout;
+        let layout = part.layout;
         let embedding = manifest.tables[model.embedding.0].bytes();
+        let experts = &manifest.experts[part.experts.clone()];
         Self {
-            dense: manifest.dense_bytes(),
+            dense: dense_bytes(&manifest.matrices[part.matrices.clone()], &manifest.vectors[part.vectors.clone()]),
             embedding: if model.tied_output.is_some() { 0 } else { embedding },
-            experts: manifest.experts.iter().map(|layer| layer.bytes()).sum(),
-            dense_tensors: manifest.dense_tensors(),
-            expert_matrices: manifest.experts.iter().map(ExpertTensors::matrix_bytes).collect(),
-            expert_count: manifest.experts.first().map_or(0, |layer| layer.count),
-            top_k: manifest.experts.first().map_or(0, |layer| layer.top_k),
+            experts: experts.iter().map(ExpertTensors::bytes).sum(),
+            dense_tensors: part.matrices.len() + part.vectors.len(),
+            layers: part.layers.len(),
+            expert_matrices: experts.iter().map(ExpertTensors::matrix_bytes).collect(),
+            expert_count: experts.first().map_or(0, |layer| layer.count),
+            top_k: experts.first().map_or(0, |layer| layer.top_k),
             attended_tokens: manifest.attended_tokens,
             mapped: manifest.tables.iter().map(Tensor::bytes).sum::<usize>() - embedding,
             token_buffers: 4 * model.activation_floats(),
-            logits: 4 * model.vocab_size * parallel.max(1 + MAX_DRAFT_TOKENS),
+            logits: if part.is_last { 4 * model.vocab_size * parallel.max(1 + MAX_DRAFT_TOKENS) } else { 0 },
+            journal: 4 * manifest.journal_floats * (1 + MAX_DRAFT_TOKENS),
             states: layout.bytes(BlockKind::State).saturating_mul(parallel.max(2)),
             layout,
         }

@@ -4,16 +4,22 @@ use std::cell::RefCell;
 use std::ops::ControlFlow;
 use std::rc::Rc;
 
-use strata_kernels::{Batch, BlockId, BlockKind, DeviceError};
+use strata_kernels::gpu::SHARED_ROWS;
+use strata_kernels::{BlockId, BlockKind, DeviceError};
 
 use super::block_map::BlockMap;
 use super::encoder::Encoder;
-use super::stage::{Blocks, Input, Output, Outputs, Pass, Stage};
-use crate::experts::ExpertStore;
+use super::pipeline::{self, Chunk};
+use super::stage::{Blocks, Outputs, Stage};
+use crate::experts::{ExpertStore, ScoreFile};
 use crate::layers::{BatchTokens, ImageInput};
 use crate::model::Model;
 use crate::protocol::engine::{ExpertUse, GpuStats, Image, Token};
 use crate::store::Sources;
+
+/// Several cards work on successive chunks at the same time. With this many for each, they are idle for under a third
+/// of a pass.
+const CHUNKS_PER_STAGE: usize = 2;
 
 /// One sequence's part in a pass.
 #[derive(Clone, Copy, Default)]
@@ -24,6 +30,10 @@ pub struct SequenceInput<'a> {
     pub images: &'a [Image],
     pub pages: &'a [BlockId],
     pub state: Option<BlockId>,
+    /// In order: lengths, and blocks that get the state as it is then.
+    pub saves: &'a [(usize, BlockId)],
+    /// The state stays as it is until [`Runner::replay`]. Only for a short pass of one sequence.
+    pub is_tentative: bool,
     /// So many of the last tokens give their logits. A pass's last sequence can also ask for hidden states.
     pub logit_rows: usize,
     pub hidden_rows: usize,
@@ -31,10 +41,10 @@ pub struct SequenceInput<'a> {
 
 pub trait Runner {
     fn vocab_size(&self) -> usize;
-    /// The most tokens in one pass.
-    fn chunk_tokens(&self) -> usize;
+    /// The best length for a pass of prompts, which depends on the memory that is left.
+    fn pass_tokens(&self, beside_answers: bool) -> usize;
     fn blocks(&self) -> &dyn Blocks;
-    /// Gives up some cached experts. False if there are none.
+    /// After an allocation has failed, gives up some cached experts. False if there are none.
     fn make_room(&self) -> bool;
     fn gpu_stats(&self) -> Option<GpuStats>;
     /// The width of a hidden state, if there is an MTP layer to take it.
@@ -49,6 +59,9 @@ pub trait Runner {
         outputs: &mut Outputs,
         should_continue: &mut dyn FnMut() -> ControlFlow<()>,
     ) -> Result<ControlFlow<()>, DeviceError>;
+
+    /// After a tentative pass, advances its state by so many of its tokens. Only the recurrence is computed again.
+    fn replay(&self, tokens: usize);
 }
 
 /// Chains a model's stages through host memory. The last has the head and the MTP layer.
@@ -58,12 +71,20 @@ pub struct ModelRunner {
     pub(super) mapped: Sources,
     pub(super) encoder: Option<Encoder>,
     pub(super) experts: Rc<RefCell<ExpertStore>>,
+    pub(super) scores: Option<ScoreFile>,
     pub(super) blocks: BlockMap,
 }
 
 impl ModelRunner {
     pub fn expert_use(&self) -> ExpertUse {
         self.experts.borrow().usage().clone()
+    }
+
+    /// Keeps for the next run what the GPUs' caches have learned.
+    pub fn save_scores(&self) {
+        if let Some(file) = &self.scores {
+            file.write(&self.experts.borrow().shares());
+        }
     }
 
     /// The bytes per second that the first stage's memory can deliver.
@@ -113,21 +134,6 @@ impl ModelRunner {
         }
         Ok(Some(tokens))
     }
-
-    fn batch(&self, sequences: &[SequenceInput], stage: usize) -> Batch {
-        let own = |block: BlockId| self.blocks.in_stage(block, stage);
-        let mut batch = Batch::default();
-        for sequence in sequences {
-            let positions = sequence.computed..sequence.tokens.len();
-            batch.push(
-                positions,
-                sequence.pages.iter().copied().map(own),
-                sequence.state.map(own),
-                sequence.logit_rows,
-            );
-        }
-        batch
-    }
 }
 
 impl Runner for ModelRunner {
@@ -135,8 +141,10 @@ impl Runner for ModelRunner {
         self.model.vocab_size
     }
 
-    fn chunk_tokens(&self) -> usize {
-        self.stages().iter().map(|stage| stage.chunk_tokens()).min().expect("a model has a stage")
+    fn pass_tokens(&self, beside_answers: bool) -> usize {
+        let stages = self.stages();
+        let chunk = stages.iter().map(|stage| stage.chunk_tokens(beside_answers)).min().expect("a model has a stage");
+        if beside_answers || stages.len() == 1 { chunk } else { chunk * CHUNKS_PER_STAGE * stages.len() }
     }
 
     fn blocks(&self) -> &dyn Blocks {
@@ -144,11 +152,11 @@ impl Runner for ModelRunner {
     }
 
     fn make_room(&self) -> bool {
-        self.stages().iter().any(|stage| stage.make_room())
+        self.blocks.make_room()
     }
 
     fn gpu_stats(&self) -> Option<GpuStats> {
-        self.stages().iter().find_map(|stage| stage.gpu_stats())
+        self.stages().iter().filter_map(|stage| stage.gpu_stats()).reduce(GpuStats::merge)
     }
 
     fn mtp_width(&self) -> Option<usize> {
@@ -164,25 +172,18 @@ impl Runner for ModelRunner {
     ) -> Result<ControlFlow<()>, DeviceError> {
         // Before the pass, because a shortened file ends the process. After it, because it may have read two versions.
         self.verify_files()?;
-        let Some(tokens) = self.tokens(sequences, should_continue)? else { return Ok(ControlFlow::Break(())) };
-        let hidden_rows = sequences.last().map_or(0, |sequence| sequence.hidden_rows);
-        let last = self.stages().len() - 1;
-        let first = if mtp_hidden.is_some() { last } else { 0 };
-        let mut hidden = Vec::new();
-        for index in first..=last {
-            let input = match mtp_hidden {
-                Some(hidden) => Input::Mtp(hidden),
-                None if index == 0 => Input::Tokens,
-                None => Input::Hidden(&hidden),
-            };
-            let mut next = Vec::new();
-            let output =
-                if index == last { Output::Logits { outputs, hidden_rows } } else { Output::Hidden(&mut next) };
-            let pass = Pass { batch: &self.batch(sequences, index), tokens: &tokens, should_continue };
-            if self.stages()[index].forward(pass, input, output)?.is_break() {
-                return Ok(ControlFlow::Break(()));
-            }
-            hidden = next;
+        let rows: usize = sequences.iter().map(|sequence| sequence.tokens.len() - sequence.computed).sum();
+        let mut max_rows = rows;
+        if rows > SHARED_ROWS {
+            max_rows = self.stages().iter().map(|stage| stage.max_rows()).min().expect("a model has a stage");
+        }
+        let mut chunks = Vec::new();
+        for sequences in pipeline::cut(sequences, rows.div_ceil(rows.div_ceil(max_rows))) {
+            let Some(tokens) = self.tokens(&sequences, should_continue)? else { return Ok(ControlFlow::Break(())) };
+            chunks.push(Chunk { sequences, tokens });
+        }
+        if pipeline::run(&self.blocks, &chunks, mtp_hidden, outputs, should_continue)?.is_break() {
+            return Ok(ControlFlow::Break(()));
         }
         self.verify_files()?;
         if self.model.logit_scale != 1.0 {
@@ -192,5 +193,11 @@ impl Runner for ModelRunner {
             }
         }
         Ok(ControlFlow::Continue(()))
+    }
+
+    fn replay(&self, tokens: usize) {
+        for stage in self.stages() {
+            stage.replay(tokens);
+        }
     }
 }

@@ -2,6 +2,7 @@
 //! sizes of heads, but with few rows, heads and experts.
 
 use strata_kernels::check::{Attention, Case, Mixture, Operation, Sparse};
+use strata_kernels::gpu::Missing;
 use strata_kernels::{DeltaRule, KvType};
 
 use crate::layers::Manifest;
@@ -18,6 +19,11 @@ pub fn cases(manifest: &Manifest, kv_type: KvType) -> Vec<Case> {
         // As in a real model's decode: few tokens, and rows wide enough for several warps to share.
         let wide = Operation::Linear { format: matrix.format, rows: 3, cols: 4096 };
         add(Case { passes: vec![[1, 0], [2, 1]], ..Case::new(wide, kv_type) });
+    }
+    // What is joined to a product is the same code for every quantized type.
+    let quantized = manifest.matrices.iter().find(|matrix| !matrix.format.is_float());
+    if let Some(matrix) = quantized.or(manifest.matrices.first()) {
+        add(Case::new(Operation::Fused { format: matrix.format }, kv_type));
     }
     for &operation in &manifest.operations {
         for small in shrink(operation) {
@@ -40,12 +46,15 @@ fn shrink(operation: Operation) -> Vec<Operation> {
         Operation::DeltaRule(rule) => vec![Operation::DeltaRule(DeltaRule { key_heads: 2, value_heads: 4, ..rule })],
         Operation::Experts(mixture) => {
             let count = mixture.count.min(mixture.routing.top_k + 4);
-            let few = Mixture { count, cached: count.div_ceil(2), streamed: false, ..mixture };
+            let few = Mixture { count, cached: count.div_ceil(2), ..mixture };
             // With none cached, the GPU only routes, so it can do that among all of them.
-            let routed = Mixture { cached: 0, streamed: false, ..mixture };
-            [routed, few, Mixture { streamed: true, ..few }].map(Operation::Experts).into()
+            let routed = Mixture { cached: 0, ..mixture };
+            let [split, streamed] = [Missing::Split, Mixture::STREAMED].map(|missing| Mixture { missing, ..few });
+            [routed, few, split, streamed].map(Operation::Experts).into()
         }
         Operation::HyperConnection { .. } => vec![Operation::HyperConnection { width: 288 }],
-        Operation::Linear { .. } | Operation::Rows { .. } | Operation::Convolution(_) => vec![operation],
+        Operation::Linear { .. } | Operation::Rows { .. } | Operation::Fused { .. } | Operation::Convolution(_) => {
+            vec![operation]
+        }
     }
 }

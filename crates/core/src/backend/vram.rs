@@ -3,91 +3,81 @@
 //! Dense weights and a small workspace are fixed. The expert cache takes the rest, and yields it for as long as a long
 //! prompt needs a larger workspace, or conversations need pages.
 
-use strata_kernels::gpu::{Card, Gpu, SHARED_ROWS, VramBudget, footprint, padded, slot_bytes, stream_buffer_bytes};
+use strata_kernels::gpu::{
+    Card, Gpu, SHARED_ROWS, SPLIT_ROWS, VramBudget, footprint, padded, slot_bytes, stream_buffer_bytes,
+};
 use strata_kernels::{BlockKind, DeviceError, PAGE_TOKENS};
 
-use super::plan::{MIN_CONTEXT, Sizes};
+use super::plan::{MAX_DRAFT_TOKENS, MIN_CONTEXT, MTP_WINDOW_TOKENS, Sizes};
 use crate::model::Model;
 use crate::protocol::engine::{EngineConfig, ExpertCache};
 use crate::store::{Error, Header};
 use crate::system::terminal::size;
 
-/// The longer a pass, the more tokens share each upload of the missing experts.
-const CHUNKS: [usize; 5] = [8192, 4096, 2048, 1024, 512];
-/// Graphs get room for passes of this many sizes. A pass launches about two kernels for each dense tensor.
+/// The longer a pass, the more tokens share each upload of the missing experts. But from about half of this on, the
+/// arithmetic hides the upload anyway.
+const MAX_ROWS: usize = 10_240;
+/// Borrowed workspaces come in steps, so that one serves for several passes.
+const STEP_ROWS: usize = 512;
+/// In the time of an upload, a card is taken to use this many times its bytes in the products of single tokens.
+const PRODUCTS_PER_UPLOAD: usize = 450;
+/// A chat's prompt saves its state after the system prompt and at its end. More may cut the pass into two chunks.
+const SAVED_STATES: usize = 2;
+/// Graphs get room for passes of this many sizes, with this many kernels in a layer and as many around them.
 const GRAPH_PASSES: usize = 6;
+const LAYER_KERNELS: usize = 16;
 const MAX_GRAPH_BYTES: usize = 256 << 20;
 const MAX_STAGING_BYTES: usize = 32 << 20;
 
+/// For one card.
 pub struct VramPlan {
     pub budget: VramBudget,
-    pub chunk_tokens: usize,
     /// In each layer: as many as were asked for, and as many of those as fit.
     pub wanted_slots: usize,
     pub slots: usize,
-    /// The cache leaves this much to pages and states, in use or not.
-    pub assured_block_bytes: usize,
-    /// The part of that which is for cached prompts.
+    /// For cached prompts: what neither experts nor the longest pass can use.
     pub prefix_bytes: usize,
     /// The longest sequence that has room once every expert has yielded.
     pub max_context: usize,
-    pub workspace: Workspace,
-}
-
-#[derive(Clone, Copy)]
-pub struct Workspace {
-    token_bytes: usize,
-    logits_bytes: usize,
+    /// For a short conversation's experts and passes.
+    pub left_bytes: usize,
+    /// A pass this long takes no longer than uploading its experts, which a shorter one would have to do too.
+    upload_rows: usize,
+    sizes: Sizes,
     sequences: usize,
     context: usize,
-    experts: usize,
-}
-
-impl Workspace {
-    pub fn bytes(&self, rows: usize) -> usize {
-        // A quarter more, for the gaps between buffers.
-        let own = Gpu::own_workspace_bytes(rows, self.sequences, self.context, self.experts);
-        rows * self.token_bytes / 4 * 5 + self.logits_bytes + own
-    }
 }
 
 impl VramPlan {
     pub fn new(
         sizes: &Sizes,
         config: &EngineConfig,
+        wanted_slots: usize,
         available: usize,
         graph_node_bytes: usize,
     ) -> Result<Self, DeviceError> {
         let layers = || sizes.expert_matrices.iter().copied();
         let count = sizes.expert_count;
-        let workspace = Workspace {
-            token_bytes: sizes.token_buffers,
-            logits_bytes: sizes.logits,
-            sequences: config.parallel,
-            context: config.max_context,
-            experts: count,
-        };
+        let workspace = |rows| workspace_bytes(sizes, config.parallel, config.max_context, rows);
         let weights = sizes.dense + sizes.dense_tensors * padded(4);
-        let mut budget = VramBudget {
+        let budget = VramBudget {
             weights,
-            workspace: workspace.bytes(SHARED_ROWS),
-            blocks: 0,
-            graphs: (GRAPH_PASSES * 2 * sizes.dense_tensors * graph_node_bytes).min(MAX_GRAPH_BYTES),
+            // A short pass holds its buffers longer, so that launches can be joined.
+            workspace: workspace(SHARED_ROWS).max(workspace(2 * (1 + MAX_DRAFT_TOKENS)) + sizes.journal),
+            graphs: (GRAPH_PASSES * (sizes.layers + 1) * LAYER_KERNELS * graph_node_bytes).min(MAX_GRAPH_BYTES),
             // A pass's inputs are a small part of its buffers.
-            staging: (sizes.logits + SHARED_ROWS * sizes.token_buffers / 8).min(MAX_STAGING_BYTES),
+            staging: (sizes.logits + SHARED_ROWS * sizes.token_buffers / 3).min(MAX_STAGING_BYTES),
         };
         let fixed = budget.fixed_bytes() + footprint(24 * layers().len() * count + 16);
 
-        let page = sizes.layout.bytes(BlockKind::Page);
-        let state = sizes.layout.bytes(BlockKind::State);
-        let pages = |tokens: usize| Gpu::slab_bytes(tokens / PAGE_TOKENS + 2, page);
-        let states = Gpu::slab_bytes(sizes.states / state.max(1), state);
-        let min_blocks = states + pages(config.max_context.min(MIN_CONTEXT));
+        let state = block_bytes(sizes, BlockKind::State, 1);
+        let mtp_pages = block_bytes(sizes, BlockKind::MtpPage, MTP_WINDOW_TOKENS / PAGE_TOKENS);
+        let min_blocks = state + mtp_pages + page_bytes(sizes, config.max_context.min(MIN_CONTEXT));
         let Some(left) = available.checked_sub(fixed + min_blocks) else {
             let text = |bytes: usize| size(bytes as u64);
             return Err(DeviceError(format!(
                 "the model needs {} of VRAM ({} of dense weights, {} of buffers, {} for its context), but {} is \
-                 available; free some, lower --vram-reserve-mib or --parallel, or use --device cpu",
+                 available; free some, lower --vram-reserve-mib, or use --device cpu",
                 text(fixed + min_blocks),
                 text(weights),
                 text(fixed - weights),
@@ -96,34 +86,88 @@ impl VramPlan {
             )));
         };
 
-        // The longest context comes before the speed of prefill, unless it would not fit anyway.
-        let for_prefill = (left + min_blocks).saturating_sub(states + pages(config.max_context)).max(left * 3 / 10);
-        let streaming = 2 * footprint(stream_buffer_bytes(layers(), count));
-        let borrowed_bytes = |rows: usize| footprint(workspace.bytes(rows)) + streaming;
-        let long_chunk = CHUNKS.into_iter().find(|&rows| borrowed_bytes(rows) <= for_prefill);
-        let chunk_tokens = long_chunk.unwrap_or(SHARED_ROWS);
-        budget.blocks = min_blocks + left - long_chunk.map_or(0, borrowed_bytes);
-
         let slot = footprint(slot_bytes(layers())).max(1);
-        let wanted_slots = match config.expert_cache {
-            ExpertCache::Auto => count,
-            ExpertCache::Off => 0,
-            ExpertCache::Bytes(bytes) => (bytes as usize / slot).min(count),
-            ExpertCache::Experts(experts) => experts.div_ceil(layers().len().max(1)).min(count),
-        };
-        let for_prefixes = (left / 10).min(config.cache_ram_bytes.map_or(usize::MAX, |bytes| bytes as usize));
-        let slots = wanted_slots.min((left - for_prefixes) / slot);
-        Ok(Self {
+        let wanted_slots = wanted_slots.min(count);
+        let slots = wanted_slots.min(left / slot);
+        let pages = Gpu::blocks_in(available - fixed - state, sizes.layout.bytes(BlockKind::Page));
+        let mut plan = Self {
             budget,
-            chunk_tokens,
             wanted_slots,
             slots,
-            assured_block_bytes: min_blocks + for_prefixes,
-            prefix_bytes: for_prefixes,
-            max_context: Gpu::blocks_in(budget.blocks - Gpu::slab_bytes(1, state), page).saturating_mul(PAGE_TOKENS),
-            workspace,
-        })
+            prefix_bytes: 0,
+            max_context: pages.saturating_mul(PAGE_TOKENS),
+            left_bytes: left,
+            upload_rows: PRODUCTS_PER_UPLOAD * (count - slots) * slot / sizes.read_per_token(0),
+            sizes: sizes.clone(),
+            sequences: config.parallel,
+            context: config.max_context,
+        };
+        let unused = left - slots * slot;
+        plan.prefix_bytes = unused.saturating_sub(plan.borrowed_bytes(MAX_ROWS)).max(unused / 10);
+        Ok(plan)
     }
+
+    pub fn borrowed_workspace_bytes(&self, rows: usize) -> usize {
+        workspace_bytes(&self.sizes, self.sequences, self.context, rows.next_multiple_of(STEP_ROWS))
+    }
+
+    /// Whether this much VRAM has room for the stream buffers too.
+    pub fn can_stream(&self, rows: usize, bytes: usize) -> bool {
+        self.borrowed_bytes(rows) <= bytes
+    }
+
+    /// The longest pass that this much VRAM has the buffers for.
+    pub fn max_rows(&self, bytes: usize) -> usize {
+        self.longest(|_| bytes)
+    }
+
+    /// The same, if the pass's pages and saved states must fit too.
+    pub fn chunk_tokens(&self, bytes: usize, beside_answers: bool) -> usize {
+        let states = block_bytes(&self.sizes, BlockKind::State, SAVED_STATES);
+        let rows = self.longest(|rows| bytes.saturating_sub(page_bytes(&self.sizes, rows) + states));
+        if beside_answers { rows.min(self.upload_rows.max(SPLIT_ROWS)) } else { rows }
+    }
+
+    /// `room` gives the bytes that a pass of some length leaves for its buffers.
+    fn longest(&self, room: impl Fn(usize) -> usize) -> usize {
+        let fits = |&rows: &usize| match rows {
+            // The CPU can take all of a short pass's missing experts.
+            STEP_ROWS => footprint(self.borrowed_workspace_bytes(rows)) <= room(rows),
+            _ => self.can_stream(rows, room(rows)),
+        };
+        (1..=MAX_ROWS / STEP_ROWS).rev().map(|steps| steps * STEP_ROWS).find(fits).unwrap_or(SHARED_ROWS)
+    }
+
+    fn borrowed_bytes(&self, rows: usize) -> usize {
+        let streaming = stream_buffer_bytes(self.sizes.expert_matrices.iter().copied(), self.sizes.expert_count);
+        footprint(self.borrowed_workspace_bytes(rows)) + 2 * footprint(streaming)
+    }
+}
+
+/// In each layer, given the sizes of the whole model.
+pub fn wanted_slots(sizes: &Sizes, cache: ExpertCache) -> usize {
+    match cache {
+        ExpertCache::Auto => sizes.expert_count,
+        ExpertCache::Off => 0,
+        ExpertCache::Bytes(bytes) => {
+            bytes as usize / footprint(slot_bytes(sizes.expert_matrices.iter().copied())).max(1)
+        }
+        ExpertCache::Experts(experts) => experts.div_ceil(sizes.expert_matrices.len().max(1)),
+    }
+}
+
+fn workspace_bytes(sizes: &Sizes, sequences: usize, context: usize, rows: usize) -> usize {
+    // A quarter more, for the gaps between buffers. By the time of the logits, half of them are free again.
+    let buffers = rows * sizes.token_buffers / 4 * 5;
+    buffers.max(buffers / 2 + sizes.logits) + Gpu::own_workspace_bytes(rows, sequences, context, sizes.expert_count)
+}
+
+fn block_bytes(sizes: &Sizes, kind: BlockKind, count: usize) -> usize {
+    Gpu::slab_bytes(count, sizes.layout.bytes(kind))
+}
+
+fn page_bytes(sizes: &Sizes, tokens: usize) -> usize {
+    block_bytes(sizes, BlockKind::Page, tokens / PAGE_TOKENS + 2)
 }
 
 /// The lowest `--vram-limit` under which this share of the experts is cached.
@@ -134,7 +178,9 @@ pub fn vram_limit_for(share: f64, header: &Header, config: &EngineConfig, card: 
     let mut enough = 1 << 50;
     while enough - too_low > 1 {
         let middle = usize::midpoint(too_low, enough);
-        if VramPlan::new(&sizes, config, middle, card.limits().graph_node_bytes).is_ok_and(|plan| plan.slots >= slots) {
+        if VramPlan::new(&sizes, config, slots, middle, card.limits().graph_node_bytes)
+            .is_ok_and(|plan| plan.slots >= slots)
+        {
             enough = middle;
         } else {
             too_low = middle;
@@ -162,6 +208,7 @@ mod tests {
         let sizes = Sizes {
             dense: 3 * GIB,
             dense_tensors: 1200,
+            layers: 48,
             embedding: 0,
             experts: 47 * GIB,
             expert_matrices: vec![[704_000, 704_000, 921_600]; 48],
@@ -171,18 +218,20 @@ mod tests {
             mapped: 0,
             token_buffers: 330_000,
             logits: 4 << 20,
+            journal: 47 << 20,
             states: 4 * layout.bytes(BlockKind::State),
             layout,
         };
-        let config = EngineConfig { expert_cache, max_context: 262_144, ..EngineConfig::new("") };
-        VramPlan::new(&sizes, &config, available, 8 << 10)
+        let config = EngineConfig { max_context: 262_144, ..EngineConfig::new("") };
+        VramPlan::new(&sizes, &config, wanted_slots(&sizes, expert_cache), available, 8 << 10)
     }
 
     #[test]
     fn a_12_gb_card_caches_experts_and_still_reaches_the_full_context() {
         let plan = plan(11 * GIB, ExpertCache::Auto).unwrap();
-        assert_eq!((plan.chunk_tokens, plan.slots), (4096, 68));
-        assert!(plan.budget.blocks > 262_144 * 14_000 + 4 * (116 << 20));
+        assert!(plan.slots == 73 && plan.max_context > 262_144);
+        let chunk_at = |depth: usize| plan.chunk_tokens(plan.left_bytes - plan.sizes.kv(depth), false);
+        assert_eq!([0, 150_000, 262_144].map(chunk_at), [10_240, 9216, 5632]);
     }
 
     #[test]
@@ -191,7 +240,7 @@ mod tests {
         assert_eq!(slots(ExpertCache::Off), (0, 0));
         assert_eq!(slots(ExpertCache::Experts(480)), (10, 10));
         assert_eq!(slots(ExpertCache::Bytes(GIB as u64)), (9, 9));
-        assert_eq!(slots(ExpertCache::Bytes(100 * GIB as u64)), (512, 68));
+        assert_eq!(slots(ExpertCache::Bytes(100 * GIB as u64)), (512, 73));
     }
 
     #[test]
@@ -200,13 +249,9 @@ mod tests {
         for available in (4 * GIB..80 * GIB).step_by(GIB / 3).rev() {
             let plan = plan(available, ExpertCache::Auto).unwrap();
             let fixed = plan.budget.fixed_bytes();
-            assert!(
-                plan.slots <= previous && fixed + plan.assured_block_bytes + plan.slots * 48 * 2_329_600 <= available
-            );
-            assert!(
-                plan.chunk_tokens == SHARED_ROWS
-                    || fixed + plan.budget.blocks + plan.workspace.bytes(plan.chunk_tokens) < available
-            );
+            assert!(plan.slots <= previous && fixed + plan.prefix_bytes + plan.slots * 48 * 2_329_600 <= available);
+            let rows = plan.chunk_tokens(plan.left_bytes, false);
+            assert!(rows == SHARED_ROWS || fixed + plan.borrowed_workspace_bytes(rows) < available);
             previous = plan.slots;
         }
         let refusal = plan(3 * GIB, ExpertCache::Auto).err().unwrap().0;

@@ -10,6 +10,7 @@ use strata_kernels::gpu::{Card, KernelTimes};
 use strata_kernels::{BlockId, BlockKind, PAGE_TOKENS};
 
 use super::sampler::Sampler;
+use super::scheduler::even_share;
 use crate::backend::{self, LoadError, Outputs, Progress, Runner, SequenceInput, Sizes};
 use crate::hub::conversions;
 use crate::model::Model;
@@ -25,7 +26,7 @@ pub struct Bench {
     /// On a GPU, measurements also time each kernel, which slows them.
     pub profile: bool,
     runner: Rc<dyn Runner>,
-    card: Option<Arc<Card>>,
+    cards: Vec<Arc<Card>>,
     sizes: Sizes,
     tokens: Vec<Token>,
     pages: Vec<BlockId>,
@@ -63,7 +64,7 @@ impl Bench {
             )
             .into());
         }
-        let backend::Started { runner, info, card, .. } = match backend::start(&header, config, progress) {
+        let backend::Started { runner, info, cards, .. } = match backend::start(&header, config, progress) {
             Err(LoadError::GaveUpGpu(reason)) => {
                 backend::start(&header, &EngineConfig { gpu_failure: Some(reason), ..config.clone() }, progress)?
             }
@@ -72,16 +73,17 @@ impl Bench {
         let sizes = Sizes::of(&model, 1);
         let bandwidth = runner.bandwidth()?;
         let rng = fastrand::Rng::with_seed(1);
-        let mut state = None;
-        if sizes.states > 0 {
-            state = Some(runner.blocks().allocate(BlockKind::State).ok_or("no memory for the state")?);
-        }
+        let state = if sizes.states > 0 {
+            Some(allocate(&*runner, BlockKind::State).ok_or("no memory for the state")?)
+        } else {
+            None
+        };
         Ok(Self {
             info,
             bandwidth,
             profile: false,
             runner,
-            card,
+            cards,
             sizes,
             tokens: Vec::new(),
             pages: Vec::new(),
@@ -118,20 +120,22 @@ impl Bench {
     }
 
     pub fn is_on_gpu(&self) -> bool {
-        self.card.is_some()
+        !self.cards.is_empty()
     }
 
     /// In seconds.
     fn time(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<(f64, Option<KernelTimes>)> {
         let start = Instant::now();
-        let profiled = if self.profile { self.card.clone() } else { None };
-        let Some(card) = profiled else {
-            work(self)?;
-            return Ok((start.elapsed().as_secs_f64(), None));
-        };
-        let (result, kernels) = card.time_kernels(|| work(self));
-        result?;
-        Ok((start.elapsed().as_secs_f64(), Some(kernels)))
+        let profiled = if self.profile { self.cards.clone() } else { Vec::new() };
+        for card in &profiled {
+            card.start_timing();
+        }
+        work(self)?;
+        let mut kernels = None;
+        for card in &profiled {
+            card.stop_timing(kernels.get_or_insert_default());
+        }
+        Ok((start.elapsed().as_secs_f64(), kernels))
     }
 
     fn decode(&mut self, count: usize) -> Result<()> {
@@ -145,8 +149,10 @@ impl Bench {
 
     fn prefill(&mut self, count: usize) -> Result<()> {
         let tokens: Vec<_> = (0..count).map(|_| self.rng.u32(..self.runner.vocab_size() as u32)).collect();
-        for chunk in tokens.chunks(self.runner.chunk_tokens()) {
-            self.pass(chunk)?;
+        let mut rest = &tokens[..];
+        while !rest.is_empty() {
+            let len = even_share(rest.len(), self.runner.pass_tokens(false));
+            self.pass(rest.split_off(..len).expect("it has that many"))?;
         }
         Ok(())
     }
@@ -155,11 +161,8 @@ impl Bench {
         let computed = self.tokens.len();
         self.tokens.extend(new);
         while self.pages.len() * PAGE_TOKENS < self.tokens.len() {
-            match self.runner.blocks().allocate(BlockKind::Page) {
-                Some(page) => self.pages.push(page),
-                None if self.runner.make_room() => {}
-                None => return Err(format!("no memory for a context of {} tokens", self.tokens.len()).into()),
-            }
+            let page = allocate(&*self.runner, BlockKind::Page);
+            self.pages.push(page.ok_or_else(|| format!("no memory for a context of {} tokens", self.tokens.len()))?);
         }
         let input = SequenceInput {
             tokens: &self.tokens,
@@ -170,5 +173,14 @@ impl Bench {
             ..SequenceInput::default()
         };
         Ok(self.runner.forward(&[input], None, &mut self.outputs, &mut || ControlFlow::Continue(())).map(drop)?)
+    }
+}
+
+fn allocate(runner: &dyn Runner, kind: BlockKind) -> Option<BlockId> {
+    loop {
+        let block = runner.blocks().allocate(kind);
+        if block.is_some() || !runner.make_room() {
+            return block;
+        }
     }
 }

@@ -87,7 +87,7 @@ impl Link {
             loop {
                 std::thread::sleep(HEARTBEAT_INTERVAL);
                 let mut outbox = lock(&shared);
-                let heartbeat = FromEngine::Heartbeat(outbox.heartbeat.clone());
+                let heartbeat = FromEngine::Heartbeat(outbox.heartbeat.clone().into());
                 outbox.send(&heartbeat);
             }
         })?;
@@ -128,7 +128,7 @@ impl Link {
         let mut outbox = lock(&self.outbox);
         outbox.heartbeat.stats = stats;
         if now {
-            let heartbeat = FromEngine::Heartbeat(outbox.heartbeat.clone());
+            let heartbeat = FromEngine::Heartbeat(outbox.heartbeat.clone().into());
             outbox.send(&heartbeat);
         }
     }

@@ -70,6 +70,7 @@ fn serve(link: &mut Link) -> Result<std::convert::Infallible, Box<dyn Error>> {
         Scheduler::new(started.runner.clone(), &config, started.cache_budget, started.fingerprint, disk);
     link.tell(&FromEngine::Ready(started.info));
     let mut last_map = Instant::now();
+    let mut has_worked = false;
     loop {
         if scheduler.is_idle() || last_map.elapsed() >= HEARTBEAT_INTERVAL {
             link.tell(&FromEngine::ExpertUse(started.runner.expert_use()));
@@ -85,6 +86,9 @@ fn serve(link: &mut Link) -> Result<std::convert::Infallible, Box<dyn Error>> {
             match link.receive(if scheduler.is_idle() { patience } else { Duration::ZERO }) {
                 Some(message) => take(message, &mut scheduler, &mut compiler, link)?,
                 None if scheduler.is_idle() => {
+                    if std::mem::take(&mut has_worked) {
+                        started.runner.save_scores();
+                    }
                     patience = scheduler.cache.while_idle();
                     link.publish(scheduler.stats(), false);
                     continue;
@@ -96,6 +100,7 @@ fn serve(link: &mut Link) -> Result<std::convert::Infallible, Box<dyn Error>> {
         scheduler.admit();
         link.publish(scheduler.stats(), false);
         scheduler.step(link)?;
+        has_worked = true;
     }
 }
 

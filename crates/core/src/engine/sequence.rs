@@ -1,6 +1,10 @@
 //! One job, from the queue to its last token.
 
-use super::blocks::BlockTable;
+use std::rc::Rc;
+
+use strata_kernels::BlockId;
+
+use super::blocks::{Block, BlockTable};
 use super::grammar::Constraint;
 use super::prefix_cache::{Hit, Path};
 use super::sampler::{self, Sampler};
@@ -24,10 +28,12 @@ pub struct Sequence {
     /// It has a slot, but not yet the blocks of its hit.
     pub is_restoring: bool,
     pub blocks: BlockTable,
-    /// The lengths at which a snapshot is taken. A pass never runs across one.
+    /// The lengths at which a snapshot is taken.
     pub checkpoints: Vec<usize>,
     /// Those of them at which other prompts part from this one.
     pub forks: Vec<usize>,
+    /// Those that the pass runs across, in order, with the blocks that get the state there.
+    pub saves: Vec<(usize, Rc<Block>)>,
     pub announced: bool,
     pub drafts: Drafts,
     pub sampler: Sampler,
@@ -55,6 +61,7 @@ impl Sequence {
             blocks: BlockTable::default(),
             checkpoints: Vec::new(),
             forks: Vec::new(),
+            saves: Vec::new(),
             announced: false,
             drafts: Drafts::default(),
             max_tokens: job.max_tokens,
@@ -92,18 +99,17 @@ impl Sequence {
         self.max_tokens - (self.tokens.len() - self.prompt_tokens)
     }
 
-    /// The most tokens that the next pass may take.
-    pub fn until_checkpoint(&self) -> usize {
-        self.pending().min(self.next_checkpoint() - self.blocks.len)
-    }
-
-    /// The most guesses that the next pass may take.
+    /// The most guesses that the next pass may take. They never run across a checkpoint.
     pub fn room_for_draft(&self) -> usize {
-        (self.tokens_left() - 1).min(self.next_checkpoint().saturating_sub(self.tokens.len()))
+        (self.tokens_left() - 1).min(self.checkpoint_after(self.blocks.len).saturating_sub(self.tokens.len()))
     }
 
-    fn next_checkpoint(&self) -> usize {
-        self.checkpoints.iter().copied().filter(|&len| len > self.blocks.len).min().unwrap_or(usize::MAX)
+    pub fn save_ids(&self) -> Vec<(usize, BlockId)> {
+        self.saves.iter().map(|(len, state)| (*len, state.id)).collect()
+    }
+
+    pub fn checkpoint_after(&self, len: usize) -> usize {
+        self.checkpoints.iter().copied().filter(|&checkpoint| checkpoint > len).min().unwrap_or(usize::MAX)
     }
 
     /// Draws a token from each row of logits, for as long as the draft had guessed the one before. Returns the event

@@ -2,21 +2,30 @@
 
 use std::cell::RefCell;
 
-use strata_kernels::ExpertId;
 use strata_kernels::cpu::{Cpu, Rows};
+use strata_kernels::{Device, ExpertId};
 
 use super::ExpertStore;
 use crate::layers::{Experts, MoeSpec};
 
 impl Experts<Cpu> for RefCell<ExpertStore> {
-    fn forward(&self, cpu: &Cpu, moe: &MoeSpec, x: &Rows, logits: &Rows, overlap: &mut dyn FnMut()) -> Rows {
+    fn forward(
+        &self,
+        cpu: &Cpu,
+        moe: &MoeSpec,
+        x: &Rows,
+        logits: &Rows,
+        shared: &mut dyn FnMut() -> Option<Rows>,
+    ) -> Rows {
         let mut store = self.borrow_mut();
         let routed = cpu.route(logits, moe.routing);
         for routed in &routed {
             store.usage.count(ExpertId { layer: moe.layer, index: routed.expert as usize });
         }
-        let sum = cpu.mix_experts(&*store, moe.layer, x, &routed, &|_| true);
-        overlap();
+        let mut sum = cpu.mix_experts(&*store, moe.layer, x, &routed, &|_| true);
+        if let Some(shared) = shared() {
+            cpu.add(&mut sum, &shared, 1.0);
+        }
         sum
     }
 }

@@ -1,10 +1,11 @@
 //! A cache of experts in VRAM. The GPU computes those that it holds or streams, and the CPU the others.
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::rc::Rc;
 
-use strata_kernels::gpu::{Buffer, ExpertSlots, Gpu, Moe, footprint};
-use strata_kernels::{DeviceError, ExpertId, ExpertSource};
+use strata_kernels::gpu::{Buffer, ExpertSlots, Gpu, Missing, Moe, footprint};
+use strata_kernels::{DeviceError, Expert, ExpertId};
 
 use super::ExpertStore;
 use super::policy::CachePolicy;
@@ -13,41 +14,55 @@ use crate::layers::{Experts, MoeSpec};
 /// Uploads that are started together. They end within a token or two.
 const UPLOAD_BYTES: usize = 64 << 20;
 
+/// Its slots and its policy count from its own first layer.
 pub struct VramCache {
     pub moe: Moe,
     /// Since the cache was first filled.
     pub uploads: u64,
-    policy: CachePolicy,
-    layers: usize,
+    pub(super) layers: Range<usize>,
+    pub(super) policy: CachePolicy,
     top_k: usize,
     /// The layers that the latest pass has run.
     ran: Vec<usize>,
 }
 
 impl Experts<Gpu> for RefCell<ExpertStore> {
-    fn forward(&self, gpu: &Gpu, moe: &MoeSpec, x: &Buffer, logits: &Buffer, overlap: &mut dyn FnMut()) -> Buffer {
+    fn forward(
+        &self,
+        gpu: &Gpu,
+        moe: &MoeSpec,
+        x: &Buffer,
+        logits: &Buffer,
+        shared: &mut dyn FnMut() -> Option<Buffer>,
+    ) -> Buffer {
         let mut store = self.borrow_mut();
-        let vram = store.vram();
-        vram.ran.push(moe.layer);
-        vram.moe.forward(gpu, moe.layer, moe.routing, [x, logits], overlap)
+        let cache = store.vram.iter_mut().find(|cache| cache.layers.contains(&moe.layer)).expect("it is on a card");
+        let layer = moe.layer - cache.layers.start;
+        cache.ran.push(layer);
+        cache.moe.forward(gpu, layer, moe.routing, [x, logits], shared)
     }
 }
 
 impl VramCache {
     pub(super) fn new(
         gpu: &Gpu,
-        source: Rc<dyn ExpertSource>,
-        layers: usize,
-        count: usize,
+        host: &[Vec<Expert>],
+        layers: Range<usize>,
         top_k: usize,
     ) -> Result<Self, DeviceError> {
-        let moe = Moe::new(gpu, ExpertSlots::new(gpu, source, layers, count)?, top_k)?;
-        Ok(Self { moe, uploads: 0, policy: CachePolicy::new(layers, count), layers, top_k, ran: Vec::new() })
+        let count = host.first().map_or(0, Vec::len);
+        let slots = ExpertSlots::new(gpu, Rc::new(host[layers.clone()].to_vec()), layers.len(), count)?;
+        let policy = CachePolicy::new(layers.len(), count);
+        Ok(Self { moe: Moe::new(gpu, slots, top_k)?, uploads: 0, layers, policy, top_k, ran: Vec::new() })
     }
 
     /// The experts that it has room for.
     pub fn capacity(&self) -> usize {
-        self.layers * self.moe.slots.slots_per_layer()
+        self.layers.len() * self.moe.slots.slots_per_layer()
+    }
+
+    pub(super) fn holds(&self, ExpertId { layer, index }: ExpertId) -> bool {
+        self.layers.contains(&layer) && self.moe.slots.holds(ExpertId { layer: layer - self.layers.start, index })
     }
 
     /// The VRAM that [`VramCache::grow`] takes.
@@ -62,20 +77,27 @@ impl VramCache {
         has_grown
     }
 
-    /// Fills every empty slot, telling `progress` how many experts are in.
-    pub fn fill(&mut self, progress: &mut dyn FnMut(usize)) {
-        let mut done = 0;
-        while let started @ 1.. = self.upload(4 * self.layers) {
+    /// Fills every empty slot, telling `progress` how many bytes have come since it last heard.
+    pub fn fill(&mut self, progress: &mut dyn FnMut(u64)) {
+        for uploads in self.policy.fill().chunks(4 * self.layers.len().max(1)) {
+            let before = self.moe.slots.uploaded_bytes();
+            self.moe.slots.upload(uploads);
             self.moe.slots.wait_for_uploads();
-            done += started;
-            progress(done);
+            progress(self.moe.slots.uploaded_bytes() - before);
         }
     }
 
-    /// With `stream`, the GPU computes the missing experts too.
-    pub fn start_pass(&mut self, gpu: &Gpu, stream: bool) {
+    /// Starts to fill every empty slot. Passes go on meanwhile, and use each batch as it arrives.
+    pub fn refill(&mut self) {
+        for uploads in self.policy.fill().chunks(self.batch_uploads()) {
+            self.moe.slots.upload(uploads);
+            self.uploads += uploads.len() as u64;
+        }
+    }
+
+    pub fn start_pass(&mut self, gpu: &Gpu, missing: Missing) {
         self.ran.clear();
-        self.moe.slots.start_pass(gpu, stream);
+        self.moe.slots.start_pass(gpu, missing);
     }
 
     /// What the latest pass, of this many rows, has chosen. Of a long one, only the last rows are known.
@@ -83,7 +105,7 @@ impl VramCache {
         let mut used = Vec::new();
         for &layer in &self.ran {
             for routed in self.moe.routed(layer, rows) {
-                used.push(ExpertId { layer, index: routed.expert as usize });
+                used.push(ExpertId { layer: self.layers.start + layer, index: routed.expert as usize });
             }
         }
         used
@@ -91,11 +113,12 @@ impl VramCache {
 
     pub(super) fn rebalance(&mut self, used: &[ExpertId]) {
         for token in used.chunks(self.top_k.max(1)) {
-            self.policy.observe(token[0].layer, token.iter().map(|expert| expert.index));
+            self.policy.observe(token[0].layer - self.layers.start, token.iter().map(|expert| expert.index));
         }
         if self.moe.slots.poll_uploads() {
-            let at_once = (UPLOAD_BYTES * self.layers).div_ceil(self.moe.slots.slot_bytes().max(1));
-            self.uploads += self.upload(at_once) as u64;
+            let uploads = self.policy.admit(self.batch_uploads());
+            self.moe.slots.upload(&uploads);
+            self.uploads += uploads.len() as u64;
         }
     }
 
@@ -108,10 +131,7 @@ impl VramCache {
         freed
     }
 
-    /// Returns how many it has started.
-    fn upload(&mut self, max_uploads: usize) -> usize {
-        let uploads = self.policy.admit(max_uploads);
-        self.moe.slots.upload(&uploads);
-        uploads.len()
+    fn batch_uploads(&self) -> usize {
+        (UPLOAD_BYTES * self.layers.len()).div_ceil(self.moe.slots.slot_bytes().max(1)).max(1)
     }
 }

@@ -3,10 +3,12 @@
 mod cpu;
 mod gpu;
 mod policy;
+mod scores;
 
-use std::rc::Rc;
+use std::ops::Range;
 
-use gpu::VramCache;
+pub use gpu::VramCache;
+pub use scores::ScoreFile;
 use strata_kernels::gpu::Gpu;
 use strata_kernels::{DeviceError, Expert, ExpertId, ExpertSource};
 
@@ -15,32 +17,45 @@ use crate::protocol::engine::ExpertUse;
 /// The fastest memory that holds an expert.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Tier {
-    Vram,
+    /// Of the stage with this number.
+    Vram(usize),
     Ram,
     Disk,
 }
 
 pub struct ExpertStore {
     /// By layer and index: all in RAM, or all mapped from disk.
-    host: Rc<Vec<Vec<Expert>>>,
-    vram: Option<VramCache>,
+    host: Vec<Vec<Expert>>,
+    /// By stage.
+    vram: Vec<VramCache>,
     usage: ExpertUse,
 }
 
 impl ExpertStore {
     pub fn new(host: Vec<Vec<Expert>>) -> Self {
-        Self { usage: ExpertUse::new(host.iter().map(Vec::len)), host: Rc::new(host), vram: None }
+        Self { usage: ExpertUse::new(host.iter().map(Vec::len)), host, vram: Vec::new() }
     }
 
-    /// Adds a cache on the GPU, with no slots yet.
-    pub fn add_vram(&mut self, gpu: &Gpu, top_k: usize) -> Result<(), DeviceError> {
-        let count = self.host.first().map_or(0, Vec::len);
-        self.vram = Some(VramCache::new(gpu, self.host.clone(), self.host.len(), count, top_k)?);
+    /// Adds the next stage's cache, with no slots yet.
+    pub fn add_vram(&mut self, gpu: &Gpu, layers: Range<usize>, top_k: usize) -> Result<(), DeviceError> {
+        self.vram.push(VramCache::new(gpu, &self.host, layers, top_k)?);
         Ok(())
     }
 
-    pub fn vram(&mut self) -> &mut VramCache {
-        self.vram.as_mut().expect("a stage on a GPU has a cache")
+    pub fn vram(&mut self, stage: usize) -> &mut VramCache {
+        &mut self.vram[stage]
+    }
+
+    /// For each layer on a GPU, the share of tokens that each expert has had in the long run.
+    pub fn shares(&self) -> Vec<Vec<f32>> {
+        self.vram.iter().flat_map(|cache| cache.policy.shares()).collect()
+    }
+
+    /// They may be of a run with or without the MTP layer.
+    pub fn set_shares(&mut self, shares: &[Vec<f32>]) {
+        for cache in &mut self.vram {
+            cache.policy.set_shares(shares.get(cache.layers.start..).unwrap_or_default());
+        }
     }
 
     pub fn usage(&self) -> &ExpertUse {
@@ -48,8 +63,8 @@ impl ExpertStore {
     }
 
     pub fn tier(&self, expert: ExpertId) -> Tier {
-        if self.vram.as_ref().is_some_and(|vram| vram.moe.slots.holds(expert)) {
-            Tier::Vram
+        if let Some(stage) = self.vram.iter().position(|cache| cache.holds(expert)) {
+            Tier::Vram(stage)
         } else if self.host[expert.layer][expert.index].gate.bytes().on_disk() {
             Tier::Disk
         } else {
@@ -57,23 +72,21 @@ impl ExpertStore {
         }
     }
 
-    /// Learns from the experts that a pass used, token by token for each layer, and starts to move the most used ones
+    /// Learns from the experts that a stage's pass used, token by token for each layer, and starts to move the most used ones
     /// up. No pass may be running.
-    pub fn rebalance(&mut self, used: &[ExpertId]) {
+    pub fn rebalance(&mut self, stage: usize, used: &[ExpertId]) {
         for &expert in used {
             self.usage.count(expert);
         }
-        if let Some(vram) = &mut self.vram {
-            vram.rebalance(used);
-        }
+        self.vram[stage].rebalance(used);
     }
 
     /// Frees at least this much of a tier if it can, and returns what it has freed. No pass may be running.
     pub fn release(&mut self, tier: Tier, bytes: usize) -> usize {
-        match (tier, &mut self.vram) {
-            (Tier::Vram, Some(vram)) => vram.release(bytes),
+        match tier {
+            Tier::Vram(stage) => self.vram[stage].release(bytes),
             // RAM holds all experts or none.
-            (Tier::Vram, None) | (Tier::Ram | Tier::Disk, _) => 0,
+            Tier::Ram | Tier::Disk => 0,
         }
     }
 }

@@ -74,12 +74,12 @@ impl Repository {
     fn whole(&self, snapshot: &Path, quant: Option<&str>) -> Option<Whole> {
         let commit = snapshot.file_name()?.to_str()?;
         let present = files_under(snapshot);
-        let listed = fs::read_to_string(self.listing(commit)).map(|text| {
-            let names = text.lines().map(String::from).chain(present.iter().cloned());
+        let listed = self.listed(commit).map(|names| {
+            let names = names.into_iter().chain(present.iter().cloned());
             Vec::from_iter(BTreeSet::from_iter(names))
         });
         // A name without a quant may be ambiguous at the hub, and plain in the cache.
-        let certain = listed.ok().and_then(|listed| choose(&listed, quant).ok());
+        let certain = listed.and_then(|listed| choose(&listed, quant).ok());
         let mut is_doubtful = certain.is_none();
         let (path, files) = match certain.or_else(|| choose(&present, quant).ok())? {
             Choice::Gguf(shards) => {
@@ -107,6 +107,10 @@ impl Repository {
 
     fn listing(&self, commit: &str) -> PathBuf {
         self.root.join("strata-files-v1").join(commit)
+    }
+
+    pub fn listed(&self, commit: &str) -> Option<Vec<String>> {
+        Some(fs::read_to_string(self.listing(commit)).ok()?.lines().map(String::from).collect())
     }
 
     pub fn set_listing(&self, commit: &str, files: &[String]) -> Result<(), Error> {

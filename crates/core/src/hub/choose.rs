@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use crate::model::is_mtp_file;
+
 pub const INDEX: &str = "model.safetensors.index.json";
 const SETTINGS: [&str; 10] = [
     "config.json",
@@ -80,7 +82,7 @@ pub fn quants(files: &[String]) -> Vec<String> {
 fn gguf_set(file: &str) -> Option<(&str, Option<u16>)> {
     let stem = file.strip_suffix(".gguf")?;
     let name = file_name(stem).to_lowercase();
-    if name.contains("mmproj") || name.starts_with("imatrix") || name.ends_with("imatrix") {
+    if name.contains("mmproj") || name.starts_with("imatrix") || name.ends_with("imatrix") || is_mtp_file(file) {
         return None;
     }
     let split = || {
@@ -118,6 +120,7 @@ mod tests {
     #[test]
     fn a_quant_picks_its_file_or_its_whole_set() {
         let files = "README.md m-UD-Q4_K_M.gguf m-Q4_K_M.gguf m-UD-Q2_K_XL.gguf m.f16.gguf m-BF16.gguf mmproj-F16.gguf
+                     MTP/mtp-m-Q4_K_M.gguf
                      IQ3_S/m-IQ3_S-00002-of-00002.gguf";
         for (quant, expected) in [
             ("q4_k_m", "m-Q4_K_M.gguf"),

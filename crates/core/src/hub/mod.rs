@@ -14,7 +14,7 @@ use self::cache::{Repository, create_parent, files_under};
 use self::choose::{Choice, choose};
 use self::client::{Client, Remote};
 use self::name::{Error, Network, Watcher, user_cache, variable};
-use crate::model::{check_family, target_format};
+use crate::model::{check_family, mtp_files, target_format};
 use crate::protocol::engine::Progress;
 use crate::system::terminal::size;
 use crate::vision::mmproj_files;
@@ -113,6 +113,25 @@ impl Hub {
         let Some(file) = best(listing.files) else { return Ok(None) };
         let snapshot = self.transfer(&repository, &client, &listing.commit, std::slice::from_ref(&file), watcher)?;
         Ok(Some(snapshot.join(file)))
+    }
+
+    /// Fetches the repository's MTP file into the snapshot that has this model. The hub is only asked if that snapshot's
+    /// list of files is unknown or names one.
+    pub fn fetch_mtp(&self, name: &str, model: &Path, network: Network, watcher: Watcher) -> Result<(), Error> {
+        let repository = Repository::new(&self.cache, name);
+        let Some(snapshot) = repository.snapshots().find(|snapshot| model.starts_with(snapshot)) else { return Ok(()) };
+        if self.offline || network == Network::Never {
+            return Ok(());
+        }
+        let commit = snapshot.file_name().unwrap_or_default().to_string_lossy();
+        let client = Client::new(&self.endpoint, self.token.as_deref(), name)?;
+        if repository.listed(&commit).is_none() {
+            repository.set_listing(&commit, &client.list(&commit)?.files)?;
+        }
+        let files = repository.listed(&commit).unwrap_or_default();
+        let mut best = mtp_files(files, &model.file_name().unwrap_or_default().to_string_lossy());
+        best.truncate(1);
+        self.transfer(&repository, &client, &commit, &best, watcher).map(drop)
     }
 
     fn download(&self, repository: &Repository, quant: Option<&str>, watcher: Watcher) -> Result<PathBuf, Error> {

@@ -9,7 +9,9 @@ use std::path::{Path, PathBuf};
 use sha2::{Digest, Sha256};
 
 use super::{Hub, conversions};
+use crate::model::{MtpSource, find_mtp};
 use crate::protocol::engine::{Progress, Quantize};
+use crate::store::Header;
 
 /// Hears of a download's progress, and may break it off.
 pub type Watcher<'a> = &'a mut dyn FnMut(Progress) -> ControlFlow<()>;
@@ -106,6 +108,25 @@ pub fn locate_encoder(
             Hub::from_environment()?.fetch_mmproj(repository, &file, network, watcher)
         }
         (found, _) => Ok(found),
+    }
+}
+
+/// The MTP layer of the model that was located at `path`. The model runs without, so only a cancel is an error.
+pub fn locate_mtp(
+    name: &str,
+    path: &Path,
+    header: &Header,
+    network: Network,
+    watcher: Watcher,
+) -> Result<MtpSource, Error> {
+    let found = find_mtp(header, path);
+    let (MtpSource::Lacking(advice), Source::Repository(repository)) = (&found, parse(name, Path::exists).0) else {
+        return Ok(found);
+    };
+    match Hub::from_environment()?.fetch_mtp(repository, path, network, watcher) {
+        Ok(()) => Ok(find_mtp(header, path)),
+        Err(Error::Cancelled) => Err(Error::Cancelled),
+        Err(error) => Ok(MtpSource::Lacking(format!("{advice}; none could be fetched: {error}"))),
     }
 }
 

@@ -87,17 +87,19 @@ impl Attention {
 
     pub fn forward<D: Device>(&self, cx: &ForwardContext<D>, x: &D::Buffer) -> D::Buffer {
         let [mut q, mut k, v] = cx.linears(self.qkv, x);
-        if let Some([q_norm, k_norm]) = self.qk_norms {
-            q = cx.rms_norm(q_norm, &q);
-            k = cx.rms_norm(k_norm, &k);
-        }
-        cx.rope(self.angles, &mut q, self.rope);
-        cx.rope(self.angles, &mut k, self.rope);
+        let gates = self.gate.map(|gate| cx.linear(gate, x));
         let selection = self.indexer.as_ref().and_then(|indexer| indexer.select(cx, x));
-        let mut heads = cx.device.attend(self.cache, [&q, &k, &v], self.scale, selection.as_ref());
-        if let Some(gate) = self.gate {
-            cx.device.gate(&mut heads, &cx.linear(gate, x), Activation::Sigmoid);
+        if let Some([q_norm, k_norm]) = self.qk_norms {
+            [q, k] = cx.norm_rope([(&q, q_norm, self.angles), (&k, k_norm, self.angles)], self.rope);
+        } else {
+            cx.rope(self.angles, &mut q, self.rope);
+            cx.rope(self.angles, &mut k, self.rope);
         }
-        cx.linear(self.output, &heads)
+        let heads = cx.device.attend(self.cache, [&q, &k, &v], self.scale, selection.as_ref());
+        drop(q);
+        match gates {
+            Some(gates) => cx.gated_linear(self.output, heads, None, &gates, Activation::Sigmoid),
+            None => cx.linear(self.output, &heads),
+        }
     }
 }

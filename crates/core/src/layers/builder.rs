@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use strata_kernels::check::Operation;
-use strata_kernels::{CacheId, CacheLayout, CacheSpec, KvType};
+use strata_kernels::{BlockKind, CacheId, CacheLayout, CacheSpec, KvType};
 
 use super::rope::{RopeId, RopeSpec};
 use super::{Manifest, MatrixId, RmsNorm, TableId, VectorId};
@@ -152,7 +152,7 @@ impl<'a> Builder<'a> {
 
     /// Reserves room in each sequence's pages or recurrent state.
     pub fn cache(&mut self, spec: CacheSpec) -> CacheId {
-        self.layout.add(spec)
+        self.layout.add_to(if self.is_mtp { BlockKind::MtpPage } else { BlockKind::Page }, spec)
     }
 
     /// Layers with equal specs share their angles.

@@ -1,6 +1,6 @@
 //! What layers see of a forward pass.
 
-use strata_kernels::{Device, Rope};
+use strata_kernels::{Activation, Device, Heads, Norm, Rope};
 
 use super::rope::RopeId;
 use super::{Experts, ImageInput, MatrixId, RmsNorm, RopeSpec, Table, TableId, VectorId, Weights};
@@ -37,15 +37,38 @@ impl<'a, D: Device> ForwardContext<'a, D> {
     }
 
     pub fn linear(&self, matrix: MatrixId, x: &D::Buffer) -> D::Buffer {
-        self.device.linear(&self.weights.matrices[matrix.0], x)
+        self.device.linear(self.weights.matrix(matrix), x)
     }
 
     pub fn linears<const N: usize>(&self, matrices: [MatrixId; N], x: &D::Buffer) -> [D::Buffer; N] {
-        self.device.linears(matrices.map(|matrix| &self.weights.matrices[matrix.0]), x)
+        self.device.linears(matrices.map(|matrix| self.weights.matrix(matrix)), x)
+    }
+
+    /// The normed rows, and the matrix times them.
+    pub fn normed_linear(&self, matrix: MatrixId, norm: RmsNorm, x: &D::Buffer) -> [D::Buffer; 2] {
+        self.device.normed_linear(self.weights.matrix(matrix), x, self.norm(norm))
+    }
+
+    /// `matrix · (norm(x) * activation(gates))`
+    pub fn gated_linear(
+        &self,
+        matrix: MatrixId,
+        x: D::Buffer,
+        norm: Option<RmsNorm>,
+        gates: &D::Buffer,
+        activation: Activation,
+    ) -> D::Buffer {
+        self.device.gated_linear(self.weights.matrix(matrix), x, norm.map(|norm| self.norm(norm)), gates, activation)
     }
 
     pub fn rms_norm(&self, norm: RmsNorm, x: &D::Buffer) -> D::Buffer {
-        self.device.rms_norm(x, self.vector(norm.weights), norm.size, norm.epsilon)
+        self.device.rms_norm(x, self.norm(norm))
+    }
+
+    /// For queries and keys.
+    pub fn norm_rope(&self, both: [(&D::Buffer, RmsNorm, RopeId); 2], rope: Rope) -> [D::Buffer; 2] {
+        let heads = both.map(|(x, norm, id)| Heads { x, norm: self.norm(norm), angles: &self.angles[id.0] });
+        self.device.norm_rope(heads, rope)
     }
 
     pub fn rope(&self, id: RopeId, x: &mut D::Buffer, rope: Rope) {
@@ -53,10 +76,14 @@ impl<'a, D: Device> ForwardContext<'a, D> {
     }
 
     pub fn vector(&self, vector: VectorId) -> &D::Vector {
-        &self.weights.vectors[vector.0]
+        self.weights.vector(vector)
     }
 
     pub fn table(&self, table: TableId) -> &Table {
         &self.weights.tables[table.0]
+    }
+
+    fn norm(&self, RmsNorm { weights, size, epsilon }: RmsNorm) -> Norm<'_, D> {
+        Norm { weights: self.vector(weights), size, epsilon }
     }
 }

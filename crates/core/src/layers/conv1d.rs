@@ -14,6 +14,7 @@ pub struct CausalConv1d {
 impl CausalConv1d {
     pub fn new(builder: &mut Builder, weights: VectorId, channels: usize, convolution: Convolution) -> Self {
         builder.uses(Operation::Convolution(convolution));
+        builder.manifest.journal_floats += channels;
         let state = builder.cache(CacheSpec::State { floats: convolution.history().saturating_mul(channels) });
         Self { weights, state, convolution }
     }

@@ -44,6 +44,7 @@ impl DeltaNet {
         let conv1d = CausalConv1d::new(builder, taps, channels, Convolution { kernel, dilation: 1, silu: true });
         builder.uses(Operation::DeltaRule(rule));
         builder.scratch(2 * channels + 3 * inner + 2 * value_heads);
+        builder.manifest.journal_floats += channels + 2 * value_heads;
         Ok(Self {
             qkv,
             gate,
@@ -61,12 +62,11 @@ impl DeltaNet {
     }
 
     pub fn forward<D: Device>(&self, cx: &ForwardContext<D>, x: &D::Buffer) -> D::Buffer {
-        let qkv = self.conv1d.forward(cx, &cx.linear(self.qkv, x));
+        let [mut qkv, gates] = cx.linears([self.qkv, self.gate], x);
+        qkv = self.conv1d.forward(cx, &qkv);
         let [alpha, beta] = cx.linears([self.alpha, self.beta], x);
         let rate_bias = [cx.vector(self.rate), cx.vector(self.dt_bias)];
         let recalled = cx.device.delta_rule(self.state, &qkv, [&alpha, &beta], rate_bias, self.rule);
-        let mut heads = cx.rms_norm(self.norm, &recalled);
-        cx.device.gate(&mut heads, &cx.linear(self.gate, x), self.activation);
-        cx.linear(self.output, &heads)
+        cx.gated_linear(self.output, recalled, Some(self.norm), &gates, self.activation)
     }
 }

@@ -56,11 +56,10 @@ impl Indexer {
 
     pub fn select<D: Device>(&self, cx: &ForwardContext<D>, x: &D::Buffer) -> Option<D::Selection> {
         let rope = Rope { head_dim: self.sparse.index_dim, interleaved: false };
-        let mut queries = cx.rms_norm(self.query_norm, &cx.linear(self.query, x));
-        cx.rope(self.query_angles, &mut queries, rope);
-        let means = self.average.forward(cx, &cx.linear(self.key, x));
-        let mut keys = cx.rms_norm(self.key_norm, &means);
-        cx.rope(self.key_angles, &mut keys, rope);
+        let [queries, keys] = cx.linears([self.query, self.key], x);
+        let means = self.average.forward(cx, &keys);
+        let both = [(&queries, self.query_norm, self.query_angles), (&means, self.key_norm, self.key_angles)];
+        let [queries, keys] = cx.norm_rope(both, rope);
         cx.device.select(self.cache, &queries, &keys, self.sparse.budget_blocks)
     }
 }

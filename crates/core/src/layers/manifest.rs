@@ -53,6 +53,8 @@ pub struct Manifest {
     pub missing: Vec<(String, Vec<usize>)>,
     /// At least as many floats as any one part of a layer has in its buffers, for each token.
     pub scratch_floats: usize,
+    /// What all recurrent layers keep of each token of a draft, until that has been checked.
+    pub journal_floats: usize,
     /// The most tokens that sparse attention reads.
     pub attended_tokens: Option<usize>,
 }
@@ -63,10 +65,8 @@ impl Manifest {
         self.matrices.iter().chain(&self.vectors).chain(&self.tables).chain(experts)
     }
 
-    /// Of the matrices and vectors, once they are loaded.
     pub fn dense_bytes(&self) -> usize {
-        let vector_bytes: usize = self.vectors.iter().map(|vector| 4 * vector.rows() * vector.cols()).sum();
-        self.matrices.iter().map(Tensor::bytes).sum::<usize>() + vector_bytes
+        dense_bytes(&self.matrices, &self.vectors)
     }
 
     pub fn dense_tensors(&self) -> usize {
@@ -74,14 +74,34 @@ impl Manifest {
     }
 }
 
-/// A loaded [`Manifest`], without its experts.
+/// Once they are loaded.
+pub fn dense_bytes(matrices: &[Tensor], vectors: &[Tensor]) -> usize {
+    let vector_bytes: usize = vectors.iter().map(|vector| 4 * vector.rows() * vector.cols()).sum();
+    matrices.iter().map(Tensor::bytes).sum::<usize>() + vector_bytes
+}
+
+/// A loaded [`Manifest`] or a part of one, without its experts.
 pub struct Weights<D: Device> {
+    /// How many come before the part.
+    pub first_matrix: usize,
+    pub first_vector: usize,
     pub matrices: Vec<D::Matrix>,
     pub vectors: Vec<D::Vector>,
     pub tables: Vec<Table>,
 }
 
+impl<D: Device> Weights<D> {
+    pub fn matrix(&self, id: MatrixId) -> &D::Matrix {
+        &self.matrices[id.0 - self.first_matrix]
+    }
+
+    pub fn vector(&self, id: VectorId) -> &D::Vector {
+        &self.vectors[id.0 - self.first_vector]
+    }
+}
+
 /// Rows in host memory or on disk, in one or more parts.
+#[derive(Clone)]
 pub struct Table(pub Vec<Matrix>);
 
 impl Table {

@@ -14,7 +14,8 @@ pub struct Mlp {
 impl Mlp {
     /// Its tensors are `ffn_gate`, `ffn_up` and `ffn_down`, each with the `suffix`.
     pub fn new(builder: &mut Builder, suffix: &str, width: usize) -> Result<Self, Error> {
-        builder.scratch(2 * width);
+        // With the int8 form of the product.
+        builder.scratch(5 * width / 2);
         Ok(Self {
             gate: builder.matrix(&format!("ffn_gate{suffix}"), width, builder.hidden)?,
             up: builder.matrix(&format!("ffn_up{suffix}"), width, builder.hidden)?,
@@ -23,9 +24,15 @@ impl Mlp {
     }
 
     pub fn forward<D: Device>(&self, cx: &ForwardContext<D>, x: &D::Buffer) -> D::Buffer {
-        let [mut hidden, gates] = cx.linears([self.up, self.gate], x);
-        cx.device.gate(&mut hidden, &gates, Activation::Silu);
-        drop(gates);
-        cx.linear(self.down, &hidden)
+        self.finish(cx, self.start(cx, x))
+    }
+
+    /// The outputs of up and gate.
+    pub fn start<D: Device>(&self, cx: &ForwardContext<D>, x: &D::Buffer) -> [D::Buffer; 2] {
+        cx.linears([self.up, self.gate], x)
+    }
+
+    pub fn finish<D: Device>(&self, cx: &ForwardContext<D>, [hidden, gates]: [D::Buffer; 2]) -> D::Buffer {
+        cx.gated_linear(self.down, hidden, None, &gates, Activation::Silu)
     }
 }

@@ -19,7 +19,7 @@ pub(crate) use builder::Builder;
 pub(crate) use context::{BatchTokens, ForwardContext};
 pub(crate) use deltanet::DeltaNet;
 pub(crate) use image_input::ImageInput;
-pub(crate) use manifest::{ExpertTensors, Manifest, MatrixId, RmsNorm, Table, TableId, VectorId, Weights};
+pub(crate) use manifest::{ExpertTensors, Manifest, MatrixId, RmsNorm, Table, TableId, VectorId, Weights, dense_bytes};
 pub(crate) use mlp::Mlp;
 pub(crate) use moe::{Experts, Moe, MoeSpec};
 pub(crate) use ngram::NGrams;

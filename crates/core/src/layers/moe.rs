@@ -1,6 +1,7 @@
 //! A mixture of experts: a router, the routed experts, and perhaps one that all tokens share.
 
 use strata_kernels::check::{Mixture, Operation};
+use strata_kernels::gpu::Missing;
 use strata_kernels::{Activation, Device, Routing};
 
 use super::{Builder, ExpertTensors, ForwardContext, MatrixId, Mlp};
@@ -8,14 +9,14 @@ use crate::store::{Error, Tensor};
 
 /// The routed experts of all layers, wherever they live.
 pub trait Experts<D: Device> {
-    /// The weighted sum of each row's experts. `overlap` is called once, and what it queues runs beside them.
+    /// The weighted sum of each row's experts, and of what `shared` gives. That is called once, and runs beside them.
     fn forward(
         &self,
         device: &D,
         moe: &MoeSpec,
         x: &D::Buffer,
         logits: &D::Buffer,
-        overlap: &mut dyn FnMut(),
+        shared: &mut dyn FnMut() -> Option<D::Buffer>,
     ) -> D::Buffer;
 }
 
@@ -45,7 +46,7 @@ impl Moe {
         let stacks = stacks(builder, count, width)?;
         let routing = Routing { top_k, normalize: builder.get("expert_weights_norm")?.unwrap_or(true) };
         let formats = stacks.each_ref().map(|stack| stack.format);
-        builder.uses(Operation::Experts(Mixture { formats, count, routing, cached: 0, streamed: false }));
+        builder.uses(Operation::Experts(Mixture { formats, count, routing, cached: 0, missing: Missing::OnCpu }));
         let spec = MoeSpec { layer: builder.manifest.experts.len(), routing };
         builder.manifest.experts.push(ExpertTensors { count, top_k, stacks });
 
@@ -55,28 +56,21 @@ impl Moe {
             let mlp = Mlp::new(builder, "_shexp", shared_width)?;
             shared = Some(SharedExpert { mlp, gate: builder.matrix("ffn_gate_inp_shexp", 1, hidden)? });
         }
-        builder.scratch(count + top_k * (2 * width + hidden + 4) + 2 * shared_width + 2 * hidden);
+        builder.scratch(count + top_k * (5 * width / 2 + hidden + 4) + 2 * shared_width + 2 * hidden);
         Ok(Self { spec, router: builder.matrix("ffn_gate_inp", count, hidden)?, shared })
     }
 
     pub fn forward<D: Device>(&self, cx: &ForwardContext<D>, x: &D::Buffer) -> D::Buffer {
         let logits = cx.linear(self.router, x);
-        let mut shared = None;
-        let mut sum = cx.experts.forward(cx.device, &self.spec, x, &logits, &mut || {
-            shared = self.shared.as_ref().map(|expert| expert.forward(cx, x));
-        });
-        if let Some(shared) = shared {
-            cx.device.add(&mut sum, &shared, 1.0);
-        }
-        sum
-    }
-}
-
-impl SharedExpert {
-    fn forward<D: Device>(&self, cx: &ForwardContext<D>, x: &D::Buffer) -> D::Buffer {
-        let mut y = self.mlp.forward(cx, x);
-        cx.device.gate(&mut y, &cx.linear(self.gate, x), Activation::Sigmoid);
-        y
+        // Products of one input come together, so that a GPU can launch them as one.
+        let mut started =
+            self.shared.as_ref().map(|shared| (shared, cx.linear(shared.gate, x), shared.mlp.start(cx, x)));
+        cx.experts.forward(cx.device, &self.spec, x, &logits, &mut || {
+            let (shared, gates, hidden) = started.take()?;
+            let mut y = shared.mlp.finish(cx, hidden);
+            cx.device.gate(&mut y, &gates, Activation::Sigmoid);
+            Some(y)
+        })
     }
 }
 

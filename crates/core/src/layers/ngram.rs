@@ -51,7 +51,7 @@ impl NGrams {
         let convolution = Convolution { kernel, dilation: hash.multipliers.len(), silu: true };
         let conv1d = CausalConv1d::new(builder, taps, streams * hidden, convolution);
         builder.uses(Operation::HyperConnection { width: hidden });
-        builder.scratch(width + 6 * streams * hidden);
+        builder.scratch(width + 4 * streams * hidden);
         Ok(Some(Self { hash, table, row_width, key, value, key_norm, query_norm, conv_norm, conv1d }))
     }
 
@@ -69,6 +69,7 @@ impl NGrams {
         });
         let keys = cx.rms_norm(self.key_norm, &cx.linear(self.key, &embedded));
         let found = cx.device.match_streams(&keys, &cx.rms_norm(self.query_norm, x), &cx.linear(self.value, &embedded));
+        drop(keys);
         let spread = self.conv1d.forward(cx, &cx.rms_norm(self.conv_norm, &found));
         cx.device.add(x, &found, 1.0);
         cx.device.add(x, &spread, 1.0);

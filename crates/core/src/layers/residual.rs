@@ -44,7 +44,7 @@ impl Residual {
             down = builder.matrix(&name("down"), rank, width)?;
         }
         builder.uses(Operation::HyperConnection { width: builder.hidden });
-        builder.scratch(2 * width + rank + streams);
+        builder.scratch(5 * width / 2 + rank + streams);
         let norm = builder.rms_norm(&name("norm"), builder.hidden, streams)?;
         let up = builder.matrix(&name("up"), width, rank)?;
         Ok(Self::HyperConnection { norm, down, up, inject, streams })
@@ -62,8 +62,7 @@ impl Residual {
         match *self {
             Self::PreNorm { norm, .. } => (cx.rms_norm(norm, x), None),
             Self::HyperConnection { norm, down, up, inject, streams } => {
-                let normed = cx.rms_norm(norm, x);
-                let mut low = cx.linear(down, &normed);
+                let [normed, mut low] = cx.normed_linear(down, norm, x);
                 cx.device.silu(&mut low, (streams as f32).recip());
                 let input = cx.device.mix_streams(&normed, &cx.linear(up, &low), streams);
                 (input, inject.map(|inject| cx.linear(inject, &normed)))

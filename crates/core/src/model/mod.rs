@@ -17,10 +17,13 @@ use std::path::Path;
 pub use convert::{convert, converted, target_format};
 use import::Import;
 pub(crate) use import::check_family;
+pub use mtp_file::{MtpSource, find_mtp};
+pub(crate) use mtp_file::{is_mtp_file, mtp_files};
 use strata_kernels::Device;
 use strata_kernels::cpu::Cpu;
 use strata_kernels::gpu::Gpu;
 pub use transformer::Model;
+pub(crate) use transformer::Part;
 
 use crate::layers::{Builder, ForwardContext, Residual};
 use crate::store::{Error, Header, gguf};

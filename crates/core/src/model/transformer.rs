@@ -1,5 +1,7 @@
 //! A model built from its header, and the parts of its forward pass.
 
+use std::ops::Range;
+
 use strata_kernels::{BlockKind, CacheLayout, Device, KvType};
 
 use super::mtp::Mtp;
@@ -25,10 +27,41 @@ pub struct Model {
     /// The logits are to be divided by this.
     pub(crate) logit_scale: f32,
     pub(crate) layers: Vec<Box<dyn AnyLayer>>,
+    /// Before each layer, after the last, and after the head.
+    marks: Vec<Mark>,
     embedding_scale: f32,
     head: Residual,
     output: MatrixId,
     mtp: Option<Mtp>,
+}
+
+/// How much had been built at some point.
+#[derive(Clone, Copy)]
+struct Mark {
+    matrices: usize,
+    vectors: usize,
+    experts: usize,
+    layout: CacheLayout,
+}
+
+impl Mark {
+    fn of(Builder { manifest, layout, .. }: &Builder) -> Self {
+        let Manifest { matrices, vectors, experts, .. } = manifest;
+        Self { matrices: matrices.len(), vectors: vectors.len(), experts: experts.len(), layout: *layout }
+    }
+}
+
+/// Some layers with their entries in the manifest. The last part also has the MTP layer and the head.
+#[derive(Debug, Clone)]
+pub(crate) struct Part {
+    pub layers: Range<usize>,
+    pub is_last: bool,
+    pub matrices: Range<usize>,
+    pub vectors: Range<usize>,
+    pub experts: Range<usize>,
+    /// How many of those a pass over the layers runs.
+    pub run_experts: usize,
+    pub layout: CacheLayout,
 }
 
 impl Model {
@@ -47,7 +80,7 @@ impl Model {
 
     /// With the MTP layer, if the engine is to draft with one.
     pub(crate) fn for_engine(header: &Header, config: &EngineConfig) -> Result<Self, Error> {
-        let wanted = matches!(config.speculation, Speculation::Auto | Speculation::Mtp) && config.mtp_tokens != Some(0);
+        let wanted = config.wants_mtp();
         if wanted && let Some(file) = &config.mtp_file {
             return Self::build(&with_mtp_from(header, file)?, config.kv, true)?.whole();
         }
@@ -60,8 +93,8 @@ impl Model {
     }
 
     /// The names and shapes of the tensors that the header's settings ask for and that it lacks.
-    pub fn missing_tensors(header: &Header) -> Result<Vec<(String, Vec<usize>)>, Error> {
-        Ok(Self::build(header, KvFormat::F16, false)?.manifest.missing)
+    pub fn missing_tensors(header: &Header, with_mtp: bool) -> Result<Vec<(String, Vec<usize>)>, Error> {
+        Ok(Self::build(header, KvFormat::F16, with_mtp)?.manifest.missing)
     }
 
     fn whole(self) -> Result<Self, Error> {
@@ -90,9 +123,11 @@ impl Model {
         let blocks = builder.size_where("block_count", "between 1 and 1024", |n| n > mtp_layers && n <= MAX_LAYERS)?;
         let depth = blocks - mtp_layers;
         let mut layers = Vec::new();
+        let mut marks = vec![Mark::of(&builder)];
         for index in 0..depth {
             builder.layer = Some(index);
             layers.push((family.layer)(&mut builder)?);
+            marks.push(Mark::of(&builder));
         }
         if builder.layout.bytes(BlockKind::Page) == 0 {
             return Err(builder.invalid("block_count", depth, "large enough to include an attention layer"));
@@ -104,6 +139,7 @@ impl Model {
         let tied = builder.find("output").is_none() && builder.find("token_embd").is_some();
         let output = builder.matrix(if tied { "token_embd" } else { "output" }, vocab_size, builder.hidden)?;
         let head = (family.head)(&mut builder)?;
+        marks.push(Mark::of(&builder));
         if let Some(name) = builder.leftover(depth) {
             return Err(Error::unknown_tensor(name));
         }
@@ -117,6 +153,7 @@ impl Model {
             logit_scale: builder.get("logit_scale")?.unwrap_or(1.0),
             embedding_scale: builder.get("embedding_scale")?.unwrap_or(1.0),
             layers,
+            marks,
             head,
             output,
             mtp,
@@ -124,6 +161,25 @@ impl Model {
             ropes: builder.ropes,
             manifest: builder.manifest,
         })
+    }
+
+    pub(crate) fn part(&self, layers: Range<usize>) -> Part {
+        let is_last = layers.end == self.layers.len();
+        let start = self.marks[layers.start];
+        let end = self.marks[layers.end + usize::from(is_last)];
+        Part {
+            is_last,
+            matrices: start.matrices..end.matrices,
+            vectors: start.vectors..end.vectors,
+            experts: start.experts..end.experts,
+            run_experts: self.marks[layers.end].experts - start.experts,
+            layout: end.layout.since(start.layout),
+            layers,
+        }
+    }
+
+    pub(crate) fn all(&self) -> Part {
+        self.part(0..self.layers.len())
     }
 
     /// At least as many floats as a pass holds in buffers at one time for each token, logits aside.

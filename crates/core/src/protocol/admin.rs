@@ -36,6 +36,8 @@ pub struct Status {
     pub aliases: Vec<String>,
     /// Unknown until the model's header has been read.
     pub max_context: Option<usize>,
+    /// How the model could be faster.
+    pub advice: Option<String>,
     pub address: String,
     pub api_key: bool,
     pub pid: u32,

@@ -15,7 +15,7 @@ pub use strata_kernels::gpu::Bypass;
 use super::ImageFile;
 
 /// Goes up with every change to these messages. The daemon refuses an engine of another version.
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 
 pub type Token = u32;
@@ -42,7 +42,7 @@ pub enum FromEngine {
     Failed(String),
     /// The GPU that `auto` chose is of no use, for this reason. The engine exits, and the next should take the CPU.
     GaveUpGpu(String),
-    Heartbeat(Heartbeat),
+    Heartbeat(Box<Heartbeat>),
     ExpertUse(ExpertUse),
     Job(JobId, JobEvent),
 }
@@ -120,6 +120,10 @@ impl EngineConfig {
             markers: Vec::new(),
         }
     }
+
+    pub fn wants_mtp(&self) -> bool {
+        matches!(self.speculation, Speculation::Auto | Speculation::Mtp) && self.mtp_tokens != Some(0)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -146,15 +150,15 @@ pub struct Quantize {
     pub source: String,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Device {
-    /// The fastest GPU if it works, or else the CPU.
+    /// All GPUs that work, or else the CPU.
     Auto,
     /// As `Auto`, with the GPU of this number.
     Prefer(usize),
     Cpu,
-    /// The GPU of this number in `nvidia-smi`, or the fastest.
-    Cuda(Option<usize>),
+    /// The GPUs of these numbers in `nvidia-smi`, in the order of their layers. With none, the fastest.
+    Cuda(Vec<usize>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -241,6 +245,7 @@ pub struct TierUse {
     pub max_bytes: u64,
 }
 
+/// The sums over all cards.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct GpuStats {
     pub vram_used_bytes: u64,
@@ -256,6 +261,36 @@ pub struct GpuStats {
     /// Kernel or graph launches, and waits for the GPU, in the latest forward pass.
     pub launches_per_step: u64,
     pub syncs_per_step: u64,
+    pub cards: Vec<CardStats>,
+}
+
+impl GpuStats {
+    pub fn merge(mut self, other: Self) -> Self {
+        self.vram_used_bytes += other.vram_used_bytes;
+        self.vram_total_bytes += other.vram_total_bytes;
+        self.cached_experts += other.cached_experts;
+        self.total_experts += other.total_experts;
+        self.hits += other.hits;
+        self.misses += other.misses;
+        self.uploads += other.uploads;
+        self.uploaded_bytes += other.uploaded_bytes;
+        self.launches_per_step += other.launches_per_step;
+        self.syncs_per_step += other.syncs_per_step;
+        self.cards.extend(other.cards);
+        self
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct CardStats {
+    /// With its number, if the machine has several.
+    pub name: String,
+    pub first_layer: usize,
+    pub last_layer: usize,
+    pub vram_used_bytes: u64,
+    pub vram_total_bytes: u64,
+    pub cached_experts: usize,
+    pub total_experts: usize,
 }
 
 /// How often each expert of each layer has been chosen since the load.

@@ -10,7 +10,7 @@ use super::values::{self, Kv};
 #[derive(Debug, Clone, clap::Args)]
 #[group(skip)]
 pub struct EngineFlags {
-    /// auto, cpu, cuda, or cuda:N with N as in nvidia-smi
+    /// auto, cpu, cuda, or cuda:N with N as in nvidia-smi, or several as cuda:0,1
     #[arg(long, help_heading = "Engine", default_value = "auto", value_parser = values::device)]
     pub device: Device,
     /// Threads for arithmetic [default: the physical cores that stratad may use]
@@ -38,7 +38,7 @@ impl EngineFlags {
     /// With the defaults of [`EngineConfig::new`] for all else.
     pub fn config(&self, model: PathBuf) -> EngineConfig {
         EngineConfig {
-            device: self.device,
+            device: self.device.clone(),
             threads: self.threads.map(usize::from),
             isa: (self.isa != "auto").then(|| self.isa.clone()),
             kv: self.kv.format,

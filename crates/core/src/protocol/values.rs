@@ -28,11 +28,15 @@ pub fn device(text: &str) -> Result<Device, &'static str> {
     match text.to_lowercase().as_str() {
         "auto" => Ok(Device::Auto),
         "cpu" => Ok(Device::Cpu),
-        "cuda" => Ok(Device::Cuda(None)),
-        other => match other.strip_prefix("cuda:").map(str::parse) {
-            Some(Ok(number)) => Ok(Device::Cuda(Some(number))),
-            _ => Err("use auto, cpu, cuda or cuda:N"),
-        },
+        "cuda" => Ok(Device::Cuda(Vec::new())),
+        other => {
+            let advice = "use auto, cpu, cuda, cuda:N, or for several cards cuda:N,M";
+            let mut numbers = Vec::new();
+            for number in other.strip_prefix("cuda:").ok_or(advice)?.split(',') {
+                numbers.push(number.trim().trim_start_matches("cuda:").parse().map_err(|_| advice)?);
+            }
+            Ok(Device::Cuda(numbers))
+        }
     }
 }
 

@@ -13,7 +13,7 @@ pub struct Listed {
     pub name: String,
     /// This and the path are `None` for what is unfinished.
     architecture: Option<String>,
-    path: Option<String>,
+    pub path: Option<String>,
     bytes: u64,
     modified: String,
     #[serde(skip)]

@@ -18,12 +18,16 @@ pub fn fetch(name: &str) -> Result<Located, Error> {
 }
 
 pub fn find(name: &str, network: Network) -> Result<Located, Error> {
+    locate(name, network, &mut watcher()).map_err(failed)
+}
+
+/// For downloads.
+pub fn watcher() -> impl FnMut(Progress) -> ControlFlow<()> {
     let mut bar = Bar::default();
-    let mut show = |progress| {
+    move |progress| {
         bar.show(Some(&progress));
         ControlFlow::Continue(())
-    };
-    locate(name, network, &mut show).map_err(failed)
+    }
 }
 
 /// Shows a bar until it is dropped.

@@ -1,5 +1,5 @@
 use strata_core::protocol::admin::{Status, Totals};
-use strata_core::protocol::engine::{CacheTiers, GpuStats};
+use strata_core::protocol::engine::{CacheTiers, CardStats, GpuStats};
 use strata_core::system::terminal::{describe, size};
 
 use super::Output;
@@ -23,7 +23,8 @@ fn rows(status: &Status) -> Vec<(&str, Option<String>)> {
     let key = if status.api_key { ", with an API key" } else { "" };
     let engine = status.engine_pid.map_or("no engine".into(), |pid| format!("engine {pid}"));
     let caches = stats.map(|stats| (size(stats.kv_bytes), size(stats.prefix_cache_bytes)));
-    vec![
+    let cards = gpu.iter().filter(|gpu| gpu.cards.len() > 1).flat_map(|gpu| &gpu.cards);
+    let mut rows = vec![
         ("state", Some(status.state.name().into())),
         ("progress", status.progress.as_ref().map(describe)),
         ("model", Some(status.model.clone())),
@@ -44,8 +45,18 @@ fn rows(status: &Status) -> Vec<(&str, Option<String>)> {
         ("VRAM", gpu.map(|gpu| format!("{} of {}", size(gpu.vram_used_bytes), size(gpu.vram_total_bytes)))),
         ("experts", gpu.filter(|gpu| gpu.total_experts > 0).map(experts)),
         ("per token", gpu.map(gpu_calls)),
-        ("last error", status.last_error.clone()),
-    ]
+    ];
+    rows.extend(cards.map(|stats| ("card", Some(card(stats)))));
+    rows.push(("last error", status.last_error.clone()));
+    rows
+}
+
+fn card(card: &CardStats) -> String {
+    let CardStats { name, first_layer, last_layer, cached_experts, total_experts, .. } = card;
+    let vram = format!("{} of {}", size(card.vram_used_bytes), size(card.vram_total_bytes));
+    let experts =
+        if *total_experts > 0 { format!(", {cached_experts} of {total_experts} experts") } else { String::new() };
+    format!("{name}: layers {first_layer} to {last_layer}, {vram}{experts}")
 }
 
 fn tiers(tiers: CacheTiers) -> String {

@@ -88,7 +88,7 @@ pub fn load(command_line: &[OsString]) -> Result<Settings, String> {
     let skipped = SKIPPED_FLAGS.iter().filter(|(name, _)| is_set(&matches, name)).map(|(name, _)| format!("--{name}"));
     file.skipped.extend(skipped);
     if settings.mtp == Some(values::Mtp::Foreign) {
-        file.skipped.push("--mtp with a folder (drafts come from lookup; name a .gguf or .safetensors file)".into());
+        file.skipped.push("--mtp with a folder (name a .gguf or .safetensors file)".into());
     }
     if !file.skipped.is_empty() {
         tracing::warn!("skipped, because this version of Strata has no such feature: {}", file.skipped.join(", "));
@@ -146,13 +146,12 @@ impl Settings {
 
     /// The Python server's setup writes `"gpu": 0` whatever the machine, so that one means "the first, if any".
     fn resolve_gpu(&mut self) {
-        if self.gpu.len() > 1 {
-            tracing::warn!("Strata runs on one GPU, so only the first of those listed is used");
-        }
-        match self.gpu.first() {
-            Some(0) if self.engine_flags.device == Device::Auto => self.engine_flags.device = Device::Prefer(0),
-            Some(&number @ 1..) => self.engine_flags.device = Device::Cuda(Some(number)),
-            _ => {}
+        let device = &mut self.engine_flags.device;
+        match self.gpu[..] {
+            [] => {}
+            [0] if *device == Device::Auto => *device = Device::Prefer(0),
+            [0] => {}
+            _ => *device = Device::Cuda(self.gpu.clone()),
         }
     }
 }

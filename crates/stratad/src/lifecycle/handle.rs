@@ -88,7 +88,10 @@ impl Handle {
 
     pub fn status(&self) -> Status {
         let View { mut status, setup, .. } = self.view.borrow().clone();
-        status.max_context = setup.known_model().map(|model| model.max_context());
+        if let Some(model) = setup.known_model() {
+            status.max_context = Some(model.max_context());
+            status.advice.clone_from(&model.advice);
+        }
         status
     }
 

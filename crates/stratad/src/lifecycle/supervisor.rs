@@ -458,6 +458,7 @@ impl Supervisor {
             model: settings.served_name().into(),
             aliases: settings.aliases.clone(),
             max_context: None,
+            advice: None,
             address: self.address.to_string(),
             api_key: !settings.api_key.is_empty(),
             pid: std::process::id(),

@@ -12,6 +12,7 @@ use crate::DeviceError;
 pub(super) type Code = u32;
 pub(super) const SUCCESS: Code = CUresult::CUDA_SUCCESS as Code;
 pub(super) const OUT_OF_MEMORY: Code = CUresult::CUDA_ERROR_OUT_OF_MEMORY as Code;
+pub(super) const NOT_READY: Code = CUresult::CUDA_ERROR_NOT_READY as Code;
 
 pub(super) const TOO_OLD: &str = "the NVIDIA driver is too old; install version 535 or newer";
 
@@ -80,6 +81,7 @@ functions! {
     cuEventDestroy_v2(CUevent);
     cuEventRecord(CUevent, CUstream);
     cuEventSynchronize(CUevent);
+    cuEventQuery(CUevent);
     cuEventElapsedTime(*mut f32, CUevent, CUevent);
 
     cuModuleLoadData(*mut CUmodule, *const c_void);

@@ -11,7 +11,7 @@ use cudarc::driver::sys::{
     CUstreamCaptureMode,
 };
 
-use super::api::{OUT_OF_MEMORY, SUCCESS};
+use super::api::{NOT_READY, OUT_OF_MEMORY, SUCCESS};
 use super::fences::Fences;
 use super::library::{Library, attempt, call};
 use super::ptx;
@@ -28,6 +28,7 @@ const MAX_HEAD_DIM: usize = 256;
 pub(super) struct Cuda {
     library: Library,
     limits: Limits,
+    capability: [usize; 2],
     device: CUdevice,
     context: CUcontext,
     modules: Mutex<HashMap<&'static str, CUmodule>>,
@@ -57,8 +58,15 @@ impl Cuda {
             // NVIDIA states the figure up to CUDA 12.3, and only that it is less from 12.4 (driver 550) on.
             graph_node_bytes: if library.version < 12040 { 64 << 10 } else { 8 << 10 },
         };
-        let mut cuda =
-            Self { library, limits, device: card.handle, context, modules: Mutex::default(), fences: Mutex::default() };
+        let mut cuda = Self {
+            library,
+            limits,
+            capability: card.capability,
+            device: card.handle,
+            context,
+            modules: Mutex::default(),
+            fences: Mutex::default(),
+        };
         let mut total_bytes = 0;
         let library = cuda.enter();
         call!(library, cuMemGetInfo_v2(&mut 0, &mut total_bytes));
@@ -153,7 +161,7 @@ impl Driver for Cuda {
         let library = self.enter();
         let module = *lock(&self.modules).entry(module_name).or_insert_with(|| {
             let mut module = null_mut();
-            let ptx = c_string(ptx::of(module_name));
+            let ptx = c_string(ptx::of(module_name, self.capability));
             call!(library, cuModuleLoadData(&mut module, ptx.as_ptr().cast()));
             module
         });
@@ -234,6 +242,17 @@ impl Driver for Cuda {
         let library = self.enter();
         call!(library, cuEventSynchronize(event));
         lock(&self.fences).retire(fence);
+    }
+
+    fn has_passed(&self, fence: Fence) -> bool {
+        let Some(event) = lock(&self.fences).event(fence) else { return true };
+        let library = self.enter();
+        match attempt!(library, cuEventQuery(event)) {
+            Some(NOT_READY) => return false,
+            Some(code) => library.note("cuEventQuery", code),
+            None => {}
+        }
+        true
     }
 
     fn time(&self, queue: QueueId, launches: &[Launch]) -> Vec<f64> {

@@ -20,3 +20,8 @@ use crate::DeviceError;
 pub fn open(number: Option<usize>, bypass: &[Bypass]) -> Result<Arc<Card>, DeviceError> {
     Ok(Card::new(Box::new(driver::Cuda::open(number)?), bypass))
 }
+
+/// Those of all cards.
+pub fn numbers() -> Result<Vec<usize>, DeviceError> {
+    Ok(Library::load()?.cards()?.iter().map(|card| card.number).collect())
+}

@@ -30,6 +30,16 @@ pub const PROBES: &[Probe] = &[
     Probe { kernel: "probe_to_halves", operands: floats, expected: to_halves },
     Probe { kernel: "probe_fma_halves", operands: small_halves, expected: fma_halves },
     Probe { kernel: "probe_mma", operands: small_halves, expected: mma },
+    Probe {
+        kernel: "probe_mma_16_bytes",
+        operands: any_bits,
+        expected: |warp, lane| mma_bytes(warp, lane, &[[0, 1, 2]]),
+    },
+    Probe {
+        kernel: "probe_mma_32_bytes",
+        operands: any_bits,
+        expected: |warp, lane| mma_bytes(warp, lane, &[[0, 1, 2], [3, 0, 1]]),
+    },
 ];
 
 impl Probe {
@@ -68,7 +78,7 @@ fn unpack(bits: u32) -> [f32; 2] {
 }
 
 fn any_bits(rng: &mut Rng, _: usize) -> Words {
-    [rng.u32(..), rng.u32(..), rng.u32(..1 << 20), 0]
+    [rng.u32(..), rng.u32(..), rng.u32(..1 << 30), rng.u32(..)]
 }
 
 fn bytes_and_picks(rng: &mut Rng, _: usize) -> Words {
@@ -120,5 +130,20 @@ fn mma(warp: &[Words], lane: usize) -> Words {
         let row = lane / 4 + i / 2 * 8;
         let column = lane % 4 * 2 + i % 2;
         (0..8).map(|k| left(row, k) * right(k, column)).sum::<f32>().to_bits()
+    })
+}
+
+/// `mma.m16n8k16` on bytes, once for each of the `steps`. Each names a lane's operands that are its part of the left
+/// matrix's upper and lower half, and of the right matrix.
+fn mma_bytes(warp: &[Words], lane: usize, steps: &[[usize; 3]]) -> Words {
+    let byte =
+        |index: usize, operand: usize, k: usize| i32::from(warp[index * 4 + k / 4][operand].to_le_bytes()[k % 4] as i8);
+    std::array::from_fn(|i| {
+        let column = lane % 4 * 2 + i % 2;
+        let mut sum = 0;
+        for operands in steps {
+            sum += (0..16).map(|k| byte(lane / 4, operands[i / 2], k) * byte(column, operands[2], k)).sum::<i32>();
+        }
+        sum as u32
     })
 }

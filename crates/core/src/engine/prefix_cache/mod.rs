@@ -82,6 +82,7 @@ impl PrefixCache {
     /// Takes a sequence's blocks, and keeps what it has computed. Its state is only kept by a snapshot.
     pub fn release(&mut self, sequence: &mut Sequence) {
         self.insert_pages(sequence);
+        sequence.saves.clear();
         let BlockTable { len, pages, .. } = std::mem::take(&mut sequence.blocks);
         self.mark_used(&mut sequence.path);
         let mut used = self.unpin(&mut sequence.path);
@@ -107,6 +108,7 @@ impl PrefixCache {
     /// Takes a sequence's blocks, and keeps nothing on its path, because that has led to values that are not numbers.
     pub fn discard(&mut self, sequence: &mut Sequence) {
         sequence.blocks = BlockTable::default();
+        sequence.saves.clear();
         let mut keys: Vec<_> = self.unpin(&mut sequence.path).into_iter().map(|(key, _)| key).collect();
         keys.extend(sequence.path.snapshots.drain(..).map(|mark| mark.key));
         for key in keys {

@@ -10,6 +10,7 @@ use strata_kernels::{BlockKind, PAGE_TOKENS};
 use super::path::Mark;
 use super::tree::{Contents, Kind, Node, Rank, SPARE, Snapshot};
 use super::{Path, PrefixCache};
+use crate::engine::blocks::Block;
 use crate::engine::sequence::Sequence;
 use crate::store::prompts::Key;
 
@@ -32,14 +33,26 @@ impl PrefixCache {
 
     /// Keeps a running sequence's state as it is now.
     pub fn take_snapshot(&mut self, sequence: &mut Sequence) {
-        let len = sequence.blocks.len;
+        if let Some(state) = sequence.blocks.state.clone() {
+            self.keep_state(sequence, sequence.blocks.len, &state);
+        }
+    }
+
+    /// Keeps the states that its latest pass has saved on its way.
+    pub fn keep_saved_states(&mut self, sequence: &mut Sequence) {
+        for (len, state) in std::mem::take(&mut sequence.saves) {
+            self.keep_state(sequence, len, &state);
+        }
+    }
+
+    fn keep_state(&mut self, sequence: &mut Sequence, len: usize, state: &Block) {
         if !self.keeps_snapshots() || len <= sequence.path.last_snapshot() {
             return;
         }
         self.insert_pages(sequence);
         let key = sequence.path.snapshot(len);
         if self.tree.get(key).is_none() {
-            let Some(contents) = self.copy_state(sequence) else { return };
+            let Some(contents) = self.copy_state(sequence, len, state) else { return };
             let kind = Kind::Snapshot(Snapshot { earlier: sequence.path.snapshots.clone(), ..Snapshot::default() });
             self.tree.insert(key, Node { contents, kind, rank: 0, users: 0, is_saved: self.disk.is_none() });
         }
@@ -57,14 +70,12 @@ impl PrefixCache {
         self.trim();
     }
 
-    fn copy_state(&mut self, sequence: &Sequence) -> Option<Contents> {
-        let blocks = &sequence.blocks;
-        let state = blocks.state.as_ref()?;
-        let mut bytes = self.allocate_host(self.snapshot_size(blocks.len))?;
+    fn copy_state(&mut self, sequence: &Sequence, len: usize, state: &Block) -> Option<Contents> {
+        let mut bytes = self.allocate_host(self.snapshot_size(len))?;
         let (state_bytes, page_bytes) = bytes.split_at_mut(state.bytes);
         self.pool.save(state, state_bytes).ok()?;
         if !page_bytes.is_empty() {
-            self.pool.save(&blocks.pages[blocks.len / PAGE_TOKENS], page_bytes).ok()?;
+            self.pool.save(&sequence.blocks.pages[len / PAGE_TOKENS], page_bytes).ok()?;
         }
         Some(Contents::Host(Arc::new(bytes)))
     }

@@ -43,17 +43,18 @@ impl PrefixCache {
     /// Call after each pass, with the time that it took.
     pub fn between_passes(&mut self, pass: Duration) {
         let deadline = Instant::now() + pass / BUSY_DIVISOR;
-        // VRAM that idle pages hold could cache experts. But a short request should not wait for a long move.
-        while self.budget.vram_bytes.is_some_and(|max_bytes| self.tree.on_device.bytes > max_bytes) {
-            self.evict_from_device();
-            if Instant::now() >= deadline {
-                break;
-            }
-        }
+        // A short request should not wait for a long move.
+        while self.trim_vram() && Instant::now() < deadline {}
         if self.time_behind() > PATIENCE {
             while self.save_next() && Instant::now() < deadline {}
         }
         self.trim();
+    }
+
+    /// Moves a page out of VRAM that experts or a pass could use. False if there is none.
+    pub fn trim_vram(&mut self) -> bool {
+        self.budget.vram_bytes.is_some_and(|max_bytes| self.tree.on_device.bytes > max_bytes)
+            && self.evict_from_device()
     }
 
     /// Does a moment's work. Returns how soon there may be more.

@@ -27,7 +27,6 @@ pub enum Source {
 
 /// One step of a sequence that ran alone.
 pub struct Outcome {
-    pub rows: usize,
     pub source: Option<Source>,
     pub drafted: usize,
     pub accepted: usize,
@@ -36,8 +35,6 @@ pub struct Outcome {
 }
 
 pub struct Tuner {
-    /// Accepted tokens must be computed again after a rejected one.
-    replays: bool,
     plain_seconds: Option<f64>,
     passes_since_plain: usize,
     row_cost: f64,
@@ -62,9 +59,8 @@ fn bucket(match_len: usize) -> usize {
 }
 
 impl Tuner {
-    pub fn new(replays: bool) -> Self {
+    pub fn new() -> Self {
         Self {
-            replays,
             plain_seconds: None,
             passes_since_plain: PASSES_PER_TIMING,
             row_cost: FIRST_ROW_COST,
@@ -81,14 +77,13 @@ impl Tuner {
         self.passes_since_plain = PASSES_PER_TIMING;
     }
 
-    /// The best source and length, given each source's longest draft and the rows that the pass has anyway.
-    pub fn choose(&self, sources: impl Iterator<Item = (Source, usize)>, rows: usize) -> Option<(Source, usize)> {
+    /// The best source and length, given each source's longest draft.
+    pub fn choose(&self, sources: impl Iterator<Item = (Source, usize)>) -> Option<(Source, usize)> {
         if self.credit <= 0.0 || self.passes_since_plain >= PASSES_PER_TIMING {
             return None;
         }
-        let pass = |rows: f64| 1.0 + self.row_cost * (rows - 1.0).powf(ROWS_EXPONENT);
         let mut best = None;
-        let mut best_speed = WORTHWHILE / pass(rows as f64);
+        let mut best_speed = WORTHWHILE;
         for (source, longest) in sources {
             let mut all_right = 1.0;
             let mut tokens = 1.0;
@@ -99,8 +94,7 @@ impl Tuner {
                 };
                 all_right *= odds;
                 tokens += all_right;
-                let replayed = (1.0 - all_right) * (rows - 1) as f64 + tokens - all_right * (len + 1) as f64;
-                let speed = tokens / (drafting + pass((rows + len) as f64 + if self.replays { replayed } else { 0.0 }));
+                let speed = tokens / (drafting + 1.0 + self.row_cost * (len as f64).powf(ROWS_EXPONENT));
                 if speed > best_speed {
                     best = Some((source, len));
                     best_speed = speed;
@@ -116,7 +110,7 @@ impl Tuner {
     }
 
     pub fn learn(&mut self, outcome: &Outcome) {
-        if outcome.rows == 1 {
+        if outcome.drafted == 0 {
             learn_cost(self.plain_seconds.get_or_insert(outcome.seconds), outcome.seconds);
             self.passes_since_plain = 0;
             // What has not been tried for long gets another chance.
@@ -125,7 +119,7 @@ impl Tuner {
             approach(&mut self.mtp_odds, FIRST_MTP_ODDS, 0.002);
         } else if let Some(plain) = self.plain_seconds {
             let checking = (outcome.seconds - outcome.drafting_seconds) / plain;
-            let extra_rows = (outcome.rows as f64 - 1.0).powf(ROWS_EXPONENT);
+            let extra_rows = (outcome.drafted as f64).powf(ROWS_EXPONENT);
             learn_cost(&mut self.row_cost, (checking - 1.0) / extra_rows);
             let cost = (outcome.seconds / plain).min(2.0 * (1.0 + self.row_cost * extra_rows));
             self.credit += (1 + outcome.accepted) as f64 - cost;
@@ -146,26 +140,23 @@ mod tests {
     use super::*;
 
     /// Tokens per plain step's time, on a machine where a row costs this much and guesses are right this often.
-    fn speed(source: Source, replays: bool, row_cost: f64, odds: f64) -> f64 {
+    fn speed(source: Source, row_cost: f64, odds: f64) -> f64 {
         let mut rng = fastrand::Rng::with_seed(1);
-        let mut tuner = Tuner::new(replays);
+        let mut tuner = Tuner::new();
         let mut tokens = 0;
         let mut time = 0.0;
-        let mut pending = 1;
         while tokens < 2000 {
-            let drafted = tuner.choose([(source, 15)].into_iter(), pending).map_or(0, |(_, len)| len);
+            let drafted = tuner.choose([(source, 15)].into_iter()).map_or(0, |(_, len)| len);
             let right =
                 std::iter::repeat_with(|| rng.f64() < odds).take_while(|&right| right).take(drafted + 1).count();
             let accepted = right.min(drafted);
-            let rows = pending + drafted;
             for guess in 0..=accepted {
                 tuner.score_lookup(LONGEST_MATCH, guess < right);
             }
             let drafting_seconds = if source == Source::Mtp { 0.1 * drafted as f64 } else { 0.0 };
-            let seconds = drafting_seconds + 1.0 + row_cost * (rows as f64 - 1.0).powf(0.85);
+            let seconds = drafting_seconds + 1.0 + row_cost * (drafted as f64).powf(0.85);
             let source = (drafted > 0).then_some(source);
-            tuner.learn(&Outcome { rows, source, drafted, accepted, drafting_seconds, seconds });
-            pending = if replays && accepted < drafted { pending + accepted + 1 } else { 1 };
+            tuner.learn(&Outcome { source, drafted, accepted, drafting_seconds, seconds });
             tokens += 1 + accepted;
             time += seconds;
         }
@@ -174,18 +165,13 @@ mod tests {
 
     #[test]
     fn drafts_never_cost_three_percent_and_good_ones_pay() {
-        for (source, replays) in
-            [Source::Lookup(LONGEST_MATCH), Source::Mtp].into_iter().flat_map(|s| [(s, false), (s, true)])
-        {
+        for source in [Source::Lookup(LONGEST_MATCH), Source::Mtp] {
             for (row_cost, odds) in
                 [0.05, 0.3, 0.6, 1.2].into_iter().flat_map(|c| [0.0, 0.3, 0.5, 0.7, 0.9, 1.0].map(|o| (c, o)))
             {
-                let speed = speed(source, replays, row_cost, odds);
+                let speed = speed(source, row_cost, odds);
                 let min_speed = if odds == 1.0 && row_cost <= 0.3 { 2.0 } else { 0.97 };
-                assert!(
-                    speed > min_speed,
-                    "{speed} with {source:?}, replays {replays}, row cost {row_cost}, odds {odds}"
-                );
+                assert!(speed > min_speed, "{speed} with {source:?}, row cost {row_cost}, odds {odds}");
             }
         }
     }

@@ -80,6 +80,27 @@ fn a_long_prompt_leaves_room_for_the_answers_beside_it() {
 }
 
 #[test]
+fn a_prompt_takes_as_few_passes_as_it_can_all_alike_and_none_ends_for_a_snapshot() {
+    let mut rig = Rig::new(Shape::ample(true));
+    let prompt = text(0, 2 * CHUNK + 4);
+    rig.run(Job { turn_ends: vec![20, 70, 128], user_turn_end: Some(70), ..job(&prompt) });
+    assert_eq!(rig.model.passes.take(), [[44], [44], [44]]);
+    for len in [128, 70, 20] {
+        assert_eq!(rig.run(job(&[&prompt[..len], &[(prompt[len] + 1) % 3; 2]].concat())), len);
+    }
+}
+
+#[test]
+fn a_wrong_draft_costs_no_token_a_second_row() {
+    let mut rig = Rig::new(Shape::ample(true));
+    rig.run(Job { max_tokens: 500, ..job(&text(0, 10)) });
+    let stats = rig.scheduler.stats();
+    let wrong = (stats.drafted_tokens - stats.accepted_tokens) as usize;
+    assert!(wrong > 0);
+    assert_eq!(rig.computed(), 10 + 499 + wrong);
+}
+
+#[test]
 fn the_conversation_that_was_used_longest_ago_loses_its_tail() {
     let mut rig = Rig::new(Shape { ram_budget: 25, ..Shape::ample(false) });
     let [first, second, third] = [0, 1, 2].map(|seed| text(seed, 330));
@@ -134,7 +155,7 @@ fn jobs_that_arrive_together_compute_their_common_start_once() {
 fn a_pass_that_is_broken_off_costs_no_earlier_one() {
     for is_recurrent in BOTH {
         let mut rig = Rig::new(Shape::ample(is_recurrent));
-        rig.submit(job(&text(0, 1000)));
+        rig.submit(job(&text(0, 16 * CHUNK)));
         for step in 0..6 {
             rig.events.breaks_off = step == 5;
             rig.step();

@@ -32,6 +32,8 @@ pub struct Fake {
     /// The rows of each sequence of each pass.
     pub passes: RefCell<Vec<Vec<usize>>>,
     pub is_corrupt: Cell<bool>,
+    /// Of a tentative pass: the state, and what it would hold after each token.
+    journal: RefCell<Vec<(BlockId, u64)>>,
 }
 
 /// Mostly a cycle, so that drafts are tried, and often right.
@@ -44,6 +46,7 @@ impl Blocks for Fake {
         match kind {
             BlockKind::Page => PAGE_BYTES,
             BlockKind::State => STATE_BYTES * usize::from(self.is_recurrent),
+            BlockKind::MtpPage => 0,
         }
     }
 
@@ -78,8 +81,8 @@ impl Runner for Fake {
         VOCAB
     }
 
-    fn chunk_tokens(&self) -> usize {
-        CHUNK
+    fn pass_tokens(&self, beside_answers: bool) -> usize {
+        if beside_answers { CHUNK / 8 } else { CHUNK }
     }
 
     fn blocks(&self) -> &dyn Blocks {
@@ -113,7 +116,8 @@ impl Runner for Fake {
         let mut blocks = self.blocks.borrow_mut();
         self.passes.borrow_mut().push(sequences.iter().map(|input| input.tokens.len() - input.computed).collect());
         outputs.logits.clear();
-        for &SequenceInput { tokens, computed, pages, state, logit_rows, .. } in sequences {
+        for &SequenceInput { tokens, computed, pages, state, saves, is_tentative, logit_rows, .. } in sequences {
+            self.journal.take();
             let mut hasher = DefaultHasher::new();
             let mut hash = 0;
             for (position, token) in tokens.iter().enumerate() {
@@ -129,8 +133,14 @@ impl Runner for Fake {
                     *place = hash;
                 }
                 assert_eq!(*place, hash);
+                if let Some((_, saved)) = saves.iter().find(|&&(len, _)| len == position + 1) {
+                    blocks.get_mut(saved).unwrap()[0] = hash;
+                }
+                if is_tentative && position >= computed {
+                    self.journal.borrow_mut().extend(state.map(|state| (state, hash)));
+                }
             }
-            if let Some(state) = state {
+            if let Some(state) = state.filter(|_| !is_tentative) {
                 blocks.get_mut(&state).unwrap()[0] = hash;
             }
             for len in tokens.len() + 1 - logit_rows..=tokens.len() {
@@ -141,6 +151,12 @@ impl Runner for Fake {
             outputs.logits.fill(f32::NAN);
         }
         Ok(should_continue())
+    }
+
+    fn replay(&self, tokens: usize) {
+        if let Some(&(state, hash)) = self.journal.take().get(tokens - 1) {
+            self.blocks.borrow_mut().get_mut(&state).unwrap()[0] = hash;
+        }
     }
 }
 

@@ -1,18 +1,40 @@
-//! Which experts deserve VRAM. An expert's score counts its uses, the recent ones most.
+//! Which experts deserve VRAM. An expert's score counts its recent uses, and its share of the tokens in the long run.
 
 use strata_kernels::ExpertId;
 use strata_kernels::gpu::Upload;
 
-/// Scores fade by this with each token.
+/// With each token, recent uses fade by the first of these, and shares by the second.
 const DECAY: f32 = 0.97;
+const SHARE_DECAY: f32 = 0.9995;
+/// An expert that every token uses has 33 recent uses, and this much on top.
+const SHARE_WEIGHT: f32 = 33.0;
 /// How far a score must exceed the one that it would displace. Near ties would only swap back and forth.
 const MARGIN: f32 = 1.5;
 
 #[derive(Clone)]
 struct Layer {
-    scores: Vec<f32>,
+    recent: Vec<f32>,
+    shares: Vec<f32>,
     cached: Vec<bool>,
     slots: Vec<Option<usize>>,
+}
+
+impl Layer {
+    fn score(&self, expert: usize) -> f32 {
+        self.recent[expert] + SHARE_WEIGHT * self.shares[expert]
+    }
+
+    /// Those that are not cached.
+    fn missing(&self) -> impl Iterator<Item = usize> {
+        (0..self.cached.len()).filter(|&expert| !self.cached[expert])
+    }
+
+    fn put(&mut self, upload: Upload) {
+        if let Some(evicted) = self.slots[upload.slot].replace(upload.expert.index) {
+            self.cached[evicted] = false;
+        }
+        self.cached[upload.expert.index] = true;
+    }
 }
 
 pub struct CachePolicy {
@@ -21,8 +43,20 @@ pub struct CachePolicy {
 
 impl CachePolicy {
     pub fn new(layers: usize, experts: usize) -> Self {
-        Self {
-            layers: vec![Layer { scores: vec![0.0; experts], cached: vec![false; experts], slots: Vec::new() }; layers],
+        let zeros = vec![0.0; experts];
+        let layer = Layer { recent: zeros.clone(), shares: zeros, cached: vec![false; experts], slots: Vec::new() };
+        Self { layers: vec![layer; layers] }
+    }
+
+    pub fn shares(&self) -> impl Iterator<Item = Vec<f32>> {
+        self.layers.iter().map(|layer| layer.shares.clone())
+    }
+
+    pub fn set_shares(&mut self, shares: &[Vec<f32>]) {
+        for (layer, shares) in self.layers.iter_mut().zip(shares) {
+            if shares.len() == layer.shares.len() {
+                layer.shares.copy_from_slice(shares);
+            }
         }
     }
 
@@ -38,14 +72,30 @@ impl CachePolicy {
 
     /// Counts one token's choices in one layer.
     pub fn observe(&mut self, layer: usize, experts: impl IntoIterator<Item = usize>) {
-        let scores = &mut self.layers[layer].scores;
-        // Arithmetic on subnormal numbers is slow.
-        for score in scores.iter_mut() {
-            *score = if *score > 1e-9 { *score * DECAY } else { 0.0 };
-        }
+        let Layer { recent, shares, .. } = &mut self.layers[layer];
+        fade(recent, DECAY);
+        fade(shares, SHARE_DECAY);
         for expert in experts {
-            scores[expert] += 1.0;
+            recent[expert] += 1.0;
+            shares[expert] += 1.0 - SHARE_DECAY;
         }
+    }
+
+    /// The best experts for all empty slots, the very best first. They count as cached from now on.
+    pub fn fill(&mut self) -> Vec<Upload> {
+        let mut swaps = Vec::new();
+        for (number, layer) in self.layers.iter_mut().enumerate() {
+            let mut best = Vec::from_iter(layer.missing());
+            best.sort_by(|&a, &b| layer.score(b).total_cmp(&layer.score(a)));
+            let empty = Vec::from_iter((0..layer.slots.len()).filter(|&slot| layer.slots[slot].is_none()));
+            for (slot, index) in empty.into_iter().zip(best) {
+                let upload = Upload { expert: ExpertId { layer: number, index }, slot };
+                layer.put(upload);
+                swaps.push(Swap { gain: layer.score(index), upload });
+            }
+        }
+        swaps.sort_by(|a, b| b.gain.total_cmp(&a.gain));
+        swaps.into_iter().map(|swap| swap.upload).collect()
     }
 
     /// Up to `max_uploads` experts that are worth uploading. They count as cached from now on.
@@ -56,11 +106,7 @@ impl CachePolicy {
             let mut swaps: Vec<_> = open.drain(..).filter_map(|layer| self.best_swap(layer)).collect();
             swaps.sort_by(|a, b| b.gain.total_cmp(&a.gain));
             for Swap { upload, .. } in swaps.into_iter().take(max_uploads - uploads.len()) {
-                let layer = &mut self.layers[upload.expert.layer];
-                if let Some(evicted) = layer.slots[upload.slot].replace(upload.expert.index) {
-                    layer.cached[evicted] = false;
-                }
-                layer.cached[upload.expert.index] = true;
+                self.layers[upload.expert.layer].put(upload);
                 open.push(upload.expert.layer);
                 uploads.push(upload);
             }
@@ -68,14 +114,20 @@ impl CachePolicy {
         uploads
     }
 
-    fn best_swap(&self, layer: usize) -> Option<Swap> {
-        let Layer { scores, cached, slots } = &self.layers[layer];
-        let price = |slot: usize| slots[slot].map_or(-1.0, |expert| scores[expert] + MARGIN);
-        let slot = (0..slots.len()).min_by(|&a, &b| price(a).total_cmp(&price(b)))?;
-        let missing = (0..scores.len()).filter(|&expert| !cached[expert]);
-        let index = missing.min_by(|&a, &b| scores[b].total_cmp(&scores[a]))?;
-        let gain = scores[index] - price(slot);
-        (gain > 0.0).then_some(Swap { gain, upload: Upload { expert: ExpertId { layer, index }, slot } })
+    fn best_swap(&self, number: usize) -> Option<Swap> {
+        let layer = &self.layers[number];
+        let price = |slot: usize| layer.slots[slot].map_or(-1.0, |expert| layer.score(expert) + MARGIN);
+        let slot = (0..layer.slots.len()).min_by(|&a, &b| price(a).total_cmp(&price(b)))?;
+        let index = layer.missing().min_by(|&a, &b| layer.score(b).total_cmp(&layer.score(a)))?;
+        let gain = layer.score(index) - price(slot);
+        (gain > 0.0).then_some(Swap { gain, upload: Upload { expert: ExpertId { layer: number, index }, slot } })
+    }
+}
+
+fn fade(scores: &mut [f32], decay: f32) {
+    // Arithmetic on subnormal numbers is slow.
+    for score in scores {
+        *score = if *score > 1e-9 { *score * decay } else { 0.0 };
     }
 }
 

@@ -19,12 +19,11 @@ fn members(set: u32) -> impl Iterator<Item = usize> {
 }
 
 /// Hits and uploads. As on a GPU, a slot is useless for the one token during which its upload runs.
-fn ours(trace: &Trace, slots: usize) -> (u32, usize) {
-    let mut cache = CachePolicy::new(LAYERS, EXPERTS);
+fn ours(cache: &mut CachePolicy, trace: &Trace, slots: usize) -> (u32, usize) {
     let mut hits = 0;
     let mut uploads = 0;
     cache.resize(slots);
-    cache.admit(usize::MAX);
+    cache.fill();
     let mut arriving = Vec::<Upload>::new();
     for token in trace {
         for (layer, &chosen) in token.iter().enumerate() {
@@ -80,7 +79,7 @@ fn replay_hits_as_often_as_lru_with_a_quarter_of_its_uploads() {
             rival(&trace, slots, |time, layer, expert| first_use(&mut trace[..=time].iter().rev(), layer, expert));
         let optimum =
             rival(&trace, slots, |time, layer, expert| first_use(&mut trace[time + 1..].iter(), layer, expert));
-        let ours = ours(&trace, slots);
+        let ours = ours(&mut CachePolicy::new(LAYERS, EXPERTS), &trace, slots);
         let rates = [ours.0, lru.0, best_static(&trace, slots), optimum.0]
             .map(|hits| format!("{:.1}%", 100.0 * f64::from(hits) / (trace.len() * LAYERS * TOP_K) as f64));
         let uploads = [ours.1, lru.1].map(|uploads| format!("{:.1}", uploads as f64 / trace.len() as f64));
@@ -88,6 +87,21 @@ fn replay_hits_as_often_as_lru_with_a_quarter_of_its_uploads() {
         holds &= ours.0 >= lru.0 && 4 * ours.1 <= lru.1;
     }
     assert!(holds);
+}
+
+#[test]
+fn replay_hits_more_from_the_start_with_the_shares_of_another_text() {
+    let mut earlier = CachePolicy::new(LAYERS, EXPERTS);
+    ours(&mut earlier, &read("prose"), 8);
+    let mut warm = CachePolicy::new(LAYERS, EXPERTS);
+    warm.set_shares(&Vec::from_iter(earlier.shares()));
+    let start = &read("code")[..8];
+    let [cold, warm] = [CachePolicy::new(LAYERS, EXPERTS), warm].map(|mut cache| ours(&mut cache, start, 8).0);
+    println!(
+        "of {} uses in the first tokens, {cold} hit a cold cache and {warm} a warm one",
+        start.len() * LAYERS * TOP_K
+    );
+    assert!(4 * warm > 5 * cold);
 }
 
 #[test]
@@ -100,6 +114,9 @@ fn no_expert_is_ever_in_two_slots_and_no_slot_stays_empty() {
         cache.resize(slots);
         for layer in 0..3 {
             cache.observe(layer, rng.choose_multiple(0..12, 2));
+        }
+        if rng.u8(..10) == 0 {
+            cache.fill();
         }
         let uploads = cache.admit(max_uploads).len();
         for layer in &cache.layers {

@@ -4,7 +4,7 @@ mod read;
 mod write;
 
 pub(crate) use read::read;
-pub use write::{Entry, write};
+pub use write::{Entry, write, write_sparse};
 
 const MAGIC: &[u8; 4] = b"GGUF";
 const ALIGNMENT: u64 = 32;

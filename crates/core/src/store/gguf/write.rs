@@ -74,6 +74,15 @@ pub fn write(
     Ok(())
 }
 
+/// A file whose tensors are all zeros, and take no room on disk.
+pub fn write_sparse(path: &Path, metadata: &Metadata, entries: &[Entry]) -> std::io::Result<()> {
+    let header = header(metadata, entries);
+    let data_bytes: u64 = entries.iter().map(|entry| entry.bytes().next_multiple_of(ALIGNMENT)).sum();
+    let mut file = std::fs::File::create(path)?;
+    file.write_all(&header)?;
+    file.set_len(header.len() as u64 + data_bytes)
+}
+
 /// A writer that was killed leaves its draft behind, unlocked.
 fn remove_abandoned_drafts(folder: &Path, prefix: &str) {
     let files = std::fs::read_dir(folder).into_iter().flatten().flatten();

@@ -1,9 +1,11 @@
 //! What this machine can run.
 
+use std::collections::BTreeMap;
 use std::fs;
 
 use strata_core::engine::{MemoryNeed, memory_need};
 use strata_core::hub::inventory;
+use strata_core::model::{MtpSource, find_mtp};
 use strata_core::protocol::admin::Status;
 use strata_core::protocol::engine::EngineConfig;
 use strata_core::system::terminal::size;
@@ -41,8 +43,16 @@ pub fn memory(daemons: &[Status]) -> (Finding, u64) {
 }
 
 /// The card that `--device auto` would take.
-pub fn gpu() -> Finding {
-    match cuda::open(None, &[]) {
+/// A finding for each card.
+pub fn gpus() -> Vec<Finding> {
+    match cuda::numbers() {
+        Ok(numbers) if numbers.len() > 1 => numbers.into_iter().map(|number| gpu(Some(number))).collect(),
+        _ => vec![gpu(None)],
+    }
+}
+
+fn gpu(number: Option<usize>) -> Finding {
+    match cuda::open(number, &[]) {
         Ok(card) => {
             let free = size(card.free_bytes() as u64);
             let total = size(card.limits().total_bytes as u64);
@@ -80,10 +90,14 @@ pub fn disk() -> Finding {
 }
 
 /// On the CPU, as the admission check judges it with the default settings.
-pub fn models(available_bytes: u64) -> Vec<Finding> {
-    let judge = |model: list::Listed| {
+pub fn models(available_bytes: u64, daemons: &[Status]) -> Vec<Finding> {
+    let judge = |model: &list::Listed| {
         let Some(header) = &model.header else {
-            return Some(Finding::warning("model", model.name + " is unfinished", "`strata pull` completes it"));
+            return Some(Finding::warning(
+                "model",
+                format!("{} is unfinished", model.name),
+                "`strata pull` completes it",
+            ));
         };
         let MemoryNeed { required_bytes, wanted_bytes } = memory_need(header, &EngineConfig::new(&model.name)).ok()?;
         let text = |verdict, bytes| format!("{} needs {}{verdict}", model.name, size(bytes));
@@ -96,5 +110,20 @@ pub fn models(available_bytes: u64) -> Vec<Finding> {
             Finding::warning("model", text(" at the least, and does not fit", required_bytes), remedy)
         })
     };
-    list::models().into_iter().flatten().filter_map(judge).collect()
+    let models = list::models().unwrap_or_default();
+    let mut findings = Vec::from_iter(models.iter().filter_map(judge));
+
+    let mut advice = BTreeMap::new();
+    for model in &models {
+        if let (Some(header), Some(path)) = (&model.header, &model.path)
+            && let MtpSource::Lacking(text) = find_mtp(header, path.as_ref())
+        {
+            advice.insert(&model.name, text);
+        }
+    }
+    advice.extend(daemons.iter().filter_map(|status| Some((&status.model, status.advice.clone()?))));
+    for (name, text) in advice {
+        findings.push(Finding::warning("drafts", format!("{name} could answer sooner"), &text));
+    }
+    findings
 }

@@ -61,10 +61,12 @@ impl Finding {
 pub async fn run(target: &Target, Arguments { port, output }: Arguments) -> Result<(), Error> {
     let (sockets, daemons) = service::sockets(target).await;
     let (memory, available_bytes) = machine::memory(&daemons);
-    let mut findings = vec![machine::cpu(), memory, machine::gpu(), machine::disk()];
+    let mut findings = vec![machine::cpu(), memory];
+    findings.extend(machine::gpus());
+    findings.push(machine::disk());
     findings.extend(sockets);
     findings.push(service::port(port, &daemons));
-    findings.extend(machine::models(available_bytes));
+    findings.extend(machine::models(available_bytes, &daemons));
     output.show(&findings, findings.iter().flat_map(Finding::lines))?;
     if findings.iter().any(|finding| matches!(finding.verdict, Verdict::Problem(_))) {
         return Err(Error::Failed("there are problems to mend".into()));

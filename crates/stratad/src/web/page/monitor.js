@@ -69,11 +69,12 @@ function drawPlot(name, figure, caption, top) {
 }
 
 function drawMemory({ engine, device }, { ram_bytes, mapped_bytes }) {
-  const strata = [
-    ["VRAM", engine?.gpu?.vram_used_bytes ?? 0],
-    ["RAM", ram_bytes],
-    ["Mapped", mapped_bytes],
-  ];
+  const cards = engine?.gpu?.cards ?? [];
+  const vram =
+    cards.length > 1
+      ? cards.map((card) => [`GPU ${card.name.split(" ").at(-1)}`, card.vram_used_bytes])
+      : [["VRAM", engine?.gpu?.vram_used_bytes ?? 0]];
+  const strata = [...vram, ["RAM", ram_bytes], ["Mapped", mapped_bytes]];
   const max = Math.max(1, ...strata.map(([, bytes]) => bytes));
   const row = ([name, value]) =>
     element(
