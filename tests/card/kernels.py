@@ -15,7 +15,19 @@ from .stage import Ended, Settings, emit, lines_of, record, starting
 
 CASE_SECONDS = 40
 """Far more than the largest case takes, or the first, for which the driver compiles `matvec`."""
-SAMPLE = ["IQ3_S,", "Q4_K,", "BF16,", "Experts", "Attention", "Image", "DeltaRule", "Convolution", "Rows", "Hyper", "Fused"]
+SAMPLE = [
+    "IQ3_S,",
+    "Q4_K,",
+    "BF16,",
+    "Experts",
+    "Attention",
+    "Image",
+    "DeltaRule",
+    "Convolution",
+    "Rows",
+    "Hyper",
+    "Fused",
+]
 """Every kernel, but in few weight types."""
 FINDING = re.compile(r"^=+ (Invalid|Error|Barrier error|Warning: Race|Program hit|Uninitialized).*", re.MULTILINE)
 
