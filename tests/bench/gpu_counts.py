@@ -228,9 +228,9 @@ def main() -> int:
         # Drafts of a fixed length, since the times that usually decide it mean nothing here.
         with counts.serve([12], "--speculate=mtp", "--mtp=3") as server:
             counts.decode(server)
-        with counts.serve([8]) as server:
+        with counts.serve([8], "--speculate=lookup") as server:
             server.ask(chat(4096), 1)
-            counts.show("8 GB: passes for a prompt of 4,096", len(whole(server.passes())), 1)
+            counts.show("8 GB, without MTP: passes for a prompt of 4,096", len(whole(server.passes())), 1)
         for gib, goal in ([8], 24), ([16], 98), ([24], 174), ([12, 12], 155):
             counts.other_cards(gib, goal)
     return 1 if counts.missed else 0

@@ -231,7 +231,7 @@ mod tests {
         let plan = plan(11 * GIB, ExpertCache::Auto).unwrap();
         assert!(plan.slots == 73 && plan.max_context > 262_144);
         let chunk_at = |depth: usize| plan.chunk_tokens(plan.left_bytes - plan.sizes.kv(depth), false);
-        assert_eq!([0, 150_000, 262_144].map(chunk_at), [10_240, 9216, 5632]);
+        assert_eq!([0, 150_000, 262_144].map(chunk_at), [10_240, 10_240, 7168]);
     }
 
     #[test]
