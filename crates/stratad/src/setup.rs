@@ -6,7 +6,7 @@ use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use strata_core::chat::{self, ChatModel};
+use strata_core::chat::{ChatModel, ToolSyntax};
 use strata_core::engine::{MemoryNeed, memory_need};
 use strata_core::hub::name::{Located, Network, Watcher, locate, locate_encoder, locate_mtp};
 use strata_core::model::{self, MtpSource};
@@ -160,6 +160,16 @@ impl Setup {
         };
         let vision = encoder.map(|encoder| VisionConfig { encoder, image_tokens: settings.image_tokens.into() });
         let mut chat = ChatModel::load(&header, settings.template_text.as_deref())?;
+        match chat.tool_syntax() {
+            Some(ToolSyntax { name, example, is_own: true }) => {
+                tracing::info!("tool calls are in the {name} syntax: {example:?}");
+            }
+            Some(ToolSyntax { name, .. }) => tracing::warn!(
+                "the chat template has no tool syntax that Strata can read, so the model is asked to use the {name} \
+                 syntax as a fallback, which it may not be trained on; --chat-template names another template"
+            ),
+            None => {}
+        }
         if settings.vision || vision.is_some() {
             chat.enable_vision(vision.as_ref(), shape.hidden)?;
             match &vision {
@@ -185,7 +195,7 @@ impl Setup {
             mtp_file: if let Some(Mtp::File(file)) = &settings.mtp { Some(file.clone()) } else { None },
             mtp_tokens: if let Some(Mtp::Tokens(tokens)) = settings.mtp { Some(tokens) } else { None },
             vision,
-            markers: chat::markers(),
+            markers: chat.markers(),
             ..settings.engine_flags.config(files.path.clone())
         };
         let mut advice = None;

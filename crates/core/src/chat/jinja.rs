@@ -1,9 +1,11 @@
 //! Jinja as transformers sets it up for chat templates.
 
+use std::collections::VecDeque;
 use std::fmt::Write;
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Serde, ValueKind, from_args};
+use minijinja::value::{Enumerator, Kwargs, Object, ObjectRepr, Serde, ValueKind, ValueOrKwargs, from_args};
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 use regex::Regex;
 use serde_json::Value as Json;
@@ -29,6 +31,7 @@ impl Jinja {
         environment.set_unknown_method_callback(python_method);
         environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
         environment.add_function("strftime_now", strftime_now);
+        environment.add_function("namespace", namespace);
         environment.add_filter("tojson", tojson);
         environment.add_filter("string", python_string);
         environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
@@ -93,8 +96,57 @@ fn strftime_now(format: &str) -> Result<String, Error> {
     jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(invalid)
 }
 
+/// An empty list in a namespace can be changed in place, as Kimi's templates do.
+fn namespace(members: Option<ValueOrKwargs>) -> Result<Value, Error> {
+    let Some(members) = members else { return minijinja::functions::namespace(None) };
+    let mut changeable = Vec::new();
+    for key in members.try_iter()? {
+        let value = members.get_item(&key)?;
+        let is_empty_list = value.kind() == ValueKind::Seq && value.len() == Some(0);
+        changeable.push((key, if is_empty_list { Value::from_object(List::default()) } else { value }));
+    }
+    minijinja::functions::namespace(Some(Value::from_pairs(changeable).into()))
+}
+
+#[derive(Debug, Default)]
+struct List(Mutex<VecDeque<Value>>);
+
+impl List {
+    fn items(&self) -> MutexGuard<'_, VecDeque<Value>> {
+        self.0.lock().expect("no holder panics")
+    }
+}
+
+impl Object for List {
+    fn repr(self: &Arc<Self>) -> ObjectRepr {
+        ObjectRepr::Seq
+    }
+
+    fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
+        self.items().get(key.as_usize()?).cloned()
+    }
+
+    fn enumerate(self: &Arc<Self>) -> Enumerator {
+        Enumerator::Seq(self.items().len())
+    }
+}
+
 fn python_method(state: &mut State, value: &Value, method: &str, args: &[Value]) -> Result<Value, Error> {
+    let list = value.downcast_object_ref::<List>();
     match (value.as_str(), method) {
+        // Only plain values, so that no list comes to hold itself.
+        (None, "append")
+            if let (Some(list), [item]) = (list, args)
+                && item.as_object().is_none() =>
+        {
+            list.items().push_back(item.clone());
+            Ok(().into())
+        }
+        (None, "pop") if let Some(list) = list => {
+            let (place,): (Option<usize>,) = from_args(args)?;
+            let item = if let Some(place) = place { list.items().remove(place) } else { list.items().pop_back() };
+            item.ok_or_else(|| invalid("pop from an empty list"))
+        }
         (Some(text), "rsplit") => {
             let (separator, splits): (&str, Option<usize>) = from_args(args)?;
             let pieces: Vec<_> = text.rsplitn(splits.map_or(usize::MAX, |n| n.saturating_add(1)), separator).collect();

@@ -1,14 +1,17 @@
 //! Between a conversation and tokens: the chat template and tokenizer on the way in, the parser on the way out.
 
 mod conversation;
+mod framing;
 mod grammar;
 mod guard;
 mod images;
 mod interest;
 mod jinja;
+mod notation;
 mod output;
+mod pattern;
+mod probe;
 mod promise;
-mod reasoning;
 mod recent_tools;
 mod schema;
 mod shaper;
@@ -31,10 +34,10 @@ use self::grammar::{AnswerRules, Grammars};
 use self::images::Vision;
 use self::output::{Calls, Opening, Rules};
 use self::recent_tools::RecentTools;
-use self::syntax::SYNTAXES;
+use self::syntax::known;
 use self::template::Template;
 use crate::protocol::engine::{Grammar, Image, Sampling, Token, VisionConfig};
-use crate::store::vocab::{self, Vocab};
+use crate::store::vocab::{self, Kind, Vocab};
 use crate::store::{self, Header, Metadata};
 use crate::vision::ImageError;
 
@@ -59,6 +62,9 @@ pub struct ChatModel {
     grammars: Grammars,
     recent_tools: RecentTools,
     stop_spellings: Vec<String>,
+    /// The control tokens in the markup of reasoning and text, and in that of calls.
+    framing_markers: Vec<Token>,
+    call_markers: Vec<Token>,
 }
 
 /// Why a conversation cannot become a prompt.
@@ -96,6 +102,14 @@ pub struct Prompt {
     pub budget: Option<Budget>,
 }
 
+/// How the model writes calls.
+pub struct ToolSyntax {
+    pub name: &'static str,
+    pub example: String,
+    /// If not, its template has none that Strata can read, and the prompt asks for this one.
+    pub is_own: bool,
+}
+
 /// How to go on when the model has used up its tokens for reasoning.
 pub struct Budget {
     pub reasoning_tokens: usize,
@@ -113,7 +127,7 @@ impl ChatModel {
 
     fn from_keys(keys: &Metadata, template_override: Option<&str>) -> Result<Self, store::Error> {
         let vocab = Vocab::read(keys)?;
-        let tokenizer = Tokenizer::new(keys, &vocab, &markers())?;
+        let tokenizer = Tokenizer::new(keys, &vocab)?;
         let mut special_tokens = Map::new();
         for (name, role) in [("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")] {
             let token: Option<i64> = keys.get(&format!("tokenizer.ggml.{role}_token_id"))?;
@@ -121,7 +135,10 @@ impl ChatModel {
             special_tokens.extend(spelling.map(|&spelling| (format!("{name}_token"), spelling.into())));
         }
         let source = template_override.or(keys.get("tokenizer.chat_template")?);
-        let template = match source.map(|source| Template::new(source, special_tokens, &tokenizer.guard)) {
+        let spelling = |&token: &Token| Some(vocab.spellings.get(token as usize)?.to_string());
+        let stop_spellings: Vec<_> = vocab.stop_tokens.iter().filter_map(spelling).collect();
+        let template = source.map(|source| Template::new(source, special_tokens, &stop_spellings, &tokenizer.guard));
+        let template = match template {
             Some(Err(error)) if template_override.is_some() => {
                 return Err(store::Error::Unsupported(format!(
                     "the file of --chat-template is not valid Jinja: {error}"
@@ -134,11 +151,23 @@ impl ChatModel {
             Some(template) => template.map_err(|error| Error::BrokenTemplate(error.to_string())),
             None => Err(Error::NoTemplate),
         };
-        let spelling = |&token: &Token| Some(vocab.spellings.get(token as usize)?.to_string());
+        let mut framing_markers = Vec::new();
+        let mut call_markers = Vec::new();
+        if let Ok(template) = &template {
+            for (token, spelling) in vocab.added().filter(|&(token, _)| vocab.kinds[token as usize] == Kind::Control) {
+                if template.framing.spells(spelling) {
+                    framing_markers.push(token);
+                } else if template.syntax.spells(spelling) {
+                    call_markers.push(token);
+                }
+            }
+        }
         Ok(Self {
             tokenizer,
             recent_tools: RecentTools::default(),
-            stop_spellings: vocab.stop_tokens.iter().filter_map(spelling).collect(),
+            stop_spellings,
+            framing_markers,
+            call_markers,
             stop_tokens: vocab.stop_tokens,
             sampling: sampling(keys)?,
             template,
@@ -156,7 +185,19 @@ impl ChatModel {
 
     /// The chat template's source, and whether it has the model reason.
     pub fn template(&self) -> Option<(&str, bool)> {
-        self.template.as_ref().ok().map(|template| (template.source.as_str(), template.caps.reasoning))
+        self.template.as_ref().ok().map(|template| (template.source.as_str(), template.framing.has_reasoning()))
+    }
+
+    /// `None` without a usable template.
+    pub fn tool_syntax(&self) -> Option<ToolSyntax> {
+        let template = self.template.as_ref().ok()?;
+        let syntax = &template.syntax;
+        Some(ToolSyntax { name: known::name(syntax), example: syntax.example(), is_own: template.has_own_syntax })
+    }
+
+    /// The control tokens that mark reasoning and calls. They count as their spelling, and any other as nothing.
+    pub fn markers(&self) -> Vec<Token> {
+        [&self.framing_markers[..], &self.call_markers].concat()
     }
 
     /// The prompt's length, which may be past the `context`.
@@ -195,22 +236,22 @@ impl ChatModel {
         let has_tools = !conversation.tools.is_empty();
         let forbids_calls = has_tools && conversation.tool_choice == ToolChoice::None;
         let banned = if forbids_calls { self.call_token(template) } else { None };
-        let mut answer = self.grammars.get(conversation, template.syntax, interest)?;
+        let mut answer = self.grammars.get(conversation, &template.syntax, &template.framing, interest)?;
         if answer.is_none() && forbids_calls && banned.is_none() && !is_continued {
-            answer = Some(AnswerRules::without_calls(template.syntax).into());
+            answer = Some(AnswerRules::without_calls(&template.syntax, &template.framing).into());
         }
-        let grammar = |opening| answer.as_ref().map(|answer| answer.grammar(opening, template.reasoning));
+        let grammar = |opening| answer.as_ref().map(|answer| answer.grammar(opening, &template.framing));
         let budget = if opening == Opening::Answer { None } else { conversation.thinking.budget_tokens };
         let budget = budget.map(|reasoning_tokens| Budget {
             reasoning_tokens,
-            closing: self.tokenizer.encode(template.reasoning.closing),
+            closing: self.tokenizer.encode(&template.framing.reasoning_end.text),
             grammar: grammar(Opening::Answer),
         });
         let grammar = grammar(opening);
         let rules = Rules {
             opening,
-            reasoning: template.reasoning,
-            markup: has_tools.then(|| template.syntax.parser()),
+            framing: template.framing.clone(),
+            syntax: has_tools.then(|| template.syntax.clone()),
             tools: conversation.tools.as_slice().into(),
             constrained: grammar.is_some(),
             json_text: conversation.format.is_some(),
@@ -222,7 +263,9 @@ impl ChatModel {
             _ => Calls::Many,
         };
         let promises = Promises::new(conversation.format.clone(), rules.tools.clone());
-        Ok(Prompt { tokens, images, grammar, promises, banned, parser: OutputParser::new(rules, calls), budget })
+        let markers = if has_tools { self.markers() } else { self.framing_markers.clone() };
+        let parser = OutputParser::new(rules, calls, markers);
+        Ok(Prompt { tokens, images, grammar, promises, banned, parser, budget })
     }
 
     /// The prompt lengths at which a turn ends.
@@ -258,17 +301,14 @@ impl ChatModel {
         }
         let guard = &self.tokenizer.guard;
         let mut text = template.render(conversation, guard, interest)?;
-        let opening = match text.trim_end() {
-            end if end.ends_with(template.reasoning.start) => Opening::Reasoning,
-            end if template.caps.reasoning && !end.ends_with(template.reasoning.end) => Opening::Either,
-            _ => Opening::Answer,
-        };
+        let opening = template.framing.opening(&text);
         if conversation.prefill.is_empty() {
             return Ok((text, opening));
         }
         if opening == Opening::Reasoning {
-            text.push_str(template.reasoning.closing);
+            text.push_str(&template.framing.reasoning_end.text);
         }
+        text.push_str(template.framing.text_start());
         Ok((text + &guard.model(&conversation.prefill), Opening::Answer))
     }
 
@@ -281,18 +321,18 @@ impl ChatModel {
     ) -> Result<(Vec<Token>, Vec<Image>), Error> {
         weigh(text, context)?;
         let Some(first) = conversation.pictures().next() else {
-            return Ok((self.tokenizer.encode_guarded(text), Vec::new()));
+            return Ok((self.tokenizer.encode_prompt(text), Vec::new()));
         };
         let vision = self.vision.as_ref().map_err(|problem| first.error(problem.clone()))?;
         let (text, shown) = vision.expand(text, conversation)?;
-        let tokens = self.tokenizer.encode_guarded(&text);
+        let tokens = self.tokenizer.encode_prompt(&text);
         let images =
             if tokens.len() < context { vision.place(shown, &tokens, &conversation.cache_scope)? } else { Vec::new() };
         Ok((tokens, images))
     }
 
     fn call_token(&self, template: &Template) -> Option<Token> {
-        self.tokenizer.token(template.syntax.call_token()?)
+        self.tokenizer.token(template.syntax.call_tag().filter(|tag| !template.framing.spells(tag))?)
     }
 }
 
@@ -308,22 +348,10 @@ impl Prompt {
             grammar: None,
             promises: Promises::default(),
             banned: None,
-            parser: OutputParser::new(Rules::default(), Calls::Many),
+            parser: OutputParser::new(Rules::default(), Calls::Many, Vec::new()),
             budget: None,
         })
     }
-}
-
-/// All that marks reasoning and calls. A control token that is spelled so counts as its text, and any other as none.
-pub fn markers() -> Vec<String> {
-    let mut markers = Vec::new();
-    for known in reasoning::KNOWN {
-        markers.extend([known.start, known.end]);
-    }
-    for markup in SYNTAXES.map(|syntax| syntax.parser()) {
-        markers.extend(markup.openers.iter().chain(markup.closers));
-    }
-    markers.into_iter().map(String::from).collect()
 }
 
 /// Refuses a text that is far past the context, with an estimate of its tokens.

@@ -3,59 +3,59 @@
 //! Templates differ in what they accept, and some drop what they do not know. Each is tried out once, and what it
 //! would lose is written into plain messages instead.
 
+use std::sync::Arc;
+
 use serde_json::{Map, Value, json};
 
+use super::framing::Framing;
 use super::guard::{Guard, guarded, guarded_members};
 use super::jinja::{Jinja, is_out_of_fuel};
-use super::reasoning::ReasoningMarkers;
-use super::shaper::Shaper;
-use super::syntax::{self, FALLBACK, SYNTAXES, Syntax};
-use super::{Call, Conversation, Error, Interest, Message, Thinking, Tool, Turn};
+use super::probe::Probe;
+use super::shaper::{Caps, Shaper};
+use super::syntax::{Syntax, known};
+use super::{Conversation, Error, Interest, Message, Thinking, Tool};
 
 pub(super) struct Template {
     pub source: String,
-    pub syntax: Syntax,
-    pub reasoning: ReasoningMarkers,
-    pub caps: Caps,
+    pub syntax: Arc<Syntax>,
+    /// If not, the model is told to use `syntax`.
+    pub has_own_syntax: bool,
+    pub framing: Arc<Framing>,
     /// How many messages of the user's a conversation may have before the template leaves one out.
     pub shown_turns: usize,
-    jinja: Jinja,
+    pub jinja: Jinja,
+    caps: Caps,
     /// `bos_token` and its like.
     special_tokens: Map<String, Value>,
 }
 
-/// What a template renders by itself.
-#[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Caps {
-    pub system: bool,
-    /// A system message after the first message, in its place.
-    pub late_system: bool,
-    pub tools: bool,
-    /// A turn with text and several calls.
-    pub calls: bool,
-    pub results: bool,
-    /// Neighbours with one role, and a conversation that no user opens.
-    pub any_order: bool,
-    pub reasoning: bool,
-    /// Content as a string, and as a list of parts.
-    pub strings: bool,
-    pub parts: bool,
-}
-
 impl Template {
-    pub fn new(source: &str, special_tokens: Map<String, Value>, guard: &Guard) -> Result<Self, minijinja::Error> {
-        let known = SYNTAXES.into_iter().find(|syntax| syntax.detect(source));
+    /// `stops` are the spellings of the tokens that end a turn.
+    pub fn new(
+        source: &str,
+        special_tokens: Map<String, Value>,
+        stops: &[String],
+        guard: &Guard,
+    ) -> Result<Self, minijinja::Error> {
         let mut template = Self {
             source: source.into(),
-            syntax: known.unwrap_or(FALLBACK),
-            reasoning: ReasoningMarkers::of_template(source).unwrap_or_default(),
-            caps: Caps::default(),
+            syntax: known::hermes().into(),
+            has_own_syntax: false,
+            framing: Arc::default(),
             shown_turns: 0,
             jinja: Jinja::compile(source)?,
+            caps: Caps::ALL,
             special_tokens,
         };
-        template.caps = template.probe(guard, known.is_some());
-        template.shown_turns = template.probe_turns(guard);
+        let probe = Probe { template: &template, guard, stops, caps: Caps::ALL };
+        let found = probe.run();
+        template.shown_turns = Probe { caps: found.caps, ..probe }.shown_turns();
+        template.caps = found.caps;
+        template.framing = found.framing.into();
+        if let Some(syntax) = found.syntax {
+            template.syntax = syntax.into();
+            template.has_own_syntax = true;
+        }
         Ok(template)
     }
 
@@ -102,14 +102,14 @@ impl Template {
         variables.extend(thinking.budget_tokens.map(|tokens| ("thinking_budget".into(), tokens.into())));
     }
 
-    fn variables(&self, messages: &[Message], tools: &[Tool], caps: Caps, guard: &Guard) -> Map<String, Value> {
+    pub fn variables(&self, messages: &[Message], tools: &[Tool], caps: Caps, guard: &Guard) -> Map<String, Value> {
         let tools: Vec<_> = tools.iter().map(|tool| guarded(&definition(tool), &|text| guard.user(text))).collect();
-        let mut shaped = Shaper::new(caps, self.syntax, guard);
+        let mut shaped = Shaper::new(caps, &self.syntax, guard);
         for message in messages.iter() {
             shaped.add(message);
         }
         if !caps.tools && !tools.is_empty() {
-            shaped.instruct(&syntax::instructions(self.syntax, &tools));
+            shaped.instruct(&self.syntax.instructions(&tools));
         }
         let mut variables = self.special_tokens.clone();
         variables.insert("messages".into(), shaped.finish().into());
@@ -117,67 +117,6 @@ impl Template {
         variables.insert("documents".into(), Value::Null);
         variables.insert("add_generation_prompt".into(), true.into());
         variables
-    }
-
-    fn try_out(&self, messages: &[Message], tools: &[Tool], caps: Caps, guard: &Guard) -> Option<String> {
-        self.jinja.render(&self.variables(messages, tools, caps, guard), &Interest::default()).ok()
-    }
-
-    /// A template that refuses a conversation loses nothing in silence.
-    fn probe_turns(&self, guard: &Guard) -> usize {
-        let words = ["70000001", "70000002"];
-        let [first, second] = words.map(|word| Message::User(String::from(word).into()));
-        let messages = [first, Message::Assistant(Turn { text: "-".into(), ..Turn::default() }), second];
-        for turns in 1..=words.len() {
-            let text = self.try_out(&messages[..2 * turns - 1], &[], self.caps, guard);
-            if text.is_some_and(|text| !words[..turns].iter().all(|word| text.contains(word))) {
-                return turns - 1;
-            }
-        }
-        usize::MAX
-    }
-
-    fn probe(&self, guard: &Guard, known_syntax: bool) -> Caps {
-        let all = Caps {
-            system: true,
-            late_system: true,
-            tools: true,
-            calls: true,
-            results: true,
-            any_order: true,
-            reasoning: true,
-            strings: true,
-            parts: false,
-        };
-        let word = |number: usize| format!("probe000{number}");
-        let shows = |caps, messages: &[Message], tools: &[Tool], numbers: &[usize]| {
-            let text = self.try_out(messages, tools, caps, guard).unwrap_or_default();
-            numbers.iter().try_fold(text.as_str(), |rest, &number| Some(rest.split_once(&word(number))?.1)).is_some()
-        };
-        let user = || Message::User(word(0).into());
-        let lists = Caps { strings: false, parts: true, ..all };
-        // A template that prints the list itself shows the word too.
-        let text = self.try_out(&[user()], &[], lists, guard).unwrap_or_default();
-        let parts = text.contains(&word(0)) && !text.contains("'type'") && !text.contains("\"type\"");
-        let all = Caps { strings: !parts || shows(all, &[user()], &[], &[0]), parts, ..all };
-        let system = || Message::System(word(1));
-        let call = |number| Call { id: "call00000".into(), name: word(number), arguments: Map::new() };
-        let turn = |calls| Message::Assistant(Turn { text: word(2), calls, ..Turn::default() });
-        let result = || Message::ToolResult { call_id: "call00000".into(), content: word(5).into() };
-        let input = super::ToolInput::Json(json!({ "type": "object", "properties": {} }));
-        let tool = Tool { name: word(6), description: Some(String::new()), input, strict: false };
-        let calls = known_syntax && shows(all, &[user(), turn(vec![call(3), call(4)]), result()], &[], &[2, 3, 4]);
-        Caps {
-            system: shows(all, &[system(), user()], &[], &[1, 0]),
-            late_system: shows(all, &[user(), turn(vec![]), system(), user()], &[], &[2, 1, 0]),
-            // A model that is told to call in a syntax that the parser lacks would have its calls read as text.
-            tools: known_syntax && shows(all, &[user()], &[tool], &[6]),
-            calls,
-            // Some templates show a result only beside a call that they rendered themselves.
-            results: shows(Caps { calls, ..all }, &[user(), turn(vec![call(3)]), result()], &[], &[5]),
-            reasoning: ReasoningMarkers::of_template(&self.source).is_some(),
-            ..all
-        }
     }
 }
 

@@ -42,7 +42,7 @@ enum Cutter {
 }
 
 impl Tokenizer {
-    pub(super) fn new(keys: &Metadata, vocab: &Vocab, markers: &[String]) -> Result<Self, Error> {
+    pub(super) fn new(keys: &Metadata, vocab: &Vocab) -> Result<Self, Error> {
         let regex = |pattern: &str| Regex::new(pattern).expect("a pattern of ours");
         let (cutter, merges, whole_words) = match vocab.scheme {
             Scheme::ByteLevel(splitter) => {
@@ -66,7 +66,7 @@ impl Tokenizer {
         let habit = whole_words || matches!(vocab.scheme, Scheme::SentencePiece);
         let adds_bos = keys.get("tokenizer.ggml.add_bos_token")?.unwrap_or(habit);
         let bos = keys.get("tokenizer.ggml.bos_token_id")?;
-        let piece = |token| Piece { bytes: vocab.bytes(token).into(), silent: vocab.is_silent(token, markers) };
+        let piece = |token| Piece { bytes: vocab.bytes(token).into(), silent: vocab.is_silent(token) };
         Ok(Self {
             bpe,
             cutter,
@@ -86,11 +86,14 @@ impl Tokenizer {
 
     /// Reads the spellings of special tokens as text.
     pub fn encode_literally(&self, text: &str) -> Vec<Token> {
-        self.encode_guarded(&self.guard.user(text))
+        self.encode_between_added(&self.guard.user(text), guard::remove)
     }
 
-    pub(super) fn encode_guarded(&self, text: &str) -> Vec<Token> {
-        self.encode_between_added(text, guard::remove)
+    /// What a chat template made of guarded text.
+    pub(super) fn encode_prompt(&self, text: &str) -> Vec<Token> {
+        let mut tokens = self.encode_between_added(text, guard::remove);
+        self.add_bos(&mut tokens);
+        tokens
     }
 
     /// Puts the beginning-of-text token first, if the model expects one and it is not there.

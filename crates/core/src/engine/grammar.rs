@@ -41,12 +41,13 @@ pub struct Constraint {
 
 impl Grammars {
     /// Of the control tokens, only the `markers` count as text.
-    pub fn new(vocab: &Vocab, markers: &[String], logits_width: usize) -> Self {
+    pub fn new(vocab: &Vocab, markers: &[Token], logits_width: usize) -> Self {
         let mut words = vec![Vec::new(); logits_width];
         for (token, word) in words.iter_mut().enumerate().take(vocab.spellings.len()) {
             let bytes = vocab.bytes(token);
+            let is_text = !vocab.is_silent(token) || markers.contains(&(token as Token));
             // llguidance takes a leading 0xFF for a special token, and no text holds that byte.
-            if !vocab.is_silent(token, markers) && bytes.first() != Some(&TokTrie::SPECIAL_TOKEN_MARKER) {
+            if is_text && bytes.first() != Some(&TokTrie::SPECIAL_TOKEN_MARKER) {
                 *word = bytes;
             }
         }

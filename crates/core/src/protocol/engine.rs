@@ -87,7 +87,7 @@ pub struct EngineConfig {
     pub mtp_tokens: Option<usize>,
     pub vision: Option<VisionConfig>,
     /// The control tokens that mark reasoning and tool calls, which grammars treat as their text.
-    pub markers: Vec<String>,
+    pub markers: Vec<Token>,
 }
 
 impl EngineConfig {

@@ -11,8 +11,29 @@ use super::{Error, Header, Metadata};
 use crate::protocol::engine::Token;
 
 /// GGUF keeps one end-of-text token, where chat models have several. These names end a turn wherever they occur.
-const TURN_ENDS: [&str; 6] =
-    ["<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>"];
+pub(crate) const TURN_ENDS: [&str; 21] = [
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|eot|>",
+    "<end_of_turn>",
+    "<turn|>",
+    "<|tool_response>",
+    "<|return|>",
+    "<|call|>",
+    "<|calls|>",
+    "<|flush|>",
+    "<|observation|>",
+    "[e~[",
+    "[EOT]",
+    "<｜end▁of▁sentence｜>",
+    "<|END_OF_TURN_TOKEN|>",
+    "<|end_of_msg|>",
+    "<|content_model_end_sampling|>",
+    "<|ifm|im_end|>",
+];
 
 /// The values of `tokenizer.ggml.token_type`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -99,6 +120,9 @@ impl<'a> Vocab<'a> {
             stops.extend(keys.get::<Token>(&format!("tokenizer.ggml.{role}_token_id"))?);
         }
         stops.extend(vocab.added().filter(|(_, spelling)| TURN_ENDS.contains(spelling)).map(|(token, _)| token));
+        // Where a turn has several messages, this only ends one of them.
+        let token = |name| vocab.added().find(|&(_, spelling)| spelling == name).map(|(token, _)| token);
+        stops.extend(token("<|end|>").filter(|_| token("<|return|>").or(token("<|flush|>")).is_none()));
         stops.retain(|&token| (token as usize) < vocab.spellings.len());
         stops.sort_unstable();
         stops.dedup();
@@ -112,13 +136,9 @@ impl<'a> Vocab<'a> {
         (0..).zip(self.spellings.iter().copied()).filter(move |&(token, spelling)| whole(token) && !spelling.is_empty())
     }
 
-    /// Whether the token adds nothing to an answer's text. A control token does only if it is one of the `markers`.
-    pub fn is_silent(&self, token: usize, markers: &[String]) -> bool {
-        match self.kinds[token] {
-            Kind::Control => !markers.iter().any(|marker| marker == self.spellings[token]),
-            Kind::Unknown | Kind::Unused => true,
-            Kind::Normal | Kind::Added | Kind::Byte => false,
-        }
+    /// Whether the token adds nothing to an answer's text, unless it is one of the template's markers.
+    pub fn is_silent(&self, token: usize) -> bool {
+        matches!(self.kinds[token], Kind::Control | Kind::Unknown | Kind::Unused)
     }
 
     pub fn bytes(&self, token: usize) -> Vec<u8> {

@@ -2,17 +2,25 @@
 
 use serde_json::{Map, Value};
 
-use super::calls::{CallBody, CallGrammar};
+use super::calls::{CallBody, Callable, call_body};
 use super::shapes::{NEVER, Shapes};
 use super::{Request, Rules, Spacing, any_of, custom, literal};
+use crate::chat::framing::Framing;
+use crate::chat::pattern::{Pattern, is_tag, lexemes, shared_start};
 use crate::chat::schema::keywords::list;
 use crate::chat::schema::{Allowance, Fault, MAX_DEPTH, survey};
+use crate::chat::syntax::{Place, Syntax};
 use crate::chat::{Error, Tool, ToolInput};
 
 /// A tool that is past the budget keeps the names and types of its parameters, or else only its own name.
 const SHALLOW_LEVELS: usize = 2;
 
-pub(super) fn write(request: &Request, grammar: &CallGrammar, allowance: &mut Allowance) -> Result<String, Error> {
+pub(super) fn write(
+    request: &Request,
+    syntax: &Syntax,
+    framing: &Framing,
+    allowance: &mut Allowance,
+) -> Result<String, Error> {
     let mut rules = Rules::new("r".into());
     let format = request.format.map(|schema| rules.format(schema, allowance)).transpose();
     let format = format.map_err(|fault| Error::Schema { owner: "the output format".into(), fault })?;
@@ -20,20 +28,53 @@ pub(super) fn write(request: &Request, grammar: &CallGrammar, allowance: &mut Al
     // Promises have the first claim on the allowance.
     let mut tools = request.tools.clone();
     tools.sort_by_key(|tool| !tool.strict);
-    let mut each = Vec::new();
+    let mut callable = Callable { syntax, tools: Vec::new(), is_single: request.is_single };
     for (number, tool) in tools.into_iter().enumerate() {
-        let arguments = rules.arguments(format!("t{number}x"), tool, grammar.body, allowance)?;
-        each.push(grammar.body.call(&tool.name, &arguments));
+        let arguments = rules.arguments(format!("t{number}x"), tool, call_body(syntax), allowance)?;
+        callable.tools.push((&tool.name, arguments));
     }
 
-    let calls = (!each.is_empty()).then(|| rules.calls(&each, grammar, request.is_single));
-    let answer = match (calls, format) {
-        (Some(calls), _) if request.is_forced => format!("{} {calls}", forced_start(grammar)),
-        (Some(calls), Some(format)) => format!("{format} | {} {calls}", forced_start(grammar)),
-        (Some(calls), None) => rules.text_or(&calls, grammar),
-        (None, format) => format.expect("a request without either needs no grammar"),
-    };
-    Ok(format!("answer: {answer}\n{}", rules.text))
+    let mut choices = Vec::new();
+    if !callable.tools.is_empty() {
+        for opening in &syntax.openings {
+            choices.push(format!("GAP? {}", callable.calls(&opening.text, &mut rules)));
+        }
+    }
+    if let Some(format) = format {
+        choices.push(format!("{} {format} {}?", literal(framing.text_start()), literal(&framing.text_end.text)));
+    } else if !request.is_forced {
+        // Free text may end in a call, so only a call that must come first is a choice of its own.
+        let mut openings = syntax.openings.iter();
+        choices.retain(|_| openings.next().is_some_and(|opening| framing.has_headers() || !is_tag(opening.first())));
+        choices.extend(rules.text_or(&callable, framing));
+    }
+    Ok(format!("answer: {}\n{}", any_of(choices), rules.text))
+}
+
+/// Any text in which the parser would find no call.
+pub(super) fn without_calls(syntax: &Syntax, framing: &Framing) -> String {
+    if framing.has_headers() {
+        let end = literal(framing.reasoning_end.text.trim());
+        return format!("answer: {} TEXT\nTEXT: ANY & ~(ANY {end} ANY)\n", literal(framing.text_start()));
+    }
+    let mut brackets = String::new();
+    let mut triggers = Vec::new();
+    for start in &syntax.starts {
+        match start.place {
+            Place::Anywhere => triggers.push(literal(trigger(&start.pattern, framing))),
+            Place::First | Place::FirstIfFree => brackets += &regex::escape(start.pattern.first()),
+            Place::AfterCall => {}
+        }
+    }
+    format!("answer: TEXT\nTEXT: /\\s*([^{brackets}\\s](?s:.*))?/ & ~(ANY {} ANY)\n", any_of(triggers))
+}
+
+/// The start of an opening, far enough to tell it from the end of a text.
+fn trigger<'a>(opening: &'a Pattern, framing: &Framing) -> &'a str {
+    let shared = shared_start(&opening.text, &framing.text_end.text);
+    let rest = &opening.text[shared..];
+    let first = lexemes(rest.trim_start()).next().unwrap_or_default();
+    &opening.text[..opening.text.len() - rest.trim_start().len() + first.len()]
 }
 
 impl Rules {
@@ -111,46 +152,28 @@ impl Rules {
     }
 
     /// Free text, unless the model starts a call.
-    fn text_or(&mut self, calls: &str, grammar: &CallGrammar) -> String {
-        let mut choices = Vec::new();
-        let mut text = "ANY";
-        if grammar.untagged {
-            choices.push(format!("\"{{\" {calls}"));
-            text = r"/[^{\s](?s:.*)/?";
+    fn text_or(&mut self, callable: &Callable, framing: &Framing) -> Vec<String> {
+        let syntax = callable.syntax;
+        if framing.has_headers() {
+            let header = any_of(framing.text_starts.iter().map(|start| literal(&start.text)));
+            let ended = self.add_lazy(&format!("ANY {}", literal(framing.reasoning_end.text.trim())));
+            let calls = any_of(syntax.openings.iter().map(|opening| callable.calls(&opening.text, self)));
+            return vec![format!("({header} {ended})* {header} ANY"), format!("({header} {ended})+ {calls}?")];
         }
-        choices.push(text.into());
-        for opener in grammar.openers {
-            let start = self.add_lazy(&format!("{text} {}", literal(opener.marker)));
-            choices.push(format!("{start} {} {calls}", literal(opener.lead)));
+        let is_untagged = syntax.openings.iter().any(|opening| !is_tag(opening.first()));
+        let text = if is_untagged { r"/[^{\s](?s:.*)/?" } else { "ANY" };
+        let mut choices = vec![text.into()];
+        for opening in syntax.openings.iter().chain(&syntax.rare_openings).filter(|opening| is_tag(opening.first())) {
+            let trigger = trigger(opening, framing);
+            let start = self.add_lazy(&format!("{text} {}", literal(trigger)));
+            choices.push(format!("{start} {}", callable.calls(&opening.text[trigger.len()..], self)));
         }
-        any_of(choices)
-    }
-
-    /// Everything from the first call's name on.
-    fn calls(&mut self, each: &[String], grammar: &CallGrammar, is_single: bool) -> String {
-        let call = self.add(&each.join(" | "));
-        let more = match grammar.between {
-            Some(between) if !is_single => format!("({} {call})*", literal(between)),
-            _ => String::new(),
-        };
-        self.add(&format!("{call} {more} {}", literal(grammar.end)))
+        choices
     }
 }
 
 fn shapes(schema: &Value, levels: usize, allowance: &mut Allowance) -> Result<Shapes, Fault> {
     Some(Shapes::of(schema, levels, allowance)?).filter(|shapes| shapes.root != NEVER).ok_or(Fault::Unsatisfiable)
-}
-
-/// The start of a forced call, up to its name.
-fn forced_start(grammar: &CallGrammar) -> String {
-    let mut starts = Vec::new();
-    for opener in grammar.openers.iter().filter(|opener| opener.is_usual) {
-        starts.push(literal(&[opener.marker, opener.lead].concat()));
-    }
-    if grammar.untagged {
-        starts.push(literal("{"));
-    }
-    any_of(starts)
 }
 
 fn names_every_parameter(schema: &Map<String, Value>) -> bool {

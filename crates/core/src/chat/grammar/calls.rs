@@ -1,60 +1,86 @@
-//! What a tool syntax tells the grammar, and the body of a call that is JSON.
+//! The rules for calls: their markup, and the body of one that is JSON.
 
 use serde_json::json;
 
 use super::shapes::Shapes;
-use super::{Rules, Spacing, json, literal};
+use super::{Rules, Spacing, any_of, json, literal};
 use crate::chat::Tool;
+use crate::chat::pattern::{MAX_WORD_BYTES, NAME, WORD};
 use crate::chat::schema::{Allowance, Fault};
+use crate::chat::syntax::{Body, Syntax};
 
-pub struct CallGrammar {
-    pub openers: &'static [Opener],
-    /// An answer that starts with `{` is a call too.
-    pub untagged: bool,
-    /// From the end of one call's body to the next one's name. `None` if an answer has only one call.
-    pub between: Option<&'static str>,
-    /// After the last call's body.
-    pub end: &'static str,
-    pub body: &'static dyn CallBody,
-}
+/// Templates differ in the line breaks around calls, and models do not keep to them.
+const BREAKS: &str = r"\n{0,2}";
 
-pub struct Opener {
-    pub marker: &'static str,
-    /// What comes between it and the first call's name.
-    pub lead: &'static str,
-    /// A forced call starts with one of the usual openers.
-    pub is_usual: bool,
-}
-
-/// Writes the rules for one call, from its name on.
-pub trait CallBody {
-    fn call(&self, name: &str, arguments: &str) -> String;
+/// Writes the rules for a call's arguments.
+pub(super) trait CallBody {
     /// Arguments of these shapes.
     fn arguments(&self, rules: &mut Rules, shapes: &Shapes, allowance: &mut Allowance) -> Result<String, Fault>;
     fn any_arguments(&self, rules: &mut Rules) -> String;
     /// The only argument of a tool that takes bare text, given the rule for that.
     fn text_argument(&self, text: &str) -> String;
-    /// Whether that text stands in a JSON string.
+    /// Whether that text stands in a string with escapes.
     fn escapes_text(&self) -> bool;
 }
 
-/// `"name": NAME, "KEY": {...}}`
-pub struct JsonBody {
-    pub arguments_key: &'static str,
+pub(super) fn call_body(syntax: &Syntax) -> &dyn CallBody {
+    match &syntax.body {
+        Body::Json { may_be_compact: false } => &Spacing::Python,
+        Body::Json { may_be_compact: true } => &Spacing::PythonOrCompact,
+        Body::Tagged(tagged) => &**tagged,
+        Body::Literal(notation) => notation,
+    }
 }
 
-impl CallBody for JsonBody {
-    fn call(&self, name: &str, arguments: &str) -> String {
-        let head = format!("\"name\": {}, \"{}\": ", json!(name), self.arguments_key);
-        format!("{} {arguments} \"}}\"", literal(&head))
+/// The tools that may be called, each with the rule for its arguments.
+pub(super) struct Callable<'a> {
+    pub syntax: &'a Syntax,
+    pub tools: Vec<(&'a str, String)>,
+    pub is_single: bool,
+}
+
+impl Callable<'_> {
+    /// All of an answer's calls. `opening` is what remains of one of the syntax's.
+    pub fn calls(&self, opening: &str, rules: &mut Rules) -> String {
+        let gap = if matches!(self.syntax.body, Body::Tagged(_)) { BREAKS } else { "" };
+        let first = self.call("", opening, rules);
+        let more = match &self.syntax.between {
+            Some(between) if !self.is_single => format!("({})*", self.call(gap, &between.text, rules)),
+            _ => String::new(),
+        };
+        // One lexeme with its line breaks, or the lexer would take them for the start of another call.
+        let closing = self.syntax.closing.text.trim_end();
+        let closing = if closing.is_empty() { "\"\"".into() } else { markup(gap, closing, BREAKS) };
+        rules.add(&format!("{first} {more} {closing}"))
     }
 
+    fn call(&self, gap: &str, head: &str, rules: &mut Rules) -> String {
+        let (lead, named) = head.split_at(head.find(NAME).unwrap_or(head.len()));
+        let mut each = Vec::new();
+        for (name, arguments) in &self.tools {
+            each.push(format!("{} {arguments}", markup("", &named.replace(NAME, name), "")));
+        }
+        format!("{} {}", markup(gap, lead, ""), rules.add(&any_of(each)))
+    }
+}
+
+/// One lexeme for text that may have holes for words, between two regular expressions.
+pub(super) fn markup(before: &str, text: &str, after: &str) -> String {
+    if before.is_empty() && after.is_empty() && !text.contains(WORD) {
+        return literal(text);
+    }
+    let word = format!("[A-Za-z0-9_-]{{1,{MAX_WORD_BYTES}}}");
+    let pattern = Vec::from_iter(text.split(WORD).map(regex::escape)).join(&word).replace('\n', r"\n");
+    format!("/{before}{}{after}/", pattern.replace('/', r"\/"))
+}
+
+impl CallBody for Spacing {
     fn arguments(&self, rules: &mut Rules, shapes: &Shapes, allowance: &mut Allowance) -> Result<String, Fault> {
-        rules.json(shapes, Spacing::Python, allowance)
+        rules.json(shapes, *self, allowance)
     }
 
     fn any_arguments(&self, rules: &mut Rules) -> String {
-        rules.add(&json::rule_for(json!({ "type": "object" }), Spacing::Python))
+        rules.add(&json::rule_for(json!({ "type": "object" }), *self))
     }
 
     fn text_argument(&self, text: &str) -> String {

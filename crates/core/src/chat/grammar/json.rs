@@ -97,6 +97,9 @@ pub(super) fn rule_for(mut schema: Value, spacing: Spacing) -> String {
     schema["x-guidance"] = match spacing {
         Spacing::Free => json!({ "whitespace_pattern": r" |\n{1,2}[ \t]{0,32}" }),
         Spacing::Python => json!({ "whitespace_flexible": false, "item_separator": ", ", "key_separator": ": " }),
+        Spacing::PythonOrCompact => {
+            json!({ "whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?" })
+        }
     };
     format!("%json {schema}")
 }

@@ -5,6 +5,7 @@ mod calls;
 mod custom;
 mod json;
 mod limits;
+mod notation;
 mod shapes;
 mod tagged;
 #[cfg(test)]
@@ -17,11 +18,9 @@ use llguidance::api::{GrammarInit, TopLevelGrammar};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-pub(super) use self::calls::{CallGrammar, JsonBody, Opener};
 pub use self::custom::regex_grammar;
-pub(super) use self::tagged::TaggedBody;
-use super::output::{Opening, Untagged};
-use super::reasoning::ReasoningMarkers;
+use super::framing::Framing;
+use super::output::Opening;
 use super::schema::{Allowance, Fault};
 use super::syntax::Syntax;
 use super::{Conversation, Error, Interest, Tool, ToolChoice};
@@ -39,6 +38,8 @@ enum Spacing {
     Free,
     /// As templates show past calls, so that the next prompt starts with what the model wrote.
     Python,
+    /// For models that may leave out those spaces.
+    PythonOrCompact,
 }
 
 /// All that a grammar depends on, beside the model's syntax.
@@ -69,7 +70,8 @@ impl Grammars {
     pub fn get(
         &self,
         conversation: &Conversation,
-        syntax: Syntax,
+        syntax: &Syntax,
+        framing: &Framing,
         interest: &Interest,
     ) -> Result<Option<Arc<AnswerRules>>, Error> {
         let choice = &conversation.tool_choice;
@@ -93,7 +95,7 @@ impl Grammars {
             return Ok(Some(rules));
         }
         let mut allowance = Allowance::new(interest);
-        let text = with_deep_stack(|| answer::write(&request, &syntax.grammar(), &mut allowance))?;
+        let text = with_deep_stack(|| answer::write(&request, syntax, framing, &mut allowance))?;
         let rules = Arc::new(AnswerRules { text, is_promised });
         // What was loosened for lack of time may fare better at the next try.
         if allowance.check_time().is_ok() && rules.text.len() <= KEPT_BYTES {
@@ -114,32 +116,30 @@ impl Grammars {
 
 impl AnswerRules {
     /// Any text in which the parser would find no call.
-    pub fn without_calls(syntax: Syntax) -> Self {
-        let markup = syntax.parser();
-        let text = match markup.untagged {
-            Untagged::Never => "ANY",
-            Untagged::Usual => r"/\s*([^{\s](?s:.*))?/",
-            Untagged::Tolerated => r"/\s*([^{\[\s](?s:.*))?/",
-        };
-        let opener = any_of(markup.openers.iter().map(|opener| literal(opener)));
-        Self { text: format!("answer: TEXT\nTEXT: {text} & ~(ANY {opener} ANY)\n"), is_promised: false }
+    pub fn without_calls(syntax: &Syntax, framing: &Framing) -> Self {
+        Self { text: answer::without_calls(syntax, framing), is_promised: false }
     }
 
-    pub fn grammar(&self, opening: Opening, markers: ReasoningMarkers) -> Grammar {
+    pub fn grammar(&self, opening: Opening, framing: &Framing) -> Grammar {
+        let start = &framing.reasoning_start.text;
+        let gap = if start.starts_with('\n') { "GAP?" } else { "" };
         let reasoning = match opening {
-            Opening::Answer => String::new(),
+            Opening::Either if !start.is_empty() => {
+                format!("({gap} {} thought GAP?)?", literal(start.trim_start_matches('\n').trim_end()))
+            }
             Opening::Reasoning => "thought GAP?".into(),
-            Opening::Either => format!("({} thought GAP?)?", literal(markers.start)),
+            Opening::Answer | Opening::Either => String::new(),
         };
-        let thought = format!("thought[lazy]: ANY {}", literal(markers.end));
-        let lark = format!("start: {reasoning} answer\n{thought}\n{TERMINALS}{}", self.text);
+        let thought = format!("thought[lazy]: ANY {}\n", literal(framing.reasoning_end.text.trim()));
+        let thought = if reasoning.is_empty() { "" } else { &thought };
+        let lark = format!("start: {reasoning} answer\n{thought}{TERMINALS}{}", self.text);
         Grammar { lark, is_promised: self.is_promised }
     }
 }
 
 /// Rules whose names share a prefix, so that each tool's can be tried apart and then joined to the others.
 #[derive(Default)]
-pub struct Rules {
+struct Rules {
     prefix: String,
     text: String,
     /// Each rule's name, by its options and body.

@@ -1,15 +1,18 @@
 //! The body of a call whose parameters stand between tags, with strings bare and every other value as JSON.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 
 use serde_json::Value;
 
-use super::calls::CallBody;
+use super::calls::{CallBody, markup};
 use super::shapes::{NEVER, Plain, ShapeId, Shapes};
 use super::{Rules, Spacing, TERMINALS, any_of, compile, json, limits, literal};
 use crate::chat::Tool;
+use crate::chat::pattern::KEY;
 use crate::chat::schema::keywords::{TYPES, count, list};
 use crate::chat::schema::{Allowance, Fault};
+use crate::chat::syntax::{Parameter, Tagged};
 
 /// Beside a pattern, a larger bound on a bare string's length exhausts llguidance's lexer.
 const MAX_PATTERN_BOUND: usize = 32;
@@ -18,19 +21,7 @@ const DATE: &str = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2]
 const TIME: &str = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])";
 const UUID: &str = "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}";
 
-/// `NAME>`, then for each parameter `<parameter=KEY>`, its value and `</parameter>`, a line each.
-pub struct TaggedBody {
-    /// The start of a parameter's opening tag, up to its key.
-    pub parameter: &'static str,
-    pub end_parameter: &'static str,
-    pub end_call: &'static str,
-}
-
-impl CallBody for TaggedBody {
-    fn call(&self, name: &str, arguments: &str) -> String {
-        format!("{} {arguments} {}", literal(&format!("{name}>\n")), literal(self.end_call))
-    }
-
+impl CallBody for Tagged {
     /// In the schema's order.
     fn arguments(&self, rules: &mut Rules, shapes: &Shapes, allowance: &mut Allowance) -> Result<String, Fault> {
         let mut values = HashMap::new();
@@ -45,13 +36,13 @@ impl CallBody for TaggedBody {
             }
             let mut sequence = String::from("\"\"");
             for property in object.properties.iter().filter(|property| property.shape != NEVER) {
-                let value = match values.get(&property.shape) {
-                    Some(value) => String::clone(value),
-                    None => self.value(rules, shapes, property.shape, allowance)?,
-                };
+                if let Entry::Vacant(entry) = values.entry(property.shape) {
+                    entry.insert(value(self, rules, shapes, property.shape, allowance)?);
+                }
+                let forms = values[&property.shape].iter();
+                let forms = forms.map(|(form, value)| format!("{} {value}", parameter_start(form, &property.name)));
                 let optional = if property.is_required { "" } else { "?" };
-                sequence += &format!(" ({} {value}){optional}", self.parameter_start(&property.name));
-                values.insert(property.shape, value);
+                sequence += &format!(" {}{optional}", any_of(forms));
             }
             choices.push(sequence);
         }
@@ -59,11 +50,22 @@ impl CallBody for TaggedBody {
     }
 
     fn any_arguments(&self, rules: &mut Rules) -> String {
-        format!("({} /[^<>\\n]+>\\n/ {})*", literal(self.parameter), self.bare(rules, "ANY"))
+        let mut forms = Vec::new();
+        for form in self.parameters() {
+            let (before, after) = form.start.text.split_once(KEY).unwrap_or_default();
+            forms.push(format!(
+                "{} {} {}",
+                literal(before),
+                markup(r#"[^<>"\n]+"#, after, ""),
+                bare(form, rules, "ANY")
+            ));
+        }
+        format!("{}*", any_of(forms))
     }
 
     fn text_argument(&self, text: &str) -> String {
-        format!("{} {text} {}", self.parameter_start(Tool::TEXT_PARAMETER), self.parameter_end())
+        let form = &self.strings[0];
+        format!("{} {text} {}", parameter_start(form, Tool::TEXT_PARAMETER), literal(&form.end.text))
     }
 
     fn escapes_text(&self) -> bool {
@@ -71,50 +73,50 @@ impl CallBody for TaggedBody {
     }
 }
 
-impl TaggedBody {
-    fn parameter_start(&self, key: &str) -> String {
-        literal(&format!("{}{key}>\n", self.parameter))
-    }
+fn parameter_start(form: &Parameter, key: &str) -> String {
+    markup("", &form.start.text.replace(KEY, key), "")
+}
 
-    fn parameter_end(&self) -> String {
-        literal(&format!("\n{}\n", self.end_parameter))
-    }
-
-    /// A parameter's value and closing tag.
-    fn value(
-        &self,
-        rules: &mut Rules,
-        shapes: &Shapes,
-        id: ShapeId,
-        allowance: &mut Allowance,
-    ) -> Result<String, Fault> {
-        let mut choices = Vec::new();
-        let mut others = Vec::new();
-        for option in shapes.options(id, allowance)? {
-            let mut other = option.clone();
-            if option.types.len() == TYPES.len() {
-                // Without a type, a value is an object if it has properties, and otherwise any text.
-                other.types = vec![if option.properties.is_empty() { "string" } else { "object" }];
-            }
-            if other.types.contains(&"string") {
-                option.spend(allowance)?;
-                choices.push(self.bare(rules, &bare_string(option, self.end_parameter)));
-            }
-            drop_strings(&mut other);
-            if !other.types.is_empty() {
-                others.push(other);
-            }
+/// The forms that a parameter of this shape may have, each with the rule for its value and closing tag.
+fn value<'a>(
+    syntax: &'a Tagged,
+    rules: &mut Rules,
+    shapes: &Shapes,
+    id: ShapeId,
+    allowance: &mut Allowance,
+) -> Result<Vec<(&'a Parameter, String)>, Fault> {
+    let mut strings = Vec::new();
+    let mut others = Vec::new();
+    for option in shapes.options(id, allowance)? {
+        let mut other = option.clone();
+        if option.types.len() == TYPES.len() {
+            // Without a type, a value is an object if it has properties, and otherwise any text.
+            other.types = vec![if option.properties.is_empty() { "string" } else { "object" }];
         }
-        if !others.is_empty() {
-            let rule = json::rule(shapes, &Vec::from_iter(&others), Spacing::Python, allowance)?;
-            choices.push(format!("{} {}", rules.add(&rule), self.parameter_end()));
+        if other.types.contains(&"string") {
+            option.spend(allowance)?;
+            strings.push(option);
         }
-        Ok(rules.add(&any_of(choices)))
+        drop_strings(&mut other);
+        if !other.types.is_empty() {
+            others.push(other);
+        }
     }
+    let mut forms = Vec::new();
+    for form in syntax.strings.iter().filter(|_| !strings.is_empty()) {
+        let end = form.end.text.trim();
+        let choices = any_of(strings.iter().map(|string| bare(form, rules, &bare_string(string, end))));
+        forms.push((form, rules.add(&choices)));
+    }
+    if !others.is_empty() {
+        let json = rules.add(&json::rule(shapes, &Vec::from_iter(&others), Spacing::Python, allowance)?);
+        forms.push((&syntax.others, rules.add(&format!("{json} {}", literal(&syntax.others.end.text)))));
+    }
+    Ok(forms)
+}
 
-    fn bare(&self, rules: &mut Rules, terminal: &str) -> String {
-        rules.add_lazy(&format!("{terminal} {}", self.parameter_end()))
-    }
+fn bare(form: &Parameter, rules: &mut Rules, terminal: &str) -> String {
+    rules.add_lazy(&format!("{terminal} {}", literal(&form.end.text)))
 }
 
 fn drop_strings(plain: &mut Plain) {
@@ -127,7 +129,7 @@ fn drop_strings(plain: &mut Plain) {
 }
 
 /// A terminal for the strings that a shape allows, written without quotes.
-fn bare_string(plain: &Plain, end_tag: &str) -> String {
+pub(super) fn bare_string(plain: &Plain, end_tag: &str) -> String {
     let listed: Vec<_> = plain.limit("enum").flat_map(list).filter_map(Value::as_str).map(literal).collect();
     if !listed.is_empty() {
         return any_of(listed);
@@ -152,8 +154,8 @@ fn bare_string(plain: &Plain, end_tag: &str) -> String {
         let bounds = |keyword| plain.limit(keyword).filter_map(count).filter(|&bound| bound <= largest);
         let min = bounds("minLength").max().unwrap_or(0);
         let more = bounds("maxLength").min().map(|max| max.saturating_sub(min).to_string()).unwrap_or_default();
-        // No line ends, and so no closing tag starts, before the value is long enough.
-        format!("/[^\\n]{{{min}}}(?s:.){{0,{more}}}/")
+        // No closing tag starts before the value is long enough.
+        format!("/[^\\n<]{{{min}}}(?s:.){{0,{more}}}/")
     };
     let terminal =
         format!("({} & {} & ~(ANY {} ANY))", patterns.join(" & "), length(MAX_PATTERN_BOUND), literal(end_tag));

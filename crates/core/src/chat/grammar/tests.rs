@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::chat::output::{Calls, Rules as ParserRules};
-use crate::chat::syntax::{GRANITE, HERMES, LLAMA3, XML};
+use crate::chat::syntax::known::samples::{ALL, GEMMA, GLM, GRANITE, HERMES, LLAMA3, Sample, XML};
 use crate::chat::{Call, ChatModel, Event, OutputParser, ToolInput};
 use crate::engine;
 use crate::engine::grammar::Constraint;
@@ -13,6 +13,8 @@ use crate::store::Metadata;
 use crate::store::vocab::{Vocab, byte_char};
 
 const STOP: Token = 256;
+/// `<|tool_call|>`
+const MARKER: Token = 258;
 /// Wider than the vocabulary, as real models' logits are.
 const WIDTH: usize = 264;
 
@@ -28,16 +30,15 @@ fn keys() -> Metadata {
 }
 
 fn start(grammar: &Grammar, stop_tokens: &[Token]) -> Result<Constraint, JobError> {
-    engine::grammar::Grammars::new(&Vocab::read(&keys()).unwrap(), &crate::chat::markers(), WIDTH)
-        .start(grammar.clone(), stop_tokens)
+    engine::grammar::Grammars::new(&Vocab::read(&keys()).unwrap(), &[MARKER], WIDTH).start(grammar.clone(), stop_tokens)
 }
 
-fn try_write(conversation: &Conversation, syntax: Syntax) -> Result<Arc<AnswerRules>, Error> {
-    Grammars::default().get(conversation, syntax, &Interest::default()).map(Option::unwrap)
+fn try_write(conversation: &Conversation, syntax: Sample) -> Result<Arc<AnswerRules>, Error> {
+    Grammars::default().get(conversation, syntax, &Framing::think(), &Interest::default()).map(Option::unwrap)
 }
 
-fn write(conversation: &Conversation, syntax: Syntax, opening: Opening) -> Grammar {
-    try_write(conversation, syntax).unwrap().grammar(opening, ReasoningMarkers::default())
+fn write(conversation: &Conversation, syntax: Sample, opening: Opening) -> Grammar {
+    try_write(conversation, syntax).unwrap().grammar(opening, &Framing::think())
 }
 
 fn allowed(constraint: &mut Constraint) -> Vec<Token> {
@@ -75,7 +76,7 @@ fn plan() -> ToolInput {
     }))
 }
 
-fn written(syntax: Syntax, city: &str) -> String {
+fn written(syntax: Sample, city: &str) -> String {
     let arguments = json!({ "city": city, "code": "ab", "days": 2, "stops": [true, false] });
     call(syntax, arguments)
 }
@@ -90,11 +91,11 @@ fn with_loose_tool(schema: Value) -> Conversation {
     conversation
 }
 
-fn call(syntax: Syntax, arguments: Value) -> String {
+fn call(syntax: Sample, arguments: Value) -> String {
     syntax.write(&[Call { id: String::new(), name: "plan".into(), arguments: arguments.as_object().unwrap().clone() }])
 }
 
-fn fault(conversation: &Conversation, syntax: Syntax) -> Option<Fault> {
+fn fault(conversation: &Conversation, syntax: Sample) -> Option<Fault> {
     match try_write(conversation, syntax) {
         Err(Error::Schema { fault, .. }) => Some(fault),
         _ => None,
@@ -106,14 +107,14 @@ fn random_walks_under_a_forced_call_parse_to_valid_arguments() {
     let model = ChatModel::from_keys(&keys(), None).unwrap();
     let conversation = with_tool(plan(), ToolChoice::Required);
     let mut random = fastrand::Rng::with_seed(4);
-    for syntax in [XML, HERMES, GRANITE, LLAMA3].repeat(25) {
+    for syntax in ALL.repeat(20) {
         let mut constraint = start(&write(&conversation, syntax, Opening::Answer), &[STOP]).unwrap();
         let rules = ParserRules {
-            markup: Some(syntax.parser()),
+            syntax: Some((*syntax).clone()),
             tools: conversation.tools.as_slice().into(),
             ..Default::default()
         };
-        let mut parser = OutputParser::new(rules, Calls::Many);
+        let mut parser = OutputParser::new(rules, Calls::Many, vec![MARKER]);
         let mut events = Vec::new();
         loop {
             let token = random.choice(allowed(&mut constraint)).unwrap();
@@ -124,7 +125,7 @@ fn random_walks_under_a_forced_call_parse_to_valid_arguments() {
             events.extend(parser.push(token, &model.tokenizer));
         }
         events.extend(parser.finish(false));
-        assert_eq!(events.last(), Some(&Event::CallEnd), "{syntax:?}: {events:?}");
+        assert_eq!(events.last(), Some(&Event::CallEnd), "{}: {events:?}", syntax.example());
         for call in events.split_inclusive(|event| *event == Event::CallEnd) {
             assert_eq!(call[0], Event::Call("plan".into()));
             let text: String = call
@@ -145,13 +146,13 @@ fn random_walks_under_a_forced_call_parse_to_valid_arguments() {
 
 #[test]
 fn a_strict_tool_leaves_text_free_and_holds_its_calls() {
-    for syntax in [XML, HERMES, GRANITE, LLAMA3] {
+    for syntax in ALL.iter().copied() {
         let lark = write(&with_tool(plan(), ToolChoice::Auto), syntax, Opening::Answer);
-        assert!(accepts(&lark, "No call <here>.\n"), "{syntax:?}");
-        assert!(accepts(&lark, &written(syntax, "Oslo")), "{syntax:?}");
-        assert!(!accepts(&lark, &written(syntax, "Rome")), "{syntax:?}");
-        assert_eq!(accepts(&lark, &format!("Sure.\n{}", written(syntax, "Rome"))), syntax.grammar().untagged);
-        assert_eq!(accepts(&lark, "<function=other>"), syntax.grammar().body.escapes_text());
+        assert!(accepts(&lark, "No call <here>.\n"), "{}", syntax.example());
+        assert!(accepts(&lark, &written(syntax, "Oslo")), "{}", syntax.example());
+        assert!(!accepts(&lark, &written(syntax, "Rome")), "{}", syntax.example());
+        assert_eq!(accepts(&lark, &format!("Sure.\n{}", written(syntax, "Rome"))), std::ptr::eq(syntax, LLAMA3));
+        assert_eq!(accepts(&lark, "<function=other>"), !std::ptr::eq(syntax, XML));
     }
 }
 
@@ -169,12 +170,12 @@ fn reasoning_comes_before_the_constrained_part() {
 
 #[test]
 fn a_custom_tools_grammar_holds_its_text() {
-    let attempt = |syntax: Syntax, grammar: &str, input: &str| {
+    let attempt = |syntax: Sample, grammar: &str, input: &str| {
         let mut conversation = with_tool(ToolInput::Text { grammar: Some(grammar.into()) }, ToolChoice::Required);
         conversation.tools[0].strict = false;
         accepts(&write(&conversation, syntax, Opening::Answer), &call(syntax, json!({ "input": input })))
     };
-    for syntax in [XML, HERMES] {
+    for syntax in [XML, HERMES, GEMMA, GLM] {
         assert!(attempt(syntax, r#"start: "ls" | "pwd""#, "pwd") && !attempt(syntax, r#"start: "ls" | "pwd""#, "rm"));
         assert!(attempt(syntax, "not a grammar", "anything"));
     }
@@ -211,10 +212,10 @@ fn a_tool_loses_only_the_keyword_that_cannot_be_enforced() {
     for (hard, value) in unenforceable() {
         let properties = json!({ "hard": hard, "n": { "type": "integer", "maximum": 5 } });
         let conversation = with_loose_tool(json!({ "properties": properties, "required": ["hard", "n"] }));
-        for syntax in [XML, HERMES] {
+        for syntax in [XML, HERMES, GEMMA, GLM] {
             let grammar = write(&conversation, syntax, Opening::Answer);
-            assert!(accepts(&grammar, &call(syntax, json!({ "hard": value, "n": 1 }))), "{syntax:?} {hard}");
-            assert!(!accepts(&grammar, &call(syntax, json!({ "hard": value, "n": 6 }))), "{syntax:?} {hard}");
+            assert!(accepts(&grammar, &call(syntax, json!({ "hard": value, "n": 1 }))), "{} {hard}", syntax.example());
+            assert!(!accepts(&grammar, &call(syntax, json!({ "hard": value, "n": 6 }))), "{} {hard}", syntax.example());
         }
     }
 }
@@ -240,13 +241,13 @@ fn past_the_budget_a_promise_is_refused_and_another_tool_is_loosened() {
         (with_null(json!({ "$ref": "#/nowhere" })), Fault::Dangling("#/nowhere".into())),
     ] {
         assert_eq!(fault(&with_format(schema.clone()), HERMES), Some(expected.clone()));
-        for syntax in [XML, HERMES, GRANITE, LLAMA3] {
+        for syntax in ALL.iter().copied() {
             let strict = with_tool(ToolInput::Json(schema.clone()), ToolChoice::Auto);
             assert_eq!(fault(&strict, syntax), Some(expected.clone()));
             let grammar = write(&with_loose_tool(schema.clone()), syntax, Opening::Answer);
-            assert!(accepts(&grammar, &call(syntax, json!({ "n": null }))), "{syntax:?} {expected}");
+            assert!(accepts(&grammar, &call(syntax, json!({ "n": null }))), "{} {expected}", syntax.example());
             let is_held = !accepts(&grammar, &call(syntax, json!({ "n": 1 })));
-            assert!(is_held || expected == Fault::TooLarge, "{syntax:?} {expected}");
+            assert!(is_held || expected == Fault::TooLarge, "{} {expected}", syntax.example());
         }
     }
 }
@@ -258,10 +259,10 @@ fn shared_definitions_cost_once() {
     let properties: Value = (0..3_000).map(|number| (format!("p{number}"), json!({ "$ref": "#/$defs/n" }))).collect();
     let wide = json!({ "properties": properties, "$defs": { "n": { "type": "integer" } } });
     for schema in [doubling, wide] {
-        for syntax in [XML, HERMES] {
+        for syntax in [XML, HERMES, GEMMA, GLM] {
             let grammar =
                 write(&with_tool(ToolInput::Json(schema.clone()), ToolChoice::Required), syntax, Opening::Answer);
-            assert!(grammar.lark.len() < 5 * schema.to_string().len(), "{syntax:?}: {}", grammar.lark.len());
+            assert!(grammar.lark.len() < 5 * schema.to_string().len(), "{}: {}", syntax.example(), grammar.lark.len());
         }
     }
 }
@@ -284,10 +285,12 @@ fn unchanged_tools_are_not_built_again_and_nothing_is_built_for_a_client_that_le
     let grammars = Grammars::default();
     let conversation = with_tool(plan(), ToolChoice::Required);
     let (waiter, interest) = Interest::new();
-    let first = grammars.get(&conversation, XML, &interest).unwrap().unwrap();
+    let first = grammars.get(&conversation, XML, &Framing::think(), &interest).unwrap().unwrap();
     drop(waiter);
-    assert!(Arc::ptr_eq(&first, &grammars.get(&conversation, XML, &interest).unwrap().unwrap()));
-    assert!(grammars.get(&with_tool(plan(), ToolChoice::Named("plan".into())), XML, &interest).is_err());
+    assert!(Arc::ptr_eq(&first, &grammars.get(&conversation, XML, &Framing::think(), &interest).unwrap().unwrap()));
+    assert!(
+        grammars.get(&with_tool(plan(), ToolChoice::Named("plan".into())), XML, &Framing::think(), &interest).is_err()
+    );
 }
 
 #[test]
@@ -316,15 +319,15 @@ fn without_stop_tokens_a_finished_grammar_repeats_the_models_own() {
 #[test]
 fn an_answer_without_calls_is_any_text_in_which_the_parser_finds_none() {
     let call = Call { id: String::new(), name: "plan".into(), arguments: Default::default() };
-    for syntax in [XML, HERMES, GRANITE, LLAMA3] {
-        let grammar = AnswerRules::without_calls(syntax).grammar(Opening::Answer, ReasoningMarkers::default());
+    for syntax in ALL.iter().copied() {
+        let grammar = AnswerRules::without_calls(syntax, &Framing::think()).grammar(Opening::Answer, &Framing::think());
         for text in ["", " Done.", "It gave {\"name\": \"x\"} <tool> é\n"] {
-            assert!(accepts(&grammar, text), "{syntax:?}: {text}");
+            assert!(accepts(&grammar, text), "{}: {text}", syntax.example());
         }
-        assert!(!accepts(&grammar, &syntax.write(std::slice::from_ref(&call))), "{syntax:?}");
-        for opener in syntax.parser().openers {
-            assert!(!accepts(&grammar, &format!("So: {opener}")), "{syntax:?}");
+        assert!(!accepts(&grammar, &syntax.write(std::slice::from_ref(&call))), "{}", syntax.example());
+        for opening in syntax.openings.iter().filter(|opening| opening.first() != "{") {
+            assert!(!accepts(&grammar, &format!("So: {}", opening.first())), "{}", syntax.example());
         }
-        assert_eq!(accepts(&grammar, "\n[{}]"), syntax.parser().untagged != Untagged::Tolerated);
+        assert_eq!(accepts(&grammar, "\n[{}]"), !std::ptr::eq(syntax, GRANITE));
     }
 }

@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::{Event, Events};
+use crate::chat::notation::escaped;
 use crate::chat::schema::{Schema, parse_json};
 use crate::chat::{Tool, ToolInput};
 
@@ -116,9 +117,4 @@ impl Arguments {
 fn spelling(value: &Value, written: &str) -> String {
     let is_same = serde_json::from_str::<Value>(written).is_ok_and(|parsed| parsed == *value);
     if is_same { written.trim().into() } else { value.to_string() }
-}
-
-fn escaped(text: &str) -> String {
-    let quoted = Value::from(text).to_string();
-    quoted[1..quoted.len() - 1].into()
 }

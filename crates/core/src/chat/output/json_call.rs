@@ -1,16 +1,69 @@
-//! Reads a call that is a JSON object with a name and arguments, in either order, starting after its `{`.
+//! Reads calls whose arguments are JSON, or can be rewritten as JSON.
 
 use super::arguments::Arguments;
 use super::object::{Object, Piece};
-use super::{CallReader, Events, Progress};
+use super::{Events, Step};
 use crate::chat::Tool;
+use crate::chat::notation::{Notation, Translator};
 
 const ARGUMENT_KEYS: [&str; 2] = ["arguments", "parameters"];
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Progress {
+    More,
+    Done,
+    /// The character does not belong to a call, which ends before it.
+    Broken,
+}
+
+impl Progress {
+    fn step(self, character: char) -> Step {
+        match self {
+            Self::More => Step::Took(character.len_utf8()),
+            Self::Done => Step::Ended(character.len_utf8()),
+            Self::Broken => Step::Ended(0),
+        }
+    }
+}
+
+/// The arguments of a call that is already named, starting after their opening bracket.
+pub(super) struct BracketedCall {
+    call: Arguments,
+    translator: Option<Translator>,
+    members: Object,
+}
+
+impl BracketedCall {
+    pub fn new(call: Arguments, notation: Option<Notation>) -> Self {
+        Self { call, translator: notation.map(Translator::for_arguments), members: Object::default() }
+    }
+
+    pub fn push(&mut self, character: char, out: &mut Events) -> Step {
+        let json = self.translator.as_mut().map_or_else(|| character.into(), |translator| translator.push(character));
+        for each in json.chars() {
+            let progress = pass_on(&mut self.members, each, &mut self.call, out);
+            if progress != Progress::More {
+                self.finish(out);
+                return progress.step(character);
+            }
+        }
+        Progress::More.step(character)
+    }
+
+    /// A call that lacks only its closing bracket is whole.
+    pub fn finish(&mut self, out: &mut Events) {
+        if self.members.is_closed() || self.members.is_between_members() {
+            self.call.close(out);
+        }
+    }
+}
+
+/// An object with a name and arguments, in either order, perhaps as the first of a list.
 #[derive(Default)]
 pub(super) struct JsonCall {
     /// With no tag before it, an object is a call only if it names a declared tool. It may be the answer itself.
     untagged: bool,
+    is_open: bool,
     outer: Object,
     /// The arguments object, while it is being read.
     inner: Option<Object>,
@@ -20,12 +73,33 @@ pub(super) struct JsonCall {
     call: Option<Arguments>,
 }
 
-impl CallReader for JsonCall {
-    fn is_named(&self) -> bool {
+impl JsonCall {
+    pub fn new(untagged: bool) -> Self {
+        Self { untagged, ..Self::default() }
+    }
+
+    pub fn is_named(&self) -> bool {
         self.call.is_some()
     }
 
-    fn push(&mut self, character: char, tools: &[Tool], out: &mut Events) -> Progress {
+    pub fn is_untagged(&self) -> bool {
+        self.untagged
+    }
+
+    pub fn push(&mut self, character: char, tools: &[Tool], out: &mut Events) -> Step {
+        let progress = match character {
+            _ if self.is_open => self.push_member(character, tools, out),
+            '{' => {
+                self.is_open = true;
+                Progress::More
+            }
+            _ if character == '[' || character.is_whitespace() => Progress::More,
+            _ => Progress::Broken,
+        };
+        progress.step(character)
+    }
+
+    fn push_member(&mut self, character: char, tools: &[Tool], out: &mut Events) -> Progress {
         if let (Some(inner), Some(call)) = (&mut self.inner, &mut self.call) {
             let progress = pass_on(inner, character, call, out);
             if progress == Progress::Done {
@@ -67,16 +141,10 @@ impl CallReader for JsonCall {
     }
 
     /// The model stopped. A call that lacks only its closing braces is whole.
-    fn finish(&mut self, out: &mut Events) {
+    pub fn finish(&mut self, out: &mut Events) {
         if self.inner.as_ref().unwrap_or(&self.outer).is_between_members() {
             self.close(out);
         }
-    }
-}
-
-impl JsonCall {
-    pub fn new(untagged: bool) -> Self {
-        Self { untagged, ..Self::default() }
     }
 
     fn may_be_call(&self) -> bool {

@@ -1,22 +1,21 @@
 //! From generated tokens to the events that every API reports.
 
 mod arguments;
+mod cues;
 mod json_call;
-mod markup;
 mod object;
 mod parser;
 mod scanner;
+mod tagged_call;
 #[cfg(test)]
 mod tests;
 
-pub(super) use arguments::Arguments;
-pub(super) use markup::{CallMarkup, CallReader, Progress, Untagged};
 pub(super) use parser::{Opening, Rules};
-pub(super) use scanner::Scanner;
 
+use self::arguments::Arguments;
 use self::parser::Parser;
-use super::Tokenizer;
-use super::syntax::hidden_openers;
+use self::scanner::Scanner;
+use super::{Call, Tokenizer, Turn};
 use crate::protocol::engine::Token;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -48,6 +47,16 @@ pub(super) enum Calls {
     Many,
 }
 
+/// What a reader did with the text before it.
+#[derive(Clone, Copy)]
+enum Step {
+    /// More text will tell.
+    Waits,
+    Took(usize),
+    /// The call is over after this many bytes, whether it is whole or not.
+    Ended(usize),
+}
+
 /// Events with neighbours of one kind joined, and no empty ones.
 #[derive(Default)]
 pub(super) struct Events(Vec<Event>);
@@ -73,8 +82,8 @@ pub struct OutputParser {
     /// Holds the start of a character whose other bytes are in the next token.
     utf8: encoding_rs::Decoder,
     parser: Parser,
-    /// Tokens that are left out of the text.
-    dropped: Vec<&'static str>,
+    /// The control tokens that count as their spelling. Any other adds nothing.
+    markers: Vec<Token>,
     calls: Calls,
     called: bool,
     stop_strings: Vec<String>,
@@ -83,10 +92,10 @@ pub struct OutputParser {
 }
 
 impl OutputParser {
-    pub(super) fn new(rules: Rules, calls: Calls) -> Self {
+    pub(super) fn new(rules: Rules, calls: Calls, markers: Vec<Token>) -> Self {
         Self {
             utf8: encoding_rs::UTF_8.new_decoder_without_bom_handling(),
-            dropped: if rules.markup.is_some() { Vec::new() } else { hidden_openers() },
+            markers,
             parser: Parser::new(rules),
             calls,
             called: false,
@@ -102,9 +111,8 @@ impl OutputParser {
     }
 
     pub fn push(&mut self, token: Token, tokenizer: &Tokenizer) -> Vec<Event> {
-        let bytes = tokenizer.token_bytes(token);
-        let is_dropped = self.dropped.iter().any(|marker| marker.as_bytes() == bytes);
-        self.push_bytes(if is_dropped { &[] } else { bytes })
+        let is_marker = self.markers.contains(&token);
+        self.push_bytes(if is_marker { tokenizer.bytes(token) } else { tokenizer.token_bytes(token) })
     }
 
     /// Releases what was held back. `cut` says that the token limit ended the answer.
@@ -162,4 +170,25 @@ impl OutputParser {
         }
         events
     }
+}
+
+/// A whole answer as a turn, with only its whole calls.
+pub(super) fn read_turn(rules: Rules, answer: &str) -> Turn {
+    let mut parser = OutputParser::new(rules, Calls::Many, Vec::new());
+    let mut turn = Turn::default();
+    let mut name = String::new();
+    let mut arguments = String::new();
+    for event in [parser.push_bytes(answer.as_bytes()), parser.finish(false)].concat() {
+        match event {
+            Event::Reasoning(text) => turn.reasoning += &text,
+            Event::Text(text) => turn.text += &text,
+            Event::Call(called) => (name, arguments) = (called, String::new()),
+            Event::Arguments(text) => arguments += &text,
+            Event::CallEnd => {
+                let arguments = Call::parse_arguments(&arguments);
+                turn.calls.push(Call { id: String::new(), name: name.clone(), arguments });
+            }
+        }
+    }
+    turn
 }

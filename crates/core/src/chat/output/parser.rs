@@ -6,10 +6,14 @@
 use std::mem::take;
 use std::sync::Arc;
 
-use super::json_call::JsonCall;
-use super::{CallMarkup, CallReader, Event, Events, Progress, Scanner, Untagged};
+use super::cues::{Cue, Situation, cues};
+use super::json_call::{BracketedCall, JsonCall};
+use super::tagged_call::TaggedCall;
+use super::{Arguments, Event, Events, Step};
 use crate::chat::Tool;
-use crate::chat::reasoning::ReasoningMarkers;
+use crate::chat::framing::Framing;
+use crate::chat::pattern::{Match, Pattern, longest};
+use crate::chat::syntax::{Body, Syntax};
 
 /// Where the prompt leaves the model.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -25,9 +29,9 @@ pub(in crate::chat) enum Opening {
 #[derive(Clone, Default)]
 pub(in crate::chat) struct Rules {
     pub opening: Opening,
-    pub reasoning: ReasoningMarkers,
+    pub framing: Arc<Framing>,
     /// `None` if there are no tools.
-    pub markup: Option<CallMarkup>,
+    pub syntax: Option<Arc<Syntax>>,
     pub tools: Arc<[Tool]>,
     /// A grammar holds the answer, so a call that seems to start inside the reasoning is only talked about.
     pub constrained: bool,
@@ -38,258 +42,192 @@ pub(in crate::chat) struct Rules {
 }
 
 enum State {
-    /// Reasoning may yet be opened.
-    Start,
     Prose,
-    /// After a call's opener. The text is the start of a tag.
-    Opened(String),
-    Json(Box<dyn CallReader>),
-    /// In a call that is not JSON.
-    Tagged(Box<dyn CallReader>),
-    /// After a JSON call, where its list may go on.
+    Object(JsonCall),
+    /// After an object, where its list may go on.
     Listing,
+    Bracketed(BracketedCall),
+    Tagged(TaggedCall),
 }
 
 pub(super) struct Parser {
     rules: Rules,
     state: State,
-    scanner: Scanner,
-    markers: Vec<&'static str>,
-    reasoning: bool,
-    /// Whether the present stretch of reasoning or text has a word yet. Spaces next to markup are markup.
-    has_words: bool,
+    situation: Situation,
+    cues: Vec<(Pattern, Cue)>,
+    /// It may be the start of markup.
+    unread: String,
+    /// Spaces next to markup are markup.
     trim_start: bool,
     spaces: String,
-    /// The opener and the body of a call that has no name yet.
-    opener: &'static str,
+    /// An object's text until it has named a tool.
     unnamed: String,
-    called: bool,
 }
 
 impl Parser {
     pub fn new(rules: Rules) -> Self {
-        let reasoning = rules.opening == Opening::Reasoning;
-        let mut parser = Self {
-            state: if rules.opening == Opening::Either { State::Start } else { State::Prose },
-            scanner: Scanner::default(),
-            markers: Vec::new(),
-            reasoning,
-            has_words: false,
-            trim_start: reasoning || rules.trim_start,
+        let is_reasoning = rules.opening == Opening::Reasoning;
+        let may_reason = rules.opening == Opening::Either;
+        let situation = Situation { is_reasoning, may_reason, has_words: false, has_called: false };
+        Self {
+            state: State::Prose,
+            situation,
+            cues: cues(&rules, situation),
+            unread: String::new(),
+            trim_start: is_reasoning || rules.trim_start,
             spaces: String::new(),
-            opener: "",
             unnamed: String::new(),
-            called: false,
             rules,
-        };
-        parser.choose_markers();
-        parser
+        }
     }
 
     pub fn is_reasoning(&self) -> bool {
-        self.reasoning && matches!(self.state, State::Prose)
+        self.situation.is_reasoning && matches!(self.state, State::Prose)
     }
 
     pub fn push(&mut self, character: char, out: &mut Events) {
-        match &mut self.state {
-            State::Start => self.start(character, out),
-            State::Prose => self.prose(character, out),
-            State::Opened(tag) => {
-                self.unnamed.push(character);
-                let body_tag = self.rules.markup.map_or("", |markup| markup.body_tag);
-                match character {
-                    '{' if tag.is_empty() => self.state = State::Json(Box::new(JsonCall::new(self.opener.is_empty()))),
-                    _ if tag.is_empty() && (character == '[' || character.is_whitespace()) => {}
-                    _ if !self.opener.is_empty() && body_tag[tag.len()..].starts_with(character) => {
-                        tag.push(character);
-                        if tag == body_tag {
-                            self.state = State::Tagged((self.markup().body_reader)());
-                        }
-                    }
-                    _ => self.release(true, out),
-                }
-            }
-            State::Json(call) | State::Tagged(call) => {
-                let progress = call.push(character, &self.rules.tools, out);
-                let named = call.is_named();
-                self.advance(character, progress, named, out);
-            }
-            State::Listing => match character {
-                '{' => self.open_object(false),
-                ']' => self.state = State::Prose,
-                _ if matches!(character, ',' | ';' | '}') || character.is_whitespace() => {}
-                _ => {
-                    self.state = State::Prose;
-                    self.prose(character, out);
-                }
-            },
-        }
+        self.unread.push(character);
+        self.read(false, out);
     }
 
     /// Ends the answer. If it was `cut` short, what may be the start of markup is dropped, and a call stays open.
     pub fn finish(&mut self, cut: bool, out: &mut Events) {
-        let untagged = self.opener.is_empty() && !self.rules.constrained;
+        let is_lone_mark = self.unread.len() == 1 && matches!(self.state, State::Prose) && !self.rules.constrained;
+        if cut && !is_lone_mark {
+            self.unread.clear();
+        }
+        self.read(true, out);
         match &mut self.state {
-            State::Json(call) | State::Tagged(call) if call.is_named() && !cut => call.finish(out),
-            State::Json(_) | State::Tagged(_) | State::Opened(_) if !cut || (untagged && !self.unnamed.is_empty()) => {
-                self.release(matches!(self.state, State::Opened(_)), out);
-                self.finish(cut, out);
-            }
-            State::Start | State::Prose => {
-                let held = self.scanner.take() + &take(&mut self.unnamed);
-                if !cut || (held.len() == 1 && !self.rules.constrained) {
-                    self.say(&held, out);
-                }
-                if !self.reasoning && (self.has_words || !self.trim_start) {
-                    out.push(Event::Text(take(&mut self.spaces)));
+            State::Object(call) if !call.is_named() => {
+                if !cut || (call.is_untagged() && !self.rules.constrained) {
+                    self.release(out);
+                    self.finish(cut, out);
                 }
             }
-            State::Json(_) | State::Tagged(_) | State::Opened(_) | State::Listing => {}
-        }
-    }
-
-    fn start(&mut self, character: char, out: &mut Events) {
-        if self.unnamed.is_empty() && character.is_whitespace() {
-            return self.spaces.push(character);
-        }
-        self.unnamed.push(character);
-        if self.unnamed == self.rules.reasoning.start {
-            self.unnamed.clear();
-            self.begin(true);
-        } else if !self.rules.reasoning.start.starts_with(&self.unnamed) {
-            self.release(false, out);
-        }
-    }
-
-    fn prose(&mut self, character: char, out: &mut Events) {
-        if !self.has_words && !self.reasoning && self.scanner.is_empty() {
-            let untagged = self.rules.markup.map_or(Untagged::Never, |markup| markup.untagged);
-            let is_tolerated = untagged == Untagged::Tolerated && !self.rules.constrained;
-            if character == '{' && (is_tolerated || untagged == Untagged::Usual) {
-                return self.open_object(true);
+            State::Object(call) if !cut => call.finish(out),
+            State::Bracketed(call) if !cut => call.finish(out),
+            State::Tagged(call) if !cut => call.finish(out),
+            State::Prose if !self.situation.is_reasoning && (self.situation.has_words || !self.trim_start) => {
+                out.push(Event::Text(take(&mut self.spaces)));
             }
-            if character == '[' && is_tolerated {
-                self.opener = "";
-                self.unnamed = "[".into();
-                self.state = State::Opened(String::new());
-                return;
+            State::Prose | State::Object(_) | State::Listing | State::Bracketed(_) | State::Tagged(_) => {}
+        }
+    }
+
+    fn read(&mut self, is_over: bool, out: &mut Events) {
+        while let Some(character) = self.unread.chars().next() {
+            let step = match &mut self.state {
+                State::Prose => self.prose(is_over, out),
+                State::Object(call) => call.push(character, &self.rules.tools, out),
+                State::Listing => self.listing(character),
+                State::Bracketed(call) => call.push(character, out),
+                State::Tagged(call) => call.read(&self.unread, is_over, out),
+            };
+            let (Step::Took(length) | Step::Ended(length)) = step else { return };
+            let taken: String = self.unread.drain(..length).collect();
+            match (&self.state, step) {
+                (State::Object(call), Step::Took(_)) if !call.is_named() => self.unnamed += &taken,
+                (State::Object(call), _) if !call.is_named() => self.release(out),
+                (State::Object(_), Step::Ended(_)) => self.end_call(State::Listing),
+                (_, Step::Ended(_)) => self.end_call(State::Prose),
+                _ => {}
             }
         }
-        let (text, marker) = self.scanner.push(character, &self.markers);
-        let marker = marker.copied();
-        self.say(&text, out);
-        let Some(marker) = marker else { return };
-        if marker == self.rules.reasoning.end {
-            if self.reasoning {
-                self.begin(false);
+    }
+
+    fn prose(&mut self, is_over: bool, out: &mut Events) -> Step {
+        let (place, found) = longest(self.cues.iter().map(|(pattern, _)| pattern), &self.unread, is_over);
+        let (length, name) = match found {
+            Match::Undecided => return Step::Waits,
+            Match::Whole { length, name } => (length, name),
+            Match::No => {
+                let character = self.unread[..self.unread.ceil_char_boundary(1)].to_string();
+                self.say(&character, out);
+                return Step::Took(character.len());
             }
-        } else if marker == self.markup().body_tag {
-            self.opener = marker;
-            self.state = State::Tagged((self.markup().body_reader)());
-        } else if self.markup().openers.contains(&marker) {
-            self.opener = marker;
-            self.state = State::Opened(String::new());
-        }
-    }
-
-    fn markup(&self) -> CallMarkup {
-        self.rules.markup.expect("calls are looked for only if there are tools")
-    }
-
-    fn open_object(&mut self, untagged: bool) {
-        self.opener = "";
-        self.unnamed = "{".into();
-        self.state = State::Json(Box::new(JsonCall::new(untagged)));
-    }
-
-    fn advance(&mut self, character: char, progress: Progress, named: bool, out: &mut Events) {
-        if !named {
-            self.unnamed.push(character);
-            if progress == Progress::Broken {
-                // The opener of a JSON call that went wrong is still markup. A body's tag alone may be prose.
-                self.release(self.opener == self.markup().body_tag, out);
+        };
+        match self.cues[place].1.clone() {
+            Cue::Reasoning => self.begin(true),
+            Cue::Text => self.begin(false),
+            Cue::Nothing => {}
+            Cue::Call(Some(body)) => {
+                let call = Arguments::start(&name, &self.rules.tools, out);
+                self.state = match body {
+                    Body::Json { .. } => State::Bracketed(BracketedCall::new(call, None)),
+                    Body::Literal(notation) => State::Bracketed(BracketedCall::new(call, Some(notation))),
+                    Body::Tagged(tagged) => State::Tagged(TaggedCall::new(tagged, call)),
+                };
             }
-            return;
+            Cue::Call(None) => {
+                // The object's reader takes the bracket.
+                self.unread.drain(..length - 1);
+                self.open_object(length == 1);
+                return Step::Took(0);
+            }
         }
+        Step::Took(length)
+    }
+
+    fn listing(&mut self, character: char) -> Step {
+        if matches!(character, ',' | ';' | '}') || character.is_whitespace() {
+            return Step::Took(character.len_utf8());
+        }
+        if character == '{' {
+            self.open_object(false);
+        } else {
+            self.state = State::Prose;
+        }
+        Step::Took(usize::from(character == ']'))
+    }
+
+    fn open_object(&mut self, is_untagged: bool) {
         self.unnamed.clear();
-        if progress != Progress::More {
-            let was_json = matches!(self.state, State::Json(_));
-            self.called = true;
-            self.begin(false);
-            if was_json {
-                self.state = State::Listing;
-            }
-            if progress == Progress::Broken {
-                self.push(character, out);
-            }
-        }
+        self.state = State::Object(JsonCall::new(is_untagged));
     }
 
-    /// What looked like the start of a call is not one.
-    fn release(&mut self, with_opener: bool, out: &mut Events) {
-        let was_object = self.opener.is_empty() && matches!(self.state, State::Json(_));
-        let opener = take(&mut self.opener);
-        let mut text = take(&mut self.unnamed);
+    fn end_call(&mut self, next: State) {
+        self.situation.has_called = true;
+        self.begin(false);
+        self.state = next;
+    }
+
+    /// An object turned out to be no call. Its text is kept, and any tags around it are still markup.
+    fn release(&mut self, out: &mut Events) {
+        if matches!(&self.state, State::Object(call) if !call.is_untagged()) {
+            self.situation.has_called = true;
+            self.cues = cues(&self.rules, self.situation);
+        }
         self.state = State::Prose;
-        if was_object {
-            self.say(&text.drain(..1).collect::<String>(), out);
-        } else if with_opener && !self.markup().hidden.contains(&opener) && !text.starts_with('[') {
-            self.say(opener, out);
-        } else if !opener.is_empty() {
-            self.called = true;
-            self.choose_markers();
-        }
-        // The body of a broken call is not searched for calls again, which would take quadratic time.
-        let tail = text.rfind('<').unwrap_or(text.len() - usize::from(text == "{"));
+        let text = take(&mut self.unnamed);
+        // The rest is not searched for calls again, which would take quadratic time.
+        let tail = text.rfind('<').unwrap_or(text.len());
         self.say(&text[..tail], out);
-        for character in text[tail..].chars() {
-            self.push(character, out);
-        }
+        self.unread.insert_str(0, &text[tail..]);
     }
 
     /// Starts a stretch of reasoning or text, after markup.
-    fn begin(&mut self, reasoning: bool) {
-        self.state = State::Prose;
-        self.reasoning = reasoning;
-        self.has_words = false;
+    fn begin(&mut self, is_reasoning: bool) {
+        self.situation = Situation { is_reasoning, may_reason: false, has_words: false, ..self.situation };
+        self.cues = cues(&self.rules, self.situation);
         self.trim_start = true;
-        self.opener = "";
         self.spaces.clear();
-        self.choose_markers();
-    }
-
-    fn choose_markers(&mut self) {
-        let rules = &self.rules;
-        let may_call = if self.reasoning { !rules.constrained } else { !(rules.json_text && self.has_words) };
-        self.markers.clear();
-        if let Some(markup) = rules.markup {
-            if may_call {
-                self.markers.extend(markup.openers);
-            }
-            if self.called {
-                self.markers.extend(markup.closers);
-            }
-        }
-        if self.reasoning || (self.called && rules.opening != Opening::Answer) {
-            self.markers.push(rules.reasoning.end);
-        }
     }
 
     fn say(&mut self, text: &str, out: &mut Events) {
         let words = text.trim_end();
         if !words.is_empty() {
             let mut said = take(&mut self.spaces) + words;
-            if !self.has_words {
+            if !self.situation.has_words {
                 if self.trim_start {
                     said = said.trim_start().into();
                 }
-                self.has_words = true;
-                self.choose_markers();
+                self.situation.has_words = true;
+                self.cues = cues(&self.rules, self.situation);
             }
-            out.push(if self.reasoning { Event::Reasoning(said) } else { Event::Text(said) });
+            out.push(if self.situation.is_reasoning { Event::Reasoning(said) } else { Event::Text(said) });
         }
         self.spaces.push_str(&text[words.len()..]);
-        if self.markers.is_empty() && (self.has_words || !self.trim_start) {
+        if self.cues.is_empty() && (self.situation.has_words || !self.trim_start) {
             out.push(Event::Text(take(&mut self.spaces)));
         }
     }

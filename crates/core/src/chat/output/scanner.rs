@@ -20,10 +20,6 @@ impl Scanner {
         (self.held.drain(..keep_from).collect(), None)
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.held.is_empty()
-    }
-
     pub fn take(&mut self) -> String {
         std::mem::take(&mut self.held)
     }

@@ -2,10 +2,11 @@ use serde_json::{Value, json};
 
 use super::Event::{Arguments, Call, CallEnd, Reasoning, Text};
 use super::*;
-use crate::chat::syntax::{GRANITE, HERMES, LLAMA3, SYNTAXES, Syntax, XML};
+use crate::chat::framing::Framing;
+use crate::chat::syntax::known::samples::{ALL, GEMMA, GLM, GRANITE, HERMES, LLAMA3, MISTRAL, PYTHON, Sample, XML};
 use crate::chat::{Tool, ToolInput};
 
-fn rules(syntax: Syntax) -> Rules {
+fn rules(syntax: Sample) -> Rules {
     let properties = json!({
         "path": { "type": "string" },
         "count": { "type": "integer" },
@@ -17,7 +18,7 @@ fn rules(syntax: Syntax) -> Rules {
     let schema = json!({ "type": "object", "properties": properties, "$defs": { "edit": edit } });
     let tool = |name: &str, input| Tool { name: name.into(), description: None, input, strict: false };
     let tools = [tool("edit", ToolInput::Json(schema)), tool("patch", ToolInput::Text { grammar: None })];
-    Rules { markup: Some(syntax.parser()), tools: tools.into(), ..Rules::default() }
+    Rules { syntax: Some((*syntax).clone()), framing: Framing::think().into(), tools: tools.into(), ..Rules::default() }
 }
 
 fn read<'a>(mut parser: OutputParser, pieces: impl IntoIterator<Item = &'a [u8]>, cut: bool) -> Vec<Event> {
@@ -32,7 +33,7 @@ fn read<'a>(mut parser: OutputParser, pieces: impl IntoIterator<Item = &'a [u8]>
 }
 
 fn parse(rules: Rules, answer: &str) -> Vec<Event> {
-    read(OutputParser::new(rules, Calls::Many), [answer.as_bytes()], false)
+    read(OutputParser::new(rules, Calls::Many, Vec::new()), [answer.as_bytes()], false)
 }
 
 fn call(name: &str, arguments: &str) -> Vec<Event> {
@@ -77,6 +78,7 @@ fn bare_values_get_their_schemas_types() {
         ("note", "12", r#""12""#),
         ("note", "nullable", r#""nullable""#),
         ("edits", r#"[{"line": "3"}]"#, r#"[{"line":3}]"#),
+        ("edits", r#"[{'line': None, 'to': 'it\'s "\x41"'}]"#, r#"[{"line":null,"to":"it's \"A\""}]"#),
         ("undeclared", "[123456789012345678901234567890]", "[123456789012345678901234567890]"),
     ] {
         assert_eq!(
@@ -100,6 +102,11 @@ fn json_calls_as_models_really_write_them() {
         (LLAMA3, r#"{"name": "edit", "parameters": {"count": "2"}}"#),
         (LLAMA3, r#"<|python_tag|>{"type": "function", "name": "edit", "parameters": {"count": 2}}"#),
         (XML, "<function=edit>\n<parameter=count>\n2\n</function>\n</tool_call>"),
+        (GLM, "<tool_call>edit\n<arg_key>count</arg_key>\n<arg_value>2</arg_value>\n</tool_call>"),
+        (GLM, r#"<tool_call>{"name": "edit", "arguments": {"count": 2}}</tool_call>"#),
+        (MISTRAL, r#"[TOOL_CALLS]edit[ARGS] {"count":2}"#),
+        (GEMMA, r#"<|tool_call>call:edit{ "count": <|"|>2<|"|>, }"#),
+        (PYTHON, "<|tool_call_start|>[edit(count = 2,)]<|tool_call_end|>"),
     ] {
         assert_eq!(parse(rules(syntax), answer), call("edit", r#"{"count": 2}"#), "{answer}");
     }
@@ -130,6 +137,7 @@ fn what_only_looks_like_markup_is_text() {
         (GRANITE, r#" [{"name": "Ada"}]"#),
         (GRANITE, "[<function=edit>](link)"),
         (GRANITE, "[ ["),
+        (GLM, "The <tool_call> tag comes before <arg_key>."),
     ] {
         assert_eq!(parse(Rules { opening: Opening::Either, ..rules(syntax) }, answer), [Text(answer.into())]);
     }
@@ -149,9 +157,12 @@ fn arguments_stream_and_a_broken_off_call_never_ends() {
         (XML, "<tool_call>\n<function=edit>\n<parameter=path>\nsome/lo"),
         (HERMES, r#"<tool_call>{"name": "edit", "arguments": {"path": "some/lo"#),
     ] {
-        assert_eq!(OutputParser::new(rules(syntax), Calls::Many).push_bytes(start.as_bytes()), started);
+        assert_eq!(OutputParser::new(rules(syntax), Calls::Many, Vec::new()).push_bytes(start.as_bytes()), started);
         for cut in [false, true] {
-            assert_eq!(read(OutputParser::new(rules(syntax), Calls::Many), [start.as_bytes()], cut), started);
+            assert_eq!(
+                read(OutputParser::new(rules(syntax), Calls::Many, Vec::new()), [start.as_bytes()], cut),
+                started
+            );
         }
     }
 }
@@ -159,7 +170,8 @@ fn arguments_stream_and_a_broken_off_call_never_ends() {
 #[test]
 fn stop_strings_apply_to_text_alone() {
     let stopping = |answer: &str| {
-        let mut parser = OutputParser::new(Rules { opening: Opening::Reasoning, ..rules(XML) }, Calls::Many);
+        let mut parser =
+            OutputParser::new(Rules { opening: Opening::Reasoning, ..rules(XML) }, Calls::Many, Vec::new());
         parser.stop_at(&["abcd".into(), "bc".into(), "xy".into()]);
         read(parser, answer.as_bytes().chunks(1), false)
     };
@@ -172,7 +184,7 @@ fn stop_strings_apply_to_text_alone() {
 #[test]
 fn bytes_that_are_no_character() {
     let events = read(
-        OutputParser::new(Rules::default(), Calls::Many),
+        OutputParser::new(Rules::default(), Calls::Many, Vec::new()),
         [b"a\xF0\x9F".as_slice(), b"\xA6\xA9\xFFb\xF0\x9F"],
         true,
     );
@@ -180,11 +192,13 @@ fn bytes_that_are_no_character() {
 }
 
 #[rustfmt::skip]
-const FRAGMENTS: [&str; 36] = [
+const FRAGMENTS: [&str; 48] = [
     "<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>", "<function=edit>", "<function=",
     "</function>", "<parameter=path>", "<parameter=count>", "<parameter=note>", "</parameter>", "{\"name\": \"edit\"",
     ", \"arguments\": {", "\"path\": \"", "\"count\": ", "{", "}", "[", "]", "\"", ",", "\\", "\\ud83e", "\n", " ", "<", ">",
-    "7", "null", "word", "é", "🦩", "<tool_", "</param",
+    "7", "null", "word", "é", "🦩", "<tool_", "</param", "<|tool_call>call:edit{", "path:", "<|\"|>", "<tool_call|>",
+    "<|tool_call_start|>[edit(", "path='", ")", "[TOOL_CALLS]edit", "[ARGS]", "<tool_call>edit",
+    "<arg_key>path</arg_key><arg_value>", "</arg_value>",
 ];
 
 fn soup(random: &mut fastrand::Rng, fragments: &[&str]) -> String {
@@ -196,11 +210,11 @@ fn any_split_gives_the_same_events_and_whole_calls_are_json() {
     let mut random = fastrand::Rng::with_seed(1);
     for round in 0..20_000 {
         let opening = [Opening::Answer, Opening::Reasoning, Opening::Either][round % 3];
-        let rules = Rules { opening, ..rules(SYNTAXES[round % 4]) };
+        let rules = Rules { opening, ..rules(ALL[round % ALL.len()]) };
         let answer = soup(&mut random, &FRAGMENTS);
         let cut = random.bool();
         let parser = || {
-            let mut parser = OutputParser::new(rules.clone(), Calls::Many);
+            let mut parser = OutputParser::new(rules.clone(), Calls::Many, Vec::new());
             parser.stop_at(&["word7".into(), "é🦩".into()]);
             parser
         };
@@ -221,7 +235,7 @@ fn text_without_a_call_is_never_lost() {
         ["<", "<tool_", "<tool_call> x", "<think ", "</think>", "{", "[", "\"name\"", ":", "}", " ", "\n", "🦩"];
     for round in 0..5_000 {
         let answer = format!("{}.", soup(&mut random, &fragments));
-        assert_eq!(parse(Rules { opening: Opening::Either, ..rules(SYNTAXES[round % 4]) }, &answer), [Text(answer)]);
+        assert_eq!(parse(Rules { opening: Opening::Either, ..rules(ALL[round % ALL.len()]) }, &answer), [Text(answer)]);
     }
 }
 
@@ -230,7 +244,7 @@ fn written_calls_read_back_and_no_cut_leaks_markup() {
     let mut random = fastrand::Rng::with_seed(3);
     let fragments = ["\"", "\\", "\n", " ", "}", "<", "🦩", "7", "<tool_call>", "</think>", "</parameter>x", "\t"];
     for round in 0..400 {
-        let syntax = SYNTAXES[round % 4];
+        let syntax = ALL[round % ALL.len()];
         let arguments = json!({ "path": soup(&mut random, &fragments), "count": round, "edits": [{ "line": 1 }] });
         let written = crate::chat::Call {
             id: String::new(),
@@ -245,7 +259,11 @@ fn written_calls_read_back_and_no_cut_leaks_markup() {
             assert_eq!(serde_json::from_str::<Value>(text).unwrap(), arguments);
         }
         let start = &answer.as_bytes()[..random.usize(..answer.len())];
-        let events = read(OutputParser::new(Rules { constrained: true, ..rules(syntax) }, Calls::Many), [start], true);
+        let events = read(
+            OutputParser::new(Rules { constrained: true, ..rules(syntax) }, Calls::Many, Vec::new()),
+            [start],
+            true,
+        );
         assert!(!events.iter().any(|event| matches!(event, Text(_))), "{start:?} gave {events:?}");
     }
 }

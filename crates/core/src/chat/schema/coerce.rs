@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::keywords::{list, type_of};
 use super::references::follow;
+use crate::chat::notation::Translator;
 
 /// Bounds the walk through references, which may form cycles.
 const MAX_BRANCHES: usize = 256;
@@ -62,7 +63,10 @@ impl<'a> Schema<'a> {
     pub fn read_bare(&self, text: &str) -> Value {
         let types = self.types();
         let fits = |value: &Value| !value.is_string() && (types.is_empty() || allows(&types, value));
-        match parse(text).map(|value| self.coerce(value)) {
+        // Some templates show lists and objects as Python prints them.
+        let is_nested = (types.contains(&"array") || types.contains(&"object")) && !types.contains(&"string");
+        let value = parse(text).or_else(|| parse(&is_nested.then(|| Translator::python_to_json(text))?));
+        match value.map(|value| self.coerce(value)) {
             Some(value) if fits(&value) => value,
             _ => text.into(),
         }

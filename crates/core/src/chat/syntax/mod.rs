@@ -1,56 +1,179 @@
-//! The ways in which models write tool calls. Each is one file here.
+//! How a model writes tool calls. The writer of past calls, the grammar and the parser all work from this description.
 
-mod granite;
-mod hermes;
-mod llama3;
-mod xml;
+mod habits;
+pub(super) mod known;
+mod learn;
 
-pub(super) use granite::GRANITE;
-pub(super) use hermes::HERMES;
-pub(super) use llama3::LLAMA3;
-use serde_json::{Map, Value, json};
-pub(super) use xml::XML;
+use std::sync::Arc;
+
+pub(super) use learn::learn;
+use serde_json::{Map, Value};
 
 use super::Call;
-use super::grammar::CallGrammar;
 use super::jinja::dumps;
-use super::output::CallMarkup;
+use super::notation::Notation;
+use super::pattern::{KEY, NAME, Pattern, WORD, is_tag};
 
-pub(super) type Syntax = &'static dyn ToolSyntax;
+/// Calls are an opening, a body, then `between` and a body for each further call, and the closing.
+#[derive(Debug, Clone)]
+pub(super) struct Syntax {
+    /// The ways in which a forced call may start. The first is the template's.
+    pub openings: Vec<Pattern>,
+    /// Models stray into these.
+    pub rare_openings: Vec<Pattern>,
+    /// `None` if a turn has only one call.
+    pub between: Option<Pattern>,
+    pub closing: Pattern,
+    pub body: Body,
+    /// What the parser takes for the start of a call, which is more than a grammar allows.
+    pub starts: Vec<Start>,
+}
 
-/// The first that detects itself in a template is that template's.
-pub(super) const SYNTAXES: [Syntax; 4] = [XML, GRANITE, HERMES, LLAMA3];
-/// What a model is told to use if its template has none.
-pub(super) const FALLBACK: Syntax = HERMES;
+/// How a call's arguments are written.
+#[derive(Debug, Clone)]
+pub(super) enum Body {
+    /// With Python's spaces, unless it `may_be_compact`.
+    Json {
+        may_be_compact: bool,
+    },
+    Tagged(Arc<Tagged>),
+    Literal(Notation),
+}
 
-pub(super) trait ToolSyntax: std::fmt::Debug + Sync {
-    fn detect(&self, template: &str) -> bool;
-    /// Past calls as the model would have written them, for templates that leave them out.
-    fn write(&self, calls: &[Call]) -> String;
-    /// How calls must be written when a grammar holds the answer.
-    fn grammar(&self) -> CallGrammar;
-    /// What the output parser takes for a call, which is more than the grammar allows.
-    fn parser(&self) -> CallMarkup;
-    /// The text that starts every call, if banning it as a token is enough to prevent them.
-    fn call_token(&self) -> Option<&'static str> {
-        None
+/// Each parameter stands between tags, with strings bare and every other value as JSON.
+#[derive(Debug)]
+pub(super) struct Tagged {
+    /// The ways to write a string, the usual one first.
+    pub strings: Vec<Parameter>,
+    pub others: Parameter,
+    /// The tags that may follow the last parameter.
+    pub ends: Vec<Pattern>,
+}
+
+/// The spaces at the end of `start` and at the start of `end` are no part of the value.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(super) struct Parameter {
+    pub start: Pattern,
+    pub end: Pattern,
+}
+
+#[derive(Debug, Clone)]
+pub(super) struct Start {
+    /// It includes the bracket that opens what is read next.
+    pub pattern: Pattern,
+    /// `None` for a JSON object that holds the name too.
+    pub body: Option<Body>,
+    pub place: Place,
+}
+
+/// Where in an answer a start counts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Place {
+    Anywhere,
+    /// Where no text precedes it.
+    First,
+    /// The same, but not under a grammar, which such a call would escape.
+    FirstIfFree,
+    AfterCall,
+}
+
+impl Syntax {
+    fn new(opening: &str, between: Option<&str>, closing: &str, body: Body) -> Self {
+        let mut syntax = Self {
+            openings: vec![Pattern::new(opening.trim_start_matches('\n'))],
+            rare_openings: Vec::new(),
+            between: between.map(Pattern::new),
+            closing: Pattern::new(closing),
+            body,
+            starts: Vec::new(),
+        };
+        habits::add(&mut syntax);
+        syntax
+    }
+
+    /// Calls as the model would have written them, for templates that leave them out.
+    pub fn write(&self, calls: &[Call]) -> String {
+        let mut text = String::new();
+        for (number, call) in calls.iter().enumerate() {
+            let opening = &self.openings[0].text;
+            let head = match &self.between {
+                _ if number == 0 => opening.clone(),
+                Some(between) => between.text.clone(),
+                None => format!("{}\n{opening}", self.closing.text),
+            };
+            text += &head.replace(WORD, &number.to_string()).replace(NAME, &call.name);
+            text += &self.body.write(&call.arguments);
+        }
+        text + self.closing.text.replace(WORD, &calls.len().to_string()).trim_end()
+    }
+
+    pub fn example(&self) -> String {
+        let arguments = Map::from_iter([("PARAMETER".into(), "VALUE".into())]);
+        self.write(&[Call { id: String::new(), name: "NAME".into(), arguments }])
+    }
+
+    /// Describes the tools to a model whose template does not.
+    pub fn instructions(&self, tools: &[Value]) -> String {
+        let tools = Vec::from_iter(tools.iter().map(dumps)).join("\n");
+        format!("You can call these tools:\n{tools}\n\nTo call one, answer in this form:\n{}", self.example())
+    }
+
+    /// The tag that starts every usual call, so that banning it as a token prevents them.
+    pub fn call_tag(&self) -> Option<&str> {
+        let first = self.openings[0].first();
+        (is_tag(first) && self.openings.iter().all(|opening| opening.first() == first)).then_some(first)
+    }
+
+    fn patterns(&self) -> Vec<&Pattern> {
+        let mut patterns = vec![&self.closing];
+        patterns.extend(self.openings.iter().chain(&self.between));
+        patterns.extend(self.starts.iter().map(|start| &start.pattern));
+        if let Body::Tagged(tagged) = &self.body {
+            patterns.extend(tagged.parameters().flat_map(|parameter| [&parameter.start, &parameter.end]));
+        }
+        patterns
+    }
+
+    /// Whether the text is part of this markup.
+    pub fn spells(&self, text: &str) -> bool {
+        let is_quote = matches!(&self.body, Body::Literal(Notation::Gemma { quote }) if quote.contains(text));
+        is_quote || self.patterns().iter().any(|pattern| pattern.text.contains(text))
     }
 }
 
-/// Describes the tools to a model whose template does not.
-pub(super) fn instructions(syntax: Syntax, tools: &[Value]) -> String {
-    let arguments = Map::from_iter([("PARAMETER".into(), "VALUE".into())]);
-    let example = syntax.write(&[Call { id: String::new(), name: "NAME".into(), arguments }]);
-    let tools: Vec<_> = tools.iter().map(dumps).collect();
-    format!("You can call these tools:\n{}\n\nTo call one, answer in this form:\n{example}", tools.join("\n"))
+impl Body {
+    fn write(&self, arguments: &Map<String, Value>) -> String {
+        match self {
+            Self::Json { .. } => dumps(&arguments.clone().into()),
+            Self::Tagged(tagged) => arguments.iter().map(|(key, value)| tagged.write(key, value)).collect(),
+            Self::Literal(notation) => notation.write(arguments, true),
+        }
+    }
+
+    fn bracket(&self) -> &'static str {
+        match self {
+            Self::Json { .. } => "{",
+            Self::Tagged(_) => "",
+            Self::Literal(notation) => notation.punctuation(true).open,
+        }
+    }
 }
 
-/// A model may write one of these although it has no tools.
-pub(super) fn hidden_openers() -> Vec<&'static str> {
-    SYNTAXES.iter().flat_map(|syntax| syntax.parser().hidden).copied().collect()
-}
+impl Tagged {
+    fn new(strings: Vec<Parameter>, others: Parameter, closing: &str) -> Self {
+        Self { strings, others, ends: Pattern::new(closing).tags().map(Pattern::new).collect() }
+    }
 
-/// A call in a syntax that writes it as JSON.
-fn json_call(call: &Call, arguments_key: &str) -> Value {
-    json!({ "name": call.name, arguments_key: call.arguments })
+    pub fn parameters(&self) -> impl Iterator<Item = &Parameter> {
+        self.strings.iter().chain([&self.others])
+    }
+
+    fn write(&self, key: &str, value: &Value) -> String {
+        let (form, text) = match value {
+            Value::String(text) => (&self.strings[0], text.clone()),
+            other => (&self.others, dumps(other)),
+        };
+        let start = form.start.text.replace(WORD, super::schema::keywords::type_of(value)).replace(KEY, key);
+        format!("{start}{text}{}", form.end.text)
+    }
 }
