@@ -16,6 +16,9 @@ TEMPLATES = {
     "xml": XML_TEMPLATE.read_text(),
     "hermes": '<tool_call>"arguments"{{ messages[-1].content }}',
     "granite": "<|tool_call|>{{ messages[-1].content }}",
+    "gemma": XML_TEMPLATE.with_stem("gemma").read_text(),
+    "glm": XML_TEMPLATE.with_stem("glm").read_text(),
+    "python": "<|tool_list_start|>{{ messages[-1].content }}",
     "llama3": '<|start_header_id|>"parameters"{{ messages[-1].content }}',
 }
 
@@ -111,11 +114,12 @@ def without_schemas(model, syntax):
     """The prompt has only the tools' names, so the context does not bound their schemas."""
     tags = "<function=<parameter=" if syntax == "xml" else '<tool_call>"arguments"'
     names = "{{ (tools or []) | map(attribute='function.name') | join }}"
-    (model / "chat_template.jinja").write_text(tags + names + "{{ messages[-1].content }}")
+    source = TEMPLATES[syntax] if syntax == "gemma" else tags + names + "{{ messages[-1].content }}"
+    (model / "chat_template.jinja").write_text(source)
     return model
 
 
-@pytest.mark.parametrize("syntax", ["xml", "hermes"])
+@pytest.mark.parametrize("syntax", ["xml", "hermes", "gemma"])
 @pytest.mark.parametrize("rounds", [1, pytest.param(8, marks=pytest.mark.full)])
 def test_no_generated_schema_takes_the_servers_stack_memory_or_engine(serve, model, syntax, rounds):
     daemon = serve(without_schemas(model, syntax), "--hang-timeout", "20")
@@ -140,7 +144,7 @@ def test_more_grammars_than_slots_are_all_served_though_some_clients_leave(serve
     assert list(pool.map(answer, range(30))) == [str(number) if number % 3 else None for number in range(30)]
 
 
-@pytest.mark.parametrize("syntax", ["xml", "hermes"])
+@pytest.mark.parametrize("syntax", ["xml", "hermes", "gemma"])
 def test_the_budget_holds_the_tools_that_the_manual_promises(serve, model, syntax):
     daemon = serve(without_schemas(model, syntax))
     properties = {f"parameter_{number}": string() for number in range(19)}

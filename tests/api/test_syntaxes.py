@@ -4,7 +4,6 @@ import json
 import os
 import re
 from datetime import datetime
-from pathlib import Path
 
 import jinja2.sandbox
 import pytest
@@ -42,19 +41,29 @@ TEMPLATES = {
     "tagged": "IFM-K2-Horizon muse-glimmer muse-spark openbmb-MiniCPM5-1B",
 }
 SYNTAXES = {template: name for name, templates in TEMPLATES.items() for template in templates.split()}
-UNKNOWN = """CohereForAI-c4ai-command-r-plus-tool_use LFM2.5-Instruct MiniMax-M3 fireworks-ai-llama-3-firefunction-v2
-    meetkai-functionary-medium-v3.2""".split()
+UNKNOWN = [
+    "CohereForAI-c4ai-command-r-plus-tool_use",
+    "LFM2.5-Instruct",
+    "MiniMax-M3",
+    "fireworks-ai-llama-3-firefunction-v2",
+    "meetkai-functionary-medium-v3.2",
+]
 # They only describe their calls.
 NO_CALLS = ["LFM2-8B-A1B", "ibm-granite-granite-3.3-2B-Instruct"]
 
 CONTROL = r'<\|[\w:"|]+\|?>|<\w+\|>|<｜[^｜]+｜>|\[/?[A-Z_]{4,}\]'
 ENDS = r"""<\|(im_end|eot_id|eom_id|eot|end_of_text|return|call|calls|role_end|ifm\|im_end|END_OF_TURN_TOKEN|end_of_msg)\|>
-    |<\|content_model_end_sampling\|>|<turn\|>|<\|tool_response>|<｜end▁of▁sentence｜>|<｜hy_eos:opensource｜>|\[e~\[
+    |<\|content_model_end_sampling\|>|<turn\|>|<\|tool_response>|<｜end▁of▁sentence｜>|\[e~\[
     |<seed:eos>|<sep>|<SPECIAL_12>|<end_of_sentence>|</assistant>|<\|message_sep\|>\n\n$|\n<\|end\|>\n"""
 
 REASONING = "Is a[i] < b[j]?\nThe file will tell."
 TEXT = 'See <b>x</b> and {"k": [1]} → 🙂'
-EDIT = {"-n": 3, "code": "\n  if (a < b) {\n\treturn é;\n  }\n", "dry": False, "hunks": [{"at": 1.5, "to": "a, b: {c}"}]}
+EDIT = {
+    "-n": 3,
+    "code": "\n  if (a < b) {\n\treturn é;\n  }\n",
+    "dry": False,
+    "hunks": [{"at": 1.5, "to": "a, b: {c}"}],
+}
 EDIT |= {"id": "1234"}
 HUNK = {"type": "object", "properties": {"at": {"type": "number"}, "to": {"type": "string"}}, "required": ["at", "to"]}
 TYPES = {"-n": "integer", "code": "string", "dry": "boolean", "hunks": "array", "id": "string"}
@@ -85,8 +94,10 @@ def turn(text, calls=()):
 class Model:
     """A scripted model with a published template, whose markers are control tokens."""
 
-    def __init__(self, name, folder, with_template):
-        source = (published() / f"templates/{name}.jinja").read_text()
+    def __init__(self, name, folder, with_template, edit):
+        source = edit((published() / f"templates/{name}.jinja").read_text())
+        # Only its GGUF would tell that this ends a turn.
+        source = source.replace("<｜hy_eos{}｜>", "<|im_end|>")
         markers = {*re.findall(CONTROL, source), "<|constrain|>", "<|python_tag|>"} - {"<|im_end|>"}
 
         def add_markers(tokenizer):
@@ -116,7 +127,7 @@ class Model:
         return jinja.from_string(source, {"raise_exception": refuse, "strftime_now": datetime.now().strftime})
 
     def render(self, *messages, prompt):
-        tokens = {"bos_token": "<|endoftext|>", "eos_token": "<|im_end|>"}
+        tokens = {"bos_token": "[PAD377]", "eos_token": "<|im_end|>"}
         messages = [QUESTION, *messages]
         return self.template.render(tokens | THINKING, messages=messages, tools=TOOLS, add_generation_prompt=prompt)
 
@@ -124,7 +135,10 @@ class Model:
         """The turn after the generation prompt, up to its end. Templates take reasoning from different fields."""
         message = message | dict.fromkeys(["reasoning_content", "thinking", "reasoning", "tool_plan"], REASONING)
         if "[THINK]" in self.source:
-            message["content"] = [{"type": "thinking", "thinking": REASONING}, {"type": "text", "text": message["content"]}]
+            message["content"] = [
+                {"type": "thinking", "thinking": REASONING},
+                {"type": "text", "text": message["content"]},
+            ]
         elif "Llama-8B" in self.name and "DeepSeek" in self.name and "tool_calls" in message:
             message["content"] = None
             for call in message["tool_calls"]:
@@ -162,6 +176,7 @@ class Model:
         return message.get("reasoning_content") or "", (message["content"] or "").strip(), calls
 
     def admits(self, written, **more):
+        self.replay.says("", finish="MaxTokens")
         lark = self.replay.job(CHAT, self.request(**more))["grammar"]["lark"]
         matcher = LLMatcher(LLTokenizer("byte"), lark, log_level=0)
         assert not matcher.is_error(), matcher.get_error()
@@ -171,7 +186,7 @@ class Model:
 @pytest.fixture
 def load(model, with_template):
     edit_json(model / "config.json", lambda config: config.update(max_position_embeddings=32768))
-    return lambda name: Model(name, model, with_template)
+    return lambda name, edit=str: Model(name, model, with_template, edit)
 
 
 def reasoning_in(written):
@@ -229,14 +244,25 @@ def history(model, text, calls, **more):
 
 @pytest.mark.parametrize(
     "name",
-    """GLM-4.6 Kimi-K2-Thinking MiniMax-M2 Mistral-Small-3.2-24B-Instruct-2506 deepseek-ai-DeepSeek-V4 moonshotai-Kimi-K2
-    google-gemma-4-31B-it mistralai-Mistral-Nemo-Instruct-2407 NVIDIA-Nemotron-3-Nano-30B-A3B-BF16""".split(),
+    [
+        "GLM-4.6",
+        "Kimi-K2-Thinking",
+        "MiniMax-M2",
+        "Mistral-Small-3.2-24B-Instruct-2506",
+        "deepseek-ai-DeepSeek-V4",
+        "moonshotai-Kimi-K2",
+        "google-gemma-4-31B-it",
+        "mistralai-Mistral-Nemo-Instruct-2407",
+        "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
+    ],
 )
 def test_history_is_the_templates_own(load, name):
     model = load(name)
-    messages, prompt = history(model, TEXT, CALLS, reasoning_content=REASONING)
+    messages, prompt = history(model, "" if "gemma" in name else TEXT, CALLS, reasoning_content=REASONING)
     ids = {"Mistral": "([a-z]{9})", "Kimi": r"(functions\.[\w-]+:\d)"}.get(SYNTAXES[name], "")
-    found = re.fullmatch(ids.join(map(re.escape, re.split(r"call0000\d", model.render(*messages, prompt=True)))), prompt)
+    found = re.fullmatch(
+        ids.join(map(re.escape, re.split(r"call0000\d", model.render(*messages, prompt=True)))), prompt
+    )
     assert found, prompt
     assert len(set(found.groups())) in (0, 2)
 
@@ -270,14 +296,12 @@ def test_harmony(load):
     assert model.replay.prompt(MESSAGES, begun).endswith("<|start|>assistant<|channel|>final<|message|>So")
 
 
-def test_a_relative_with_other_markers_needs_no_code(load, monkeypatch):
-    read_text = Path.read_text
+def test_gemmas_turn_stays_open_after_a_call_with_text(load):
+    prompt = history(load("google-gemma-4-31B-it"), "On it.", CALLS[1:], reasoning_content="Hm.")[1]
+    assert "thought\nHm.\n\nOn it.\n<channel|><|tool_call>" in prompt and prompt.endswith("<tool_response|>")
 
-    def renamed(path):
-        text = read_text(path)
-        return re.sub(r"(</?)(think|tool_call|arg_key|arg_value)>", r"\1new:\2>", text) if "GLM" in path.name else text
 
-    monkeypatch.setattr(Path, "read_text", renamed)
-    model = load("GLM-4.7-Flash")
+def test_a_relative_with_other_markers_needs_no_code(load):
+    model = load("GLM-4.7-Flash", lambda text: re.sub(r"(</?)(think|tool_call|arg_key|arg_value)>", r"\1new:\2>", text))
     calls, written = model.calls()
     assert "<new:arg_key>" in written and model.reads(written) == (REASONING, "", calls)

@@ -170,3 +170,16 @@ def test_a_template_file_from_a_windows_editor_and_a_broken_one(launch, model, t
     file.write_text("{% if %}")
     daemon = launch(model, "--chat-template", file)
     assert daemon.exits() == 1 and "not valid Jinja" in daemon.log()
+
+
+def test_a_second_template_for_tools_is_used_with_them(serve, model):
+    sources = {
+        "default": "plain {{ messages | map(attribute='content') | join }}\n",
+        "tool_use": XML_TEMPLATE.read_text(),
+    }
+    listed = [{"name": name, "template": source} for name, source in sources.items()]
+    edit_json(model / "tokenizer_config.json", lambda config: config.update(chat_template=listed))
+    replay = Replay(serve(model, script={"tokens": []}))
+    assert replay.prompt(CHAT, ask(CHAT)) == "plain Hi."
+    expected = as_transformers(sources["tool_use"], messages=TOOL_ROUND, tools=TOOLS)
+    assert replay.prompt(CHAT, {"messages": TOOL_ROUND, "tools": TOOLS}) == expected

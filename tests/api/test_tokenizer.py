@@ -3,12 +3,16 @@
 import random
 import shutil
 
+import gguf
 import pytest
 from harness import MODELS
+from harness.files import rewrite
+from harness.llama_cpp import published
 from huggingface_hub import hf_hub_download
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-from .replay import edit_json
+from .dialects import CHAT, ask
+from .replay import Replay, edit_json
 
 FRAGMENTS = [
     *["the", "The", " the", "I'M", "'ll", "'S", "1", "2024", "٣", "½", "é", "e\u0301", "नमस्ते", "日本", "🦩", "\ufdd0"],
@@ -16,11 +20,22 @@ FRAGMENTS = [
 ]
 CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?"
 SPACES = r"[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+SLASH_SPACES = SPACES.replace("]", "/]", 1)
+UPPER = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+ENDING = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 PATTERNS = {
     "qwen2": CONTRACTIONS + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+" + SPACES,
     "qwen35": CONTRACTIONS + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+" + SPACES,
     "llama-bpe": CONTRACTIONS + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+" + SPACES,
+    "tekken": f"{UPPER}*{LOWER}+|{UPPER}+{LOWER}*" + r"|\p{N}| ?[^\s\p{L}\p{N}]+" + SLASH_SPACES,
+    "gpt-4o": f"{UPPER}*{LOWER}+{ENDING}|{UPPER}+{LOWER}*{ENDING}" + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+" + SLASH_SPACES,
+    # Its file has the line breaks themselves.
+    "joyai-llm": "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"
+    + r"| ?[\p{P}\p{S}]+"
+    + SPACES,
 }
+FIRST_CUTS = {"joyai-llm": [r"\p{N}{1,3}", "[一-龥぀-ゟ゠-ヿ]+"]}
 
 
 def texts(count):
@@ -53,8 +68,8 @@ def save(tokenizer, model):
 @pytest.mark.parametrize("name", PATTERNS)
 def test_splitters(serve, model, name):
     tokenizer = trained(pre_tokenizers.ByteLevel.alphabet())
-    split = pre_tokenizers.Split(Regex(PATTERNS[name]), "isolated")
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, tokenizer.pre_tokenizer])
+    splits = [pre_tokenizers.Split(Regex(each), "isolated") for each in [*FIRST_CUTS.get(name, []), PATTERNS[name]]]
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, tokenizer.pre_tokenizer])
     if name == "llama-bpe":
         tokenizer.model.ignore_merges = True
         tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
@@ -64,16 +79,28 @@ def test_splitters(serve, model, name):
     assert_same_ids(serve(model, "--lazy"), tokenizer)
 
 
-def test_sentence_piece(serve, model):
-    merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("▁", "▁"), ("T", "he"), ("2", "0"), ("日", "本")]
-    pieces = ["<|im_end|>", "<s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁theT20日本", *map("".join, merges)]
+@pytest.mark.parametrize("scheme", [None, "always", "first", "never"])
+@pytest.mark.parametrize("variant", [False, True])
+def test_sentence_piece(serve, model, scheme, variant):
+    merges = [("1", "▁"), ("▁", "t"), ("h", "e"), ("▁t", "he"), ("▁", "▁"), ("T", "he"), ("2", "0"), ("日", "本")]
+    pieces = ["<|im_end|>", "<s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁theT201日本", *map("".join, merges)]
     tokenizer = Tokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, merges, byte_fallback=True))
-    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    tokenizer.add_special_tokens(pieces[:2])
+    if scheme:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=variant)
+    else:
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.add_special_tokens(
+        [AddedToken(piece, lstrip=variant, rstrip=variant, normalized=False) for piece in pieces[:2]]
+    )
     save(tokenizer, model)
     daemon = serve(model, "--lazy")
     assert_same_ids(daemon, tokenizer)
-    assert daemon.post("/detokenize", {"tokens": tokenizer.encode("the 🦩").ids}).json()["content"] == " the 🦩"
+    assert (
+        daemon.post(
+            "/detokenize", {"tokens": tokenizer.encode("the 🦩" if scheme != "never" else " the 🦩").ids}
+        ).json()["content"]
+        == " the 🦩"
+    )
 
 
 @pytest.mark.parametrize(
@@ -111,3 +138,25 @@ def test_a_tokenizer_that_would_give_wrong_ids_is_refused(launch, model, damage,
     edit_json(model / "tokenizer.json", damage)
     daemon = launch(model)
     assert daemon.exits() == 1 and cause in daemon.log()
+
+
+def test_gemma_4s_vocabulary_gives_the_ids_that_llama_cpp_records(serve, tmp_path):
+    file = published() / "ggml-vocab-gemma-4.gguf"
+    keys = {name: field.contents() for name, field in gguf.GGUFReader(file).fields.items() if "tokenizer.ggml" in name}
+    daemon = serve(rewrite("llama", tmp_path / "m.gguf", keys=keys), "--lazy")
+    samples = file.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    for text, ids in zip(samples, file.with_suffix(".gguf.out").read_text().splitlines(), strict=True):
+        assert daemon.post("/tokenize", {"content": text}).json()["tokens"] == list(map(int, ids.split())), text
+
+
+@pytest.mark.parametrize("start", ["", "{{ bos_token }}"])
+@pytest.mark.parametrize("is_asked_for", [False, True])
+def test_a_chat_prompt_has_one_bos_where_the_vocabulary_asks_for_it(serve, tmp_path, start, is_asked_for):
+    keys = {
+        "tokenizer.ggml.add_bos_token": is_asked_for,
+        "tokenizer.chat_template": start + "{{ messages[0].content }}",
+    }
+    replay = Replay(serve(rewrite("llama", tmp_path / "m.gguf", keys=keys), script={"tokens": []}))
+    assert replay.prompt(CHAT, ask(CHAT)) == "<|endoftext|>" * (is_asked_for or bool(start)) + "Hi."
+    counted = replay.post("/v1/messages/count_tokens", ask(CHAT)).json()["input_tokens"]
+    assert counted == len(replay.job()["prompt"])

@@ -22,21 +22,13 @@ from harness.engine import (
     tops,
     typical_distance,
 )
+from harness.files import rewrite, with_settings
 
 EXACT = ("--device", "cpu", "--kv", "f32")
 
 
 def resident_kib(daemon):
     return int(Path(f"/proc/{daemon.starts()[0]}/status").read_text().split("RssAnon:")[1].split()[0])
-
-
-def with_settings(family, place, **settings):
-    """A copy of a tiny model with some of its text model's settings changed."""
-    folder = shutil.copytree(MODELS / family, place / family)
-    config = json.loads((folder / "config.json").read_text())
-    config.get("text_config", config).update(settings)
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
 
 
 @pytest.mark.parametrize("file", ["", "model.gguf"])
@@ -131,24 +123,6 @@ def test_a_sharded_folder_is_the_same_model(serve, tmp_path):
     places = {name: f"part{index % 2}.safetensors" for index, (name, _) in enumerate(entries)}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
     assert error(serve(folder, *EXACT), cases(folder)[1]) < TOLERANCE
-
-
-def rewrite(family, path, change=lambda tensors: None, architecture=None, **options):
-    """Writes a fixture again with the `gguf` package, and returns the first file."""
-    source = gguf.GGUFReader(MODELS / family / "model.gguf")
-    writer = gguf.GGUFWriter(path, architecture or source.fields["general.architecture"].contents(), **options)
-    for name, field in source.fields.items():
-        if not name.startswith(("GGUF.", "general.")):
-            writer.add_key_value(name, field.contents(), *field.types)
-    tensors = {tensor.name: tensor.data for tensor in source.tensors}
-    change(tensors)
-    for name, data in tensors.items():
-        writer.add_tensor(name, data)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return min(path.parent.glob("*.gguf"))
 
 
 def fuse(tensors):

@@ -29,6 +29,10 @@ class Hub(ThreadingHTTPServer):
         """What is sent in the place of a small file."""
         self.ignore_ranges = False
         self.status = 200
+        self.limits: list[dict[str, str]] = []
+        """The headers of a 429 for each of the next requests."""
+        self.sent_bytes = 0
+        """Of weights."""
         self.storage: Hub | None = None
         """Weights are redirected there, and then once more within it."""
         self.logins: set[str | None] = set()
@@ -65,7 +69,9 @@ class Handler(BaseHTTPRequestHandler):
         hub.calls += 1
         hub.logins.add(self.headers["Authorization"])
         name = self.path.removeprefix(f"/owner/tiny/resolve/{COMMIT}/")
-        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+        if hub.limits:
+            self.answer(429, b"Slow down", **hub.limits.pop(0))
+        elif hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             self.answer(401, b"Invalid credentials")
         elif self.path == "/api/models/owner/tiny/revision/main":
             listing = {"sha": COMMIT, "siblings": [{"rfilename": name} for name in hub.files]}
@@ -100,7 +106,9 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(rest[:pause])
             hub.released.wait()
             rest = rest[pause:]
-        self.wfile.write(rest[: hub.cut_after])
+        rest = rest[: hub.cut_after]
+        for at in range(0, len(rest), 1 << 16):
+            hub.sent_bytes += self.wfile.write(rest[at : at + (1 << 16)])
 
     def answer(self, status: int, body: bytes, **headers: str) -> None:
         self.send_response(status)

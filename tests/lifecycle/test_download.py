@@ -3,10 +3,14 @@
 import base64
 import shutil
 import signal
+import time
+from email.utils import formatdate
 
+import numpy as np
 import pytest
 from harness import MODELS, wait_for
 from harness.asking import ask, failure
+from harness.files import rewrite, with_settings
 from harness.hub import Hub
 
 WEIGHTS = (MODELS / "granitemoe/model.safetensors").read_bytes()
@@ -172,3 +176,74 @@ def test_a_conversion_that_is_killed_or_has_no_room_leaves_nothing_that_looks_wh
     daemon.write_program()
     daemon.admin("load")
     assert [path.suffix for path in (hub.home / "strata").iterdir()] == [".gguf"]
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        lambda: {"Retry-After": "2"},
+        lambda: {"Retry-After": formatdate(time.time() + 4, usegmt=True)},
+        lambda: {"RateLimit": '"api";r=0;t=1'},
+    ],
+)
+def test_a_rate_limit_is_waited_out(serve, hub, headers):
+    hub.limits = [headers(), {}]
+    start = time.monotonic()
+    daemon = serve("owner/tiny", env=hub.env)
+    assert time.monotonic() - start > 2 and "for the hub's rate limit" in daemon.log()
+
+
+def test_a_wait_for_the_hub_can_be_stopped_and_a_very_long_one_is_not_begun(launch, hub):
+    hub.limits = [{"Retry-After": "300"}, {"Retry-After": "86400"}]
+    daemon = launch("owner/tiny", env=hub.env)
+    daemon.logs("waiting 300 s")
+    daemon.process.terminate()
+    assert daemon.exits() == 0
+    assert daemon.start().exits() == 1 and "try again in 86400 s, or set HF_TOKEN" in daemon.log()
+
+
+@pytest.mark.parametrize("flags", [["--offline"], []])
+def test_a_cached_revision_starts_without_refs_main_or_the_hub(serve, hub, flags):
+    serve("owner/tiny", env=hub.env)
+    [main] = hub.home.glob("huggingface/hub/*/refs/main")
+    main.rename(main.with_name("v1.0"))
+    hub.token = "that nobody has"
+    assert ask(serve("owner/tiny", *flags, env=hub.env)).status == 200
+
+
+PADDING = bytes(64 << 20)
+
+
+def offer_padded(hub, folder, *patterns):
+    hub.files = {}
+    hub.offer(folder, *patterns)
+    hub.files |= {name: data + PADDING for name, data in hub.files.items() if name.endswith((".gguf", ".safetensors"))}
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"architecture": "rwkv6"}, "rwkv6"),
+        ({"keys": {"tokenizer.ggml.pre": "unheard-of"}}, "unheard-of"),
+        ({"keys": {"llama.attention.sliding_window": 24}}, "sliding_window"),
+        ({"change": lambda all: all.update({"x.weight": np.ones(8, "f8")}), "split_max_tensors": 16}, "weight type"),
+        ({"change": lambda all: all.pop("blk.2.ffn_up.weight"), "split_max_tensors": 16}, "blk.2.ffn_up"),
+    ],
+)
+def test_a_gguf_that_cannot_run_is_refused_from_its_header(launch, hub, tmp_path, options, cause):
+    offer_padded(hub, rewrite("llama", tmp_path / "m.gguf", **options).parent, "*.gguf")
+    daemon = launch("owner/tiny", env=hub.env)
+    assert daemon.exits() == 1 and cause in daemon.log() and "cannot run, so it was not downloaded" in daemon.log()
+    assert hub.sent_bytes < len(PADDING) / 2 and partial_bytes(hub) == 0
+
+
+def test_a_folder_that_cannot_run_is_refused_from_its_headers(launch, hub, tmp_path):
+    offer_padded(hub, with_settings("llama", tmp_path, hidden_size=64), "*.json", "*.safetensors")
+    daemon = launch("owner/tiny", env=hub.env)
+    assert daemon.exits() == 1 and "has the shape" in daemon.log() and hub.sent_bytes < len(PADDING) / 2
+
+
+@pytest.mark.parametrize("patterns", [["model.gguf"], ["*.json", "*.safetensors"]])
+def test_a_large_model_that_can_run_passes_that_check(serve, hub, patterns):
+    offer_padded(hub, MODELS / "qwen4_exp", *patterns)
+    assert ask(serve("owner/tiny", env=hub.env)).status == 200

@@ -52,6 +52,13 @@ impl Service {
         self.lifecycle.status()
     }
 
+    /// Until the model has been read, this is what the settings ask for.
+    pub fn takes_images(&self) -> bool {
+        let setup = self.lifecycle.setup();
+        let is_asked_for = setup.settings.vision || setup.settings.mmproj.is_some();
+        setup.known_model().map_or(is_asked_for, |model| model.engine.vision.is_some())
+    }
+
     /// Never starts an engine, but may wait for a download.
     pub async fn model(&self) -> Result<Arc<Model>, ApiError> {
         self.lifecycle.setup().model().await.map_err(|cause| ApiError::EngineStartFailed { cause, retry_after: None })

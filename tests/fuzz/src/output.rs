@@ -8,14 +8,18 @@ use strata_core::model;
 use strata_core::protocol::engine::Token;
 
 /// Each holds what tells a syntax, and leaves the model in its reasoning, free to start it, or in its answer.
-const TEMPLATES: [&str; 4] = [
+const TEMPLATES: [&str; 8] = [
     "{{ messages }}<function=<parameter=<think>",
     r#"{{ messages }}<think><tool_call>"arguments""#,
     "{{ messages }}<|tool_call|>",
     r#"{{ messages }}<|start_header_id|>"parameters""#,
+    "{{ messages }}<|tool_list_start|>",
+    include_str!("../../fixtures/templates/gemma.jinja"),
+    include_str!("../../fixtures/templates/glm.jinja"),
+    include_str!("../../fixtures/templates/harmony.jinja"),
 ];
 
-pub static MODELS: LazyLock<[ChatModel; 4]> = LazyLock::new(|| {
+pub static MODELS: LazyLock<[ChatModel; 8]> = LazyLock::new(|| {
     let header = model::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../fixtures/models/llama/model.gguf").as_ref());
     TEMPLATES.map(|template| ChatModel::load(header.as_ref().unwrap(), Some(template)).unwrap())
 });
@@ -45,7 +49,7 @@ pub fn read(input: &[u8]) {
 
 /// With neighbours of one kind joined.
 fn events(options: u8, tokens: impl IntoIterator<Item = Token>) -> Vec<Event> {
-    let model = &MODELS[usize::from(options & 3)];
+    let model = &MODELS[usize::from(options & 3 | options >> 3 & 4)];
     let single_call = options & 4 > 0;
     let has_stops = options & 8 > 0;
     let is_cut = options & 16 > 0;

@@ -1,6 +1,7 @@
 //! Between a conversation and tokens: the chat template and tokenizer on the way in, the parser on the way out.
 
 mod conversation;
+mod cutter;
 mod framing;
 mod grammar;
 mod guard;
@@ -134,7 +135,8 @@ impl ChatModel {
             let spelling = token.and_then(|token| vocab.spellings.get(usize::try_from(token).ok()?));
             special_tokens.extend(spelling.map(|&spelling| (format!("{name}_token"), spelling.into())));
         }
-        let source = template_override.or(keys.get("tokenizer.chat_template")?);
+        let own = own_template(keys)?;
+        let source = template_override.or(own.as_deref());
         let spelling = |&token: &Token| Some(vocab.spellings.get(token as usize)?.to_string());
         let stop_spellings: Vec<_> = vocab.stop_tokens.iter().filter_map(spelling).collect();
         let template = source.map(|source| Template::new(source, special_tokens, &stop_spellings, &tokenizer.guard));
@@ -354,6 +356,19 @@ impl Prompt {
     }
 }
 
+/// Some models have a second template for conversations with tools.
+fn own_template(keys: &Metadata) -> Result<Option<String>, store::Error> {
+    let plain: Option<&str> = keys.get("tokenizer.chat_template")?;
+    let with_tools: Option<&str> = keys.get("tokenizer.chat_template.tool_use")?;
+    let (Some(plain), Some(with_tools)) = (plain, with_tools) else {
+        return Ok(plain.or(with_tools).map(String::from));
+    };
+    // Jinja drops one line break at the end of a template, and one after each of these tags.
+    let [plain, with_tools] = [plain, with_tools].map(|source| source.strip_suffix('\n').unwrap_or(source));
+    let condition = "{% if tools or messages | selectattr('tool_calls') | list %}";
+    Ok(Some(format!("{condition}\n{with_tools}{{% else %}}\n{plain}{{% endif %}}")))
+}
+
 /// Refuses a text that is far past the context, with an estimate of its tokens.
 fn weigh(text: &str, context: usize) -> Result<(), Error> {
     if text.len() > ALWAYS_COUNTED_BYTES.max(context * MAX_BYTES_PER_TOKEN) {
@@ -362,24 +377,27 @@ fn weigh(text: &str, context: usize) -> Result<(), Error> {
     Ok(())
 }
 
+/// What the model's files leave open is as in llama.cpp.
 fn sampling(keys: &Metadata) -> Result<Sampling, store::Error> {
-    let plain = Sampling::default();
+    let key = |name: &str| format!("general.sampling.{name}");
     let number = |name: &str, range: std::ops::RangeInclusive<f32>, default: f32| {
-        let value = keys.get::<f32>(&format!("general.sampling.{name}"))?;
+        let value = keys.get::<f32>(&key(name))?;
         Ok::<_, store::Error>(value.filter(|value| range.contains(value)).unwrap_or(default))
     };
-    // Zero and negative counts mean no limit.
-    let count = |name: &str| {
-        let value = keys.get::<i64>(&format!("general.sampling.{name}"))?;
-        Ok::<_, store::Error>(value.filter(|&value| value > 0).map(|value| value as usize))
-    };
+    for name in ["mirostat", "xtc_probability"] {
+        if number(name, 0.0..=f32::MAX, 0.0)? > 0.0 {
+            tracing::warn!("the model's {} asks for a sampler that Strata lacks, so it is left out", key(name));
+        }
+    }
+    let top_k = keys.get::<i64>(&key("top_k"))?.unwrap_or(40);
     Ok(Sampling {
-        temperature: number("temp", 0.0..=f32::MAX, plain.temperature)?,
-        top_k: count("top_k")?,
-        top_p: number("top_p", 0.0..=1.0, plain.top_p)?,
-        min_p: number("min_p", 0.0..=1.0, plain.min_p)?,
-        repetition_penalty: number("penalty_repeat", f32::MIN_POSITIVE..=f32::MAX, plain.repetition_penalty)?,
-        penalty_last_n: count("penalty_last_n")?,
-        ..plain
+        temperature: number("temp", 0.0..=f32::MAX, 0.8)?,
+        top_k: usize::try_from(top_k).ok().filter(|&count| count > 0),
+        top_p: number("top_p", 0.0..=1.0, 0.95)?,
+        min_p: number("min_p", 0.0..=1.0, 0.05)?,
+        repetition_penalty: number("penalty_repeat", f32::MIN_POSITIVE..=f32::MAX, 1.0)?,
+        // A negative count means no limit.
+        penalty_last_n: keys.get::<i64>(&key("penalty_last_n"))?.and_then(|count| count.try_into().ok()),
+        ..Sampling::default()
     })
 }

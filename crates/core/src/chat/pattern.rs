@@ -83,13 +83,6 @@ fn walk(pieces: &[String], text: &str, done: usize) -> Match {
             return Match::No;
         }
         let end = start + at + character.len_utf8();
-        // Only a tag ends a hole that nothing follows.
-        if later.is_empty() && !text[end..].trim_start().starts_with('<') {
-            if text[end..].trim_start().is_empty() {
-                return Match::Undecided;
-            }
-            continue;
-        }
         match walk(later, text, end) {
             Match::No => {}
             Match::Whole { length, name } if name.is_empty() && piece != WORD => {

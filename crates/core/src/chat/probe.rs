@@ -177,6 +177,7 @@ impl Probe<'_> {
         let answer = Message::Assistant(saying(TEXT));
         let calls = has_syntax && self.shows(&[user(), calling(1), result()], &[], &[TOOLS[0]]);
         let both = Turn { reasoning: REASONING.into(), calls: self::calls(1), ..saying(TEXT) };
+        let with_both = [user(), Message::Assistant(both), result()];
         let round = [user(), calling(1), result()];
         Caps {
             system: self.shows(&[system(), user()], &[], &[SYSTEM, USER]),
@@ -185,7 +186,8 @@ impl Probe<'_> {
             tools: has_syntax && self.shows(&[user()], &[tool(TOOLS[0])], &[TOOLS[0]]),
             calls,
             several_calls: self.shows(&[user(), calling(2), result()], &[], &TOOLS),
-            text_with_reasoning: !calls || self.shows(&[user(), Message::Assistant(both), result()], &[], &[TOOLS[0]]),
+            text_with_reasoning: self.shows(&with_both, &[], &[TOOLS[0]]),
+            text_before_results: !self.shows(&with_both, &[], &[RESULT, TEXT]),
             // Some templates show a result only beside a call that they rendered themselves.
             results: self.with(Caps { calls, ..self.caps }).shows(&round, &[], &[RESULT]),
             quirks: self.quirks_for_results(),

@@ -24,6 +24,8 @@ pub(super) struct Caps {
     pub several_calls: bool,
     /// Both beside a call.
     pub text_with_reasoning: bool,
+    /// Gemma's template puts a call's text after its result, and ends the turn that the model should go on with.
+    pub text_before_results: bool,
     pub results: bool,
     /// Neighbours with one role, and a conversation that no user opens.
     pub any_order: bool,
@@ -69,6 +71,7 @@ impl Caps {
         calls: true,
         several_calls: true,
         text_with_reasoning: true,
+        text_before_results: true,
         results: true,
         any_order: true,
         strings: true,
@@ -192,9 +195,14 @@ impl<'a> Shaper<'a> {
         let has_own_calls = self.caps.calls && !calls.is_empty();
         let mut message = json!({ "role": "assistant", "content": guard(&turn.text) });
         let mut reasoning = guard(&turn.reasoning);
-        if has_own_calls && !self.caps.text_with_reasoning && !turn.text.is_empty() {
-            message["content"] = std::mem::take(&mut reasoning).into();
-            append(&mut message, &guard(&turn.text));
+        if has_own_calls && !turn.text.is_empty() && !(self.caps.text_with_reasoning && self.caps.text_before_results) {
+            let both = format!("{}\n\n{}", std::mem::take(&mut reasoning), guard(&turn.text));
+            if self.caps.text_before_results {
+                message["content"] = both.trim_start().into();
+            } else {
+                message["content"] = "".into();
+                reasoning = both.trim_start().into();
+            }
         }
 
         if has_own_calls && quirks.null_content {

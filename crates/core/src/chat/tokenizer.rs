@@ -1,20 +1,20 @@
 //! Text to tokens and back.
 //!
-//! The `tokenizers` crate does the merging. Words are cut here: its pipeline keeps offsets for every byte, which
+//! The `tokenizers` crate does the merging. Words are cut by [`Cutter`]: its pipeline keeps offsets for every byte, which
 //! costs an agent's long history more time and memory than the merging does.
 
 use std::borrow::Cow;
 use std::collections::HashSet;
 
 use aho_corasick::{AhoCorasick, MatchKind};
-use regex::Regex;
 use tokenizers::Model;
 use tokenizers::models::bpe::{BPE, Merges};
 use unicode_normalization::{UnicodeNormalization, is_nfc};
 
+use super::cutter::Cutter;
 use super::guard::{self, Guard};
 use crate::protocol::engine::Token;
-use crate::store::vocab::{Kind, Scheme, Vocab, byte_char, invalid_length};
+use crate::store::vocab::{Kind, Scheme, Vocab, invalid_length};
 use crate::store::{Error, Metadata};
 
 /// A longer word is merged in pieces, which bounds the memory that one word takes.
@@ -26,6 +26,9 @@ pub struct Tokenizer {
     nfc: bool,
     added: AhoCorasick,
     added_tokens: Vec<Token>,
+    /// The added tokens that take the spaces before them, and after them.
+    strips_left: Vec<Token>,
+    strips_right: Vec<Token>,
     pieces: Vec<Piece>,
     bos: Option<Token>,
     pub(super) guard: Guard,
@@ -36,43 +39,32 @@ struct Piece {
     silent: bool,
 }
 
-enum Cutter {
-    ByteLevel { digit: Option<Regex>, word: Regex },
-    SentencePiece { space_prefix: bool },
-}
-
 impl Tokenizer {
     pub(super) fn new(keys: &Metadata, vocab: &Vocab) -> Result<Self, Error> {
-        let regex = |pattern: &str| Regex::new(pattern).expect("a pattern of ours");
-        let (cutter, merges, whole_words) = match vocab.scheme {
-            Scheme::ByteLevel(splitter) => {
-                let digit = splitter.single_digits.then(|| regex(r"\p{N}"));
-                let word = regex(&format!("^(?:{})", splitter.words));
-                (Cutter::ByteLevel { digit, word }, listed_merges(keys, vocab)?, splitter.whole_words)
-            }
-            Scheme::SentencePiece => {
-                let space_prefix = keys.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
-                (Cutter::SentencePiece { space_prefix }, scored_merges(keys, vocab)?, false)
-            }
+        let (merges, whole_words, usually_adds_bos) = match vocab.scheme {
+            Scheme::ByteLevel(splitter) => (listed_merges(keys, vocab)?, splitter.whole_words, splitter.adds_bos),
+            Scheme::SentencePiece => (scored_merges(keys, vocab)?, false, true),
+            Scheme::Characters => (listed_merges(keys, vocab)?, false, true),
         };
+        let whole_words = keys.get("tokenizer.ggml.ignore_merges")?.unwrap_or(whole_words);
         let ids: tokenizers::models::bpe::Vocab = vocab.spellings.iter().map(|&text| text.into()).zip(0..).collect();
         let bpe = BPE::builder().vocab_and_merges(ids, merges).ignore_merges(whole_words);
-        let bpe = bpe.byte_fallback(matches!(vocab.scheme, Scheme::SentencePiece)).build().map_err(bad_merge)?;
+        let bpe = bpe.byte_fallback(!matches!(vocab.scheme, Scheme::ByteLevel(_))).build().map_err(bad_merge)?;
 
         let (added_tokens, spellings): (_, Vec<_>) = vocab.added().unzip();
         let too_many = |error| Error::Unsupported(format!("the model has too many added tokens: {error}"));
         let added = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(spellings).map_err(too_many)?;
-        // Files from before the key existed follow their family's habit, as in llama.cpp.
-        let habit = whole_words || matches!(vocab.scheme, Scheme::SentencePiece);
-        let adds_bos = keys.get("tokenizer.ggml.add_bos_token")?.unwrap_or(habit);
+        let adds_bos = keys.get("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_adds_bos);
         let bos = keys.get("tokenizer.ggml.bos_token_id")?;
         let piece = |token| Piece { bytes: vocab.bytes(token).into(), silent: vocab.is_silent(token) };
         Ok(Self {
             bpe,
-            cutter,
+            cutter: Cutter::new(keys, vocab)?,
             nfc: keys.get("tokenizer.ggml.normalizer.nfc")?.unwrap_or(false),
             added,
             added_tokens,
+            strips_left: keys.get("tokenizer.ggml.lstrip_token_ids")?.unwrap_or_default(),
+            strips_right: keys.get("tokenizer.ggml.rstrip_token_ids")?.unwrap_or_default(),
             pieces: (0..vocab.spellings.len()).map(piece).collect(),
             bos: if adds_bos { bos } else { None },
             guard: Guard::new(vocab).map_err(too_many)?,
@@ -119,16 +111,20 @@ impl Tokenizer {
 
     /// Whether a text's first token brings a space that is not part of the text.
     pub(super) fn prefixes_space(&self) -> bool {
-        matches!(self.cutter, Cutter::SentencePiece { space_prefix: true })
+        self.cutter.prefixes_space()
     }
 
     fn encode_between_added<'a>(&self, text: &'a str, clean: impl Fn(&'a str) -> Cow<'a, str>) -> Vec<Token> {
         let mut tokens = Vec::new();
         let mut done = 0;
         for found in self.added.find_iter(text) {
-            self.encode_plain(&clean(&text[done..found.start()]), &mut tokens);
-            tokens.push(self.added_tokens[found.pattern()]);
-            done = found.end();
+            let token = self.added_tokens[found.pattern()];
+            let before = &text[done.min(found.start())..found.start()];
+            let before = if self.strips_left.contains(&token) { before.trim_end() } else { before };
+            self.encode_plain(&clean(before), &mut tokens);
+            tokens.push(token);
+            let after = &text[found.end()..];
+            done = text.len() - if self.strips_right.contains(&token) { after.trim_start() } else { after }.len();
         }
         self.encode_plain(&clean(&text[done..]), &mut tokens);
         tokens
@@ -136,7 +132,7 @@ impl Tokenizer {
 
     fn encode_plain(&self, text: &str, tokens: &mut Vec<Token>) {
         let text = if self.nfc && !is_nfc(text) { Cow::Owned(text.nfc().collect()) } else { Cow::Borrowed(text) };
-        self.cutter.cut(&text, &mut |mut word| {
+        self.cutter.cut(&text, tokens.is_empty(), &mut |mut word| {
             while !word.is_empty() {
                 let (piece, rest) = word.split_at(word.floor_char_boundary(MAX_WORD_BYTES));
                 let merged = self.bpe.tokenize(piece).expect("fails only for an unknown-token setting");
@@ -144,54 +140,6 @@ impl Tokenizer {
                 word = rest;
             }
         });
-    }
-}
-
-impl Cutter {
-    /// Gives each word in the vocabulary's spelling.
-    fn cut(&self, text: &str, each: &mut impl FnMut(&str)) {
-        match self {
-            Self::ByteLevel { digit, word } => {
-                let mut spelled = String::new();
-                let mut cut_run = |mut run: &str| {
-                    while !run.is_empty() {
-                        let (first, rest) =
-                            run.split_at(word.find(run).map_or_else(|| spaces(run), |found| found.end()));
-                        spelled.clear();
-                        spelled.extend(first.bytes().map(byte_char));
-                        each(&spelled);
-                        run = rest;
-                    }
-                };
-                let mut done = 0;
-                for found in digit.iter().flat_map(|digit| digit.find_iter(text)) {
-                    cut_run(&text[done..found.start()]);
-                    cut_run(found.as_str());
-                    done = found.end();
-                }
-                cut_run(&text[done..]);
-            }
-            Self::SentencePiece { space_prefix } => {
-                let prefix = if *space_prefix && !text.is_empty() { "▁" } else { "" };
-                let spelled = [prefix, &text.replace(' ', "▁")].concat();
-                let mut rest = spelled.as_str();
-                while !rest.is_empty() {
-                    let after = rest.trim_start_matches('▁').trim_start_matches(|c| c != '▁');
-                    each(&rest[..rest.len() - after.len()]);
-                    rest = after;
-                }
-            }
-        }
-    }
-}
-
-/// The length of the match of `\s+(?!\S)|\s+`, which every splitter ends with and only a backtracking engine runs.
-fn spaces(text: &str) -> usize {
-    let run = text.len() - text.trim_start().len();
-    match text[..run].char_indices().next_back() {
-        Some((last, _)) if last > 0 && run < text.len() => last,
-        Some(_) => run,
-        None => text.ceil_char_boundary(1),
     }
 }
 

@@ -4,6 +4,7 @@
 //! Other tools fetch only what they need, so a snapshot does not show what it lacks. `strata-files-v1/COMMIT` lists the
 //! revision's files, one on a line.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File, TryLockError};
 use std::io;
@@ -61,13 +62,21 @@ impl Repository {
         children(&self.root.join("blobs")).filter(|file| file.extension() == Some(PARTIAL.as_ref())).collect()
     }
 
+    /// Other tools set no `refs/main` when they fetch another revision.
+    pub fn main(&self) -> Option<PathBuf> {
+        Some(self.snapshot(fs::read_to_string(self.root.join("refs/main")).ok()?.trim()))
+    }
+
     /// GGUF files are fetched one at a time, so one may lie in a snapshot that `main` has since left.
     pub fn find(&self, quant: Option<&str>) -> Option<Whole> {
-        let main = fs::read_to_string(self.root.join("refs/main")).ok()?;
-        let earlier = self.snapshots().filter_map(|snapshot| self.whole(&snapshot, quant));
-        let found = self.whole(&self.snapshot(main.trim()), quant).into_iter();
+        let mut snapshots = Vec::from_iter(self.snapshots());
+        snapshots
+            .sort_by_cached_key(|snapshot| Reverse(fs::metadata(snapshot).and_then(|found| found.modified()).ok()));
+        let main = self.main();
+        let others = snapshots.iter().filter_map(|snapshot| self.whole(snapshot, quant));
+        let found = main.iter().filter_map(|main| self.whole(main, quant));
         found
-            .chain(earlier.filter(|found| found.path.is_file()))
+            .chain(others.filter(|found| found.path.is_file() || main.is_none()))
             .min_by_key(|found| found.is_doubtful && found.path.is_file())
     }
 

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use crate::model::is_mtp_file;
+use crate::store::vocab::TOOL_TEMPLATE;
 
 pub const INDEX: &str = "model.safetensors.index.json";
-const SETTINGS: [&str; 10] = [
+const SETTINGS: [&str; 11] = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -13,6 +14,7 @@ const SETTINGS: [&str; 10] = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    TOOL_TEMPLATE,
     "preprocessor_config.json",
     "processor_config.json",
     INDEX,
@@ -82,7 +84,13 @@ pub fn quants(files: &[String]) -> Vec<String> {
 fn gguf_set(file: &str) -> Option<(&str, Option<u16>)> {
     let stem = file.strip_suffix(".gguf")?;
     let name = file_name(stem).to_lowercase();
-    if name.contains("mmproj") || name.starts_with("imatrix") || name.ends_with("imatrix") || is_mtp_file(file) {
+    let is_drafter = name.split(['-', '_', '.']).any(|word| ["dflash", "eagle3", "dspark"].contains(&word));
+    if is_drafter
+        || name.contains("mmproj")
+        || name.starts_with("imatrix")
+        || name.ends_with("imatrix")
+        || is_mtp_file(file)
+    {
         return None;
     }
     let split = || {
@@ -120,7 +128,7 @@ mod tests {
     #[test]
     fn a_quant_picks_its_file_or_its_whole_set() {
         let files = "README.md m-UD-Q4_K_M.gguf m-Q4_K_M.gguf m-UD-Q2_K_XL.gguf m.f16.gguf m-BF16.gguf mmproj-F16.gguf
-                     MTP/mtp-m-Q4_K_M.gguf
+                     MTP/mtp-m-Q4_K_M.gguf dflash-m-Q4_K_M.gguf eagle3-m-BF16.gguf m-DSpark-Q8_0.gguf
                      IQ3_S/m-IQ3_S-00002-of-00002.gguf";
         for (quant, expected) in [
             ("q4_k_m", "m-Q4_K_M.gguf"),

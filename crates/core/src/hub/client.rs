@@ -1,9 +1,10 @@
 //! The hub's HTTP API.
 
+use std::cell::RefCell;
 use std::fs::{File, OpenOptions};
 use std::io::{self, Read, Write};
 use std::path::{Component, Path};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use percent_encoding::percent_decode_str;
 use reqwest::blocking::Response;
@@ -15,11 +16,14 @@ use sha1::Sha1;
 use sha2::Sha256;
 use sha2::digest::DynDigest;
 
-use super::name::Error;
+use super::name::{Error, Watcher};
+use super::rate_limit;
+use crate::protocol::engine::Progress;
 
 /// Tries in a row that may bring no new byte.
 const TRIES: u32 = 3;
 const MAX_REDIRECTS: usize = 10;
+const POLL: Duration = Duration::from_millis(100);
 
 pub struct Client<'a> {
     http: reqwest::blocking::Client,
@@ -27,7 +31,8 @@ pub struct Client<'a> {
     endpoint: Url,
     login: Option<(String, String)>,
     token: Option<&'a str>,
-    repository: &'a str,
+    pub repository: &'a str,
+    watcher: RefCell<Watcher<'a>>,
 }
 
 pub struct Listing {
@@ -67,7 +72,12 @@ impl Remote {
 }
 
 impl<'a> Client<'a> {
-    pub fn new(endpoint: &str, token: Option<&'a str>, repository: &'a str) -> Result<Self, Error> {
+    pub fn new(
+        endpoint: &str,
+        token: Option<&'a str>,
+        repository: &'a str,
+        watcher: Watcher<'a>,
+    ) -> Result<Self, Error> {
         #[allow(deprecated, reason = "the other provider takes minutes to build, for post-quantum key exchange")]
         let _already_installed = rustls::crypto::ring::default_provider().install_default();
         // reqwest compares each redirect only with the one before it, and so may hand the token to a third host.
@@ -84,7 +94,13 @@ impl<'a> Client<'a> {
         let login = (plain(endpoint.username()), plain(endpoint.password().unwrap_or_default()));
         let login = Some(login).filter(|(name, password)| !name.is_empty() || !password.is_empty());
         let _has_a_host = (endpoint.set_username(""), endpoint.set_password(None));
-        Ok(Self { http, endpoint, login, token, repository })
+        Ok(Self { http, endpoint, login, token, repository, watcher: watcher.into() })
+    }
+
+    /// Fails if the work is no longer wanted.
+    pub fn report(&self, stage: &str, done_bytes: u64, total_bytes: u64) -> Result<(), Error> {
+        let progress = Progress { stage: stage.into(), done_bytes, total_bytes };
+        self.watcher.borrow_mut()(progress).continue_value().ok_or(Error::Cancelled)
     }
 
     pub fn list(&self, revision: &str) -> Result<Listing, Error> {
@@ -117,6 +133,15 @@ impl<'a> Client<'a> {
             return Err(self.failure(name, "the hub gave no checksum or size"));
         };
         Ok(Remote { name: name.into(), etag: etag.into(), size_bytes, url })
+    }
+
+    /// The file from this byte on, if the server can start there.
+    pub fn open(&self, remote: &Remote, from_byte: u64) -> Result<impl Read + use<>, Error> {
+        let reply = self.send(Method::GET, remote.url.clone(), from_byte, &remote.name)?;
+        if from_byte > 0 && reply.status() != StatusCode::PARTIAL_CONTENT {
+            return Err(self.failure(&remote.name, "the server sends only whole files"));
+        }
+        Ok(reply)
     }
 
     /// Completes `partial` and checks it. What a broken connection leaves there is kept for the next try.
@@ -170,8 +195,29 @@ impl<'a> Client<'a> {
         url
     }
 
+    /// Waits out a rate limit.
+    fn send(&self, method: Method, url: Url, from_byte: u64, what: &str) -> Result<Response, Error> {
+        let start = Instant::now();
+        loop {
+            let reply = self.follow(method.clone(), url.clone(), from_byte, what)?;
+            let Some(pause) = rate_limit::pause(reply.status(), reply.headers(), start.elapsed()) else {
+                return self.accept(reply, what);
+            };
+            let seconds = pause.as_secs();
+            if start.elapsed().saturating_add(pause) > rate_limit::MAX_WAIT {
+                let advice = format!("try again in {seconds} s, or set HF_TOKEN, which raises the limit");
+                return Err(Error::Limited(format!("the hub limits downloads of {}; {advice}", self.repository)));
+            }
+            let end = Instant::now() + pause;
+            while Instant::now() < end {
+                self.report(&format!("waiting {seconds} s for the hub's rate limit"), 0, 0)?;
+                std::thread::sleep(POLL);
+            }
+        }
+    }
+
     /// Follows redirects, but for a HEAD not the one to the file's storage, whose own headers describe the file.
-    fn send(&self, method: Method, mut url: Url, from_byte: u64, what: &str) -> Result<Response, Error> {
+    fn follow(&self, method: Method, mut url: Url, from_byte: u64, what: &str) -> Result<Response, Error> {
         for _ in 0..MAX_REDIRECTS {
             let mut request = self.http.request(method.clone(), url.clone());
             if from_byte > 0 {
@@ -190,7 +236,7 @@ impl<'a> Client<'a> {
             let reply = request.send().map_err(|error| self.failure(what, &unreachable(error)))?;
             let is_described = method == Method::HEAD && reply.headers().contains_key("x-linked-size");
             if !reply.status().is_redirection() || is_described {
-                return self.accept(reply, what);
+                return Ok(reply);
             }
             let next = reply.headers().get(LOCATION).and_then(|next| url.join(next.to_str().ok()?).ok());
             url = next.ok_or_else(|| self.failure(what, "a redirect leads nowhere"))?;

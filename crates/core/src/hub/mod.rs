@@ -6,6 +6,8 @@ mod client;
 pub mod conversions;
 pub mod inventory;
 pub mod name;
+mod preview;
+mod rate_limit;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -15,9 +17,11 @@ use self::choose::{Choice, choose};
 use self::client::{Client, Remote};
 use self::name::{Error, Network, Watcher, user_cache, variable};
 use crate::model::{check_family, mtp_files, target_format};
-use crate::protocol::engine::Progress;
 use crate::system::terminal::size;
 use crate::vision::mmproj_files;
+
+/// A smaller file is not worth a request for its header alone.
+const PREVIEW_BYTES: u64 = 8 << 20;
 
 /// Where cached prompts go unless `--cache-dir` names a place.
 pub fn prompt_folder() -> Result<PathBuf, Error> {
@@ -56,13 +60,20 @@ impl Hub {
         let is_stand_in = found.take_if(|found| found.is_doubtful && found.path.is_file()).is_some();
         match (found, network) {
             (_, Network::Always) | (None, Network::IfMissing) => self.download(&repository, quant, watcher),
+            // Another revision is second best.
+            (Some(found), Network::IfMissing) if repository.main().is_none() => {
+                match self.download(&repository, quant, watcher) {
+                    Err(Error::Hub(_) | Error::Limited(_) | Error::Io { .. }) => Ok(found.path),
+                    downloaded => downloaded,
+                }
+            }
             (Some(found), _) if !found.is_doubtful => Ok(found.path),
             (Some(found), _) => {
                 // It may be all there is, so a model that ran without the network goes on doing so.
                 let completed = network == Network::IfMissing
                     && match self.complete(&repository, &found.path, watcher) {
                         Ok(()) => true,
-                        Err(Error::Hub(_) | Error::Io { .. }) => false,
+                        Err(Error::Hub(_) | Error::Limited(_) | Error::Io { .. }) => false,
                         Err(error) => return Err(error),
                     };
                 if !completed {
@@ -79,9 +90,13 @@ impl Hub {
         }
     }
 
+    fn client<'a>(&'a self, name: &'a str, watcher: Watcher<'a>) -> Result<Client<'a>, Error> {
+        Client::new(&self.endpoint, self.token.as_deref(), name, watcher)
+    }
+
     /// Fetches what a folder lacks of its own revision, which `main` may have left.
     fn complete(&self, repository: &Repository, snapshot: &Path, watcher: Watcher) -> Result<(), Error> {
-        let client = Client::new(&self.endpoint, self.token.as_deref(), &repository.name)?;
+        let client = self.client(&repository.name, watcher)?;
         let commit = snapshot.file_name().unwrap_or_default().to_string_lossy();
         let mut listing = client.list("main")?;
         if listing.commit != commit {
@@ -89,7 +104,7 @@ impl Hub {
         }
         if let Ok(Choice::Folder(mut files)) = choose(&listing.files, None) {
             files.retain(|file| !snapshot.join(file).exists());
-            self.transfer(repository, &client, &commit, &files, watcher)?;
+            self.transfer(repository, &client, &commit, &files)?;
         }
         repository.set_listing(&commit, &listing.files)
     }
@@ -108,10 +123,10 @@ impl Hub {
         if cached.is_some() || self.offline || network == Network::Never {
             return Ok(cached);
         }
-        let client = Client::new(&self.endpoint, self.token.as_deref(), name)?;
+        let client = self.client(name, watcher)?;
         let listing = client.list("main")?;
         let Some(file) = best(listing.files) else { return Ok(None) };
-        let snapshot = self.transfer(&repository, &client, &listing.commit, std::slice::from_ref(&file), watcher)?;
+        let snapshot = self.transfer(&repository, &client, &listing.commit, std::slice::from_ref(&file))?;
         Ok(Some(snapshot.join(file)))
     }
 
@@ -124,32 +139,38 @@ impl Hub {
             return Ok(());
         }
         let commit = snapshot.file_name().unwrap_or_default().to_string_lossy();
-        let client = Client::new(&self.endpoint, self.token.as_deref(), name)?;
+        let client = self.client(name, watcher)?;
         if repository.listed(&commit).is_none() {
             repository.set_listing(&commit, &client.list(&commit)?.files)?;
         }
         let files = repository.listed(&commit).unwrap_or_default();
         let mut best = mtp_files(files, &model.file_name().unwrap_or_default().to_string_lossy());
         best.truncate(1);
-        self.transfer(&repository, &client, &commit, &best, watcher).map(drop)
+        self.transfer(&repository, &client, &commit, &best).map(drop)
     }
 
     fn download(&self, repository: &Repository, quant: Option<&str>, watcher: Watcher) -> Result<PathBuf, Error> {
         let name = &repository.name;
-        let client = Client::new(&self.endpoint, self.token.as_deref(), name)?;
+        let client = self.client(name, watcher)?;
         let listing = client.list("main")?;
         let choice = choose(&listing.files, quant).map_err(|problem| Error::Name(format!("{name} {problem}")))?;
         if let (Choice::Folder(_), Some(quant)) = (&choice, quant) {
             target_format(&quant.to_uppercase())?;
         }
         let (Choice::Gguf(files) | Choice::Folder(files)) = &choice;
-        let snapshot = self.transfer(repository, &client, &listing.commit, files, watcher)?;
-        repository.set_listing(&listing.commit, &listing.files)?;
-        repository.set_main(&listing.commit)?;
-        Ok(match choice {
-            Choice::Gguf(shards) => snapshot.join(&shards[0]),
-            Choice::Folder(_) => snapshot,
-        })
+        let commit = &listing.commit;
+        let remotes = self.describe(repository, &client, commit, files)?;
+        let is_small = |remote: &&Remote| remote.size_bytes < PREVIEW_BYTES || !is_weights(&remote.name);
+        let (small, large): (Vec<_>, Vec<_>) = remotes.iter().partition(is_small);
+        store(repository, &client, commit, &small)?;
+        let first = matches!(choice, Choice::Gguf(_)).then(|| files[0].as_str());
+        if !large.is_empty() {
+            preview::check(&client, &remotes, first, |remote| repository.blob(&remote.etag))?;
+        }
+        store(repository, &client, commit, &large)?;
+        repository.set_listing(commit, &listing.files)?;
+        repository.set_main(commit)?;
+        Ok(first.map_or(repository.snapshot(commit), |first| repository.snapshot(commit).join(first)))
     }
 
     /// Returns the snapshot that now has these files.
@@ -159,35 +180,23 @@ impl Hub {
         client: &Client,
         commit: &str,
         files: &[String],
-        watcher: Watcher,
     ) -> Result<PathBuf, Error> {
+        let remotes = self.describe(repository, client, commit, files)?;
+        store(repository, client, commit, &Vec::from_iter(&remotes))?;
+        Ok(repository.snapshot(commit))
+    }
+
+    /// Fails if the disk has no room for these files.
+    fn describe(
+        &self,
+        repository: &Repository,
+        client: &Client,
+        commit: &str,
+        files: &[String],
+    ) -> Result<Vec<Remote>, Error> {
         let remotes = files.iter().map(|file| client.describe(commit, file)).collect::<Result<Vec<_>, _>>()?;
         self.check_room(repository, &remotes)?;
-
-        let snapshot = repository.snapshot(commit);
-        let total_bytes = remotes.iter().map(|remote| remote.size_bytes).sum();
-        let mut earlier_bytes = 0;
-        for remote in &remotes {
-            let mut report = |stage: &str, bytes| {
-                let progress = Progress { stage: stage.into(), done_bytes: earlier_bytes + bytes, total_bytes };
-                watcher(progress).continue_value().ok_or(Error::Cancelled)
-            };
-            let blob = repository.blob(&remote.etag);
-            let partial = repository.partial(&remote.etag);
-            let _held = repository.lock(&remote.etag, || report("downloading", 0))?;
-            if !remote.matches(&blob, &mut |bytes| report("verifying", bytes))? {
-                create_parent(&blob).map_err(Error::at(&blob))?;
-                client.download(remote, &partial, &mut |bytes| report("downloading", bytes))?;
-                fs::rename(&partial, &blob).map_err(Error::at(&blob))?;
-            }
-            repository.link(commit, &remote.name, &remote.etag)?;
-            earlier_bytes += remote.size_bytes;
-            // Better now than after gigabytes of weights.
-            if remote.name == "config.json" {
-                check_family(&snapshot)?;
-            }
-        }
-        Ok(snapshot)
+        Ok(remotes)
     }
 
     fn check_room(&self, repository: &Repository, remotes: &[Remote]) -> Result<(), Error> {
@@ -205,6 +214,34 @@ impl Hub {
             _ => Ok(()),
         }
     }
+}
+
+fn is_weights(file: &str) -> bool {
+    file.ends_with(".gguf") || file.ends_with(".safetensors")
+}
+
+/// Downloads or verifies each file, and links it into the snapshot.
+fn store(repository: &Repository, client: &Client, commit: &str, remotes: &[&Remote]) -> Result<(), Error> {
+    let total_bytes = remotes.iter().map(|remote| remote.size_bytes).sum();
+    let mut earlier_bytes = 0;
+    for remote in remotes {
+        let report = |stage: &str, bytes| client.report(stage, earlier_bytes + bytes, total_bytes);
+        let blob = repository.blob(&remote.etag);
+        let partial = repository.partial(&remote.etag);
+        let _held = repository.lock(&remote.etag, || report("downloading", 0))?;
+        if !remote.matches(&blob, &mut |bytes| report("verifying", bytes))? {
+            create_parent(&blob).map_err(Error::at(&blob))?;
+            client.download(remote, &partial, &mut |bytes| report("downloading", bytes))?;
+            fs::rename(&partial, &blob).map_err(Error::at(&blob))?;
+        }
+        repository.link(commit, &remote.name, &remote.etag)?;
+        earlier_bytes += remote.size_bytes;
+        // Better now than after the headers of a hundred shards.
+        if remote.name == "config.json" {
+            check_family(&repository.snapshot(commit))?;
+        }
+    }
+    Ok(())
 }
 
 /// On the disk that holds the folder, or would. Some network file systems report no size at all.

@@ -24,6 +24,9 @@ pub enum Error {
     Name(String),
     #[error("{0}")]
     Hub(String),
+    /// For longer than is worth waiting, so nothing tries again.
+    #[error("{0}")]
+    Limited(String),
     #[error(transparent)]
     Model(#[from] crate::store::Error),
     #[error("the download was cancelled")]

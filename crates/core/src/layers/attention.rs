@@ -48,14 +48,16 @@ impl Attention {
         let kv_width = kv_heads * head_dim;
         let cache = builder.cache(CacheSpec::Kv { heads: kv_heads, dim: head_dim });
 
+        let query_rows = if options.gated { 2 * width } else { width };
+        let parts =
+            builder.parts("attn_qkv", &[("attn_q", query_rows), ("attn_k", kv_width), ("attn_v", kv_width)], hidden)?;
         let mut gate = None;
         let query;
         if options.gated {
-            let both = builder.tensor("attn_q", &[2 * width, hidden])?;
-            query = builder.add_matrix(both.alternate(0, head_dim));
-            gate = Some(builder.add_matrix(both.alternate(1, head_dim)));
+            query = builder.add_matrix(parts[0].alternate(0, head_dim));
+            gate = Some(builder.add_matrix(parts[0].alternate(1, head_dim)));
         } else {
-            query = builder.matrix("attn_q", width, hidden)?;
+            query = builder.add_matrix(parts[0].clone());
         }
         let mut qk_norms = None;
         if options.qk_norm {
@@ -71,7 +73,7 @@ impl Attention {
         builder.scratch(4 * width + 3 * kv_width + indexer.as_ref().map_or(0, Indexer::scratch_floats));
         Ok(Self {
             cache,
-            qkv: [query, builder.matrix("attn_k", kv_width, hidden)?, builder.matrix("attn_v", kv_width, hidden)?],
+            qkv: [query, builder.add_matrix(parts[1].clone()), builder.add_matrix(parts[2].clone())],
             gate,
             output: builder.matrix("attn_output", hidden, width)?,
             qk_norms,

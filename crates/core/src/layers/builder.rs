@@ -1,5 +1,6 @@
 //! How layers ask for their settings, tensors, caches and rope.
 
+use std::cell::RefCell;
 use std::collections::BTreeSet;
 
 use strata_kernels::check::Operation;
@@ -7,7 +8,7 @@ use strata_kernels::{BlockKind, CacheId, CacheLayout, CacheSpec, KvType};
 
 use super::rope::{RopeId, RopeSpec};
 use super::{Manifest, MatrixId, RmsNorm, TableId, VectorId};
-use crate::store::{Error, Header, Setting, Tensor, tensor_name};
+use crate::store::{Error, Header, Metadata, Setting, Tensor, Value, tensor_name};
 
 const MAX_SIZE: usize = 1 << 20;
 
@@ -24,6 +25,7 @@ pub struct Builder<'a> {
     pub layout: CacheLayout,
     pub ropes: Vec<RopeSpec>,
     used: BTreeSet<String>,
+    read_keys: RefCell<BTreeSet<String>>,
 }
 
 impl<'a> Builder<'a> {
@@ -38,17 +40,38 @@ impl<'a> Builder<'a> {
             layout: CacheLayout::new(kv_type),
             ropes: Vec::new(),
             used: BTreeSet::new(),
+            read_keys: RefCell::default(),
         };
         builder.hidden = builder.size("embedding_length")?;
         Ok(builder)
     }
 
     pub fn get<T: Setting<'a>>(&self, key: &str) -> Result<Option<T>, Error> {
-        self.header.metadata.get(&format!("{}.{key}", self.architecture))
+        self.header.metadata.get(&self.read(key))
     }
 
     pub fn require<T: Setting<'a>>(&self, key: &str) -> Result<T, Error> {
-        self.header.metadata.require(&format!("{}.{key}", self.architecture))
+        self.header.metadata.require(&self.read(key))
+    }
+
+    /// Notes that a setting was asked for, and gives its whole key.
+    fn read(&self, key: &str) -> String {
+        self.read_keys.borrow_mut().insert(key.into());
+        format!("{}.{key}", self.architecture)
+    }
+
+    pub fn metadata(&self) -> &'a Metadata {
+        &self.header.metadata
+    }
+
+    /// The family's settings that nothing asked for, each with its whole key and with the part after the family's name.
+    pub fn unread(&self) -> Vec<(&'a str, &'a str, &'a Value)> {
+        let mut unread = Vec::new();
+        for (whole_key, value) in self.metadata().starting_with(self.architecture) {
+            let key = whole_key[self.architecture.len()..].strip_prefix('.');
+            unread.extend(key.filter(|&key| !self.read_keys.borrow().contains(key)).map(|key| (whole_key, key, value)));
+        }
+        unread
     }
 
     pub fn size(&self, key: &str) -> Result<usize, Error> {
@@ -124,14 +147,25 @@ impl<'a> Builder<'a> {
         self.tensor(stem, &[rows, cols]).map(|tensor| self.add_matrix(tensor))
     }
 
-    /// Two matrices with one input, which some converters store as the one tensor `fused`.
-    pub fn matrices(&mut self, fused: &str, parts: [(&str, usize); 2], cols: usize) -> Result<[MatrixId; 2], Error> {
-        let [(first, split), (second, rest)] = parts;
+    /// Matrices with one input, each with its rows, which some converters store as the one tensor `fused`.
+    pub fn parts(&mut self, fused: &str, parts: &[(&str, usize)], cols: usize) -> Result<Vec<Tensor>, Error> {
         if self.find(fused).is_none() {
-            return Ok([self.matrix(first, split, cols)?, self.matrix(second, rest, cols)?]);
+            return parts.iter().map(|&(stem, rows)| self.tensor(stem, &[rows, cols])).collect();
         }
-        let both = self.tensor(fused, &[split + rest, cols])?;
-        Ok([0..split, split..split + rest].map(|rows| self.add_matrix(both.select([rows]))))
+        let all = self.tensor(fused, &[parts.iter().map(|(_, rows)| rows).sum(), cols])?;
+        let mut tensors = Vec::new();
+        let mut start = 0;
+        for (_, rows) in parts {
+            tensors.push(all.select(std::iter::once(start..start + rows)));
+            start += rows;
+        }
+        Ok(tensors)
+    }
+
+    /// As [`Builder::parts`], for two.
+    pub fn matrices(&mut self, fused: &str, parts: [(&str, usize); 2], cols: usize) -> Result<[MatrixId; 2], Error> {
+        let tensors = self.parts(fused, &parts, cols)?;
+        Ok([0, 1].map(|place| self.add_matrix(tensors[place].clone())))
     }
 
     pub fn vector(&mut self, stem: &str, shape: &[usize]) -> Result<VectorId, Error> {

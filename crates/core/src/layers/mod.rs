@@ -24,4 +24,4 @@ pub(crate) use mlp::Mlp;
 pub(crate) use moe::{Experts, Moe, MoeSpec};
 pub(crate) use ngram::NGrams;
 pub(crate) use residual::Residual;
-pub(crate) use rope::RopeSpec;
+pub(crate) use rope::{RopeSpec, yarn_magnitude};

@@ -31,7 +31,6 @@ struct Yarn {
     beta_fast: f32,
     beta_slow: f32,
     truncate: bool,
-    attention_factor: f32,
 }
 
 impl RopeSpec {
@@ -45,13 +44,15 @@ impl RopeSpec {
             Some(_) => builder.tensor("rope_freqs", &[dim / 2])?.floats(0..1),
             None => Ok(Vec::new()),
         })?;
-        let factor = builder.get("rope.scaling.factor")?.filter(|&factor| factor > 0.0).unwrap_or(1.0);
+        let factor = builder.get("rope.scaling.factor")?.or(builder.get("rope.scale_linear")?);
+        let magnitude = builder.get("rope.scaling.attn_factor")?.unwrap_or(1.0);
+        let factor = factor.filter(|&factor| factor > 0.0).unwrap_or(1.0);
         let mut frequencies = Vec::new();
         for pair in 0..dim / 2 {
             let unscaled = base.powf((2 * pair) as f32 / dim as f32).recip();
             frequencies.push(unscaled / divisors.get(pair).unwrap_or(&1.0));
         }
-        let mut rope = Self { dim, frequencies, magnitude: 1.0, scaled_context: None, sections, block: 1 };
+        let mut rope = Self { dim, frequencies, magnitude, scaled_context: None, sections, block: 1 };
         match builder.get("rope.scaling.type")?.unwrap_or("linear") {
             "none" => {}
             "linear" => {
@@ -89,16 +90,20 @@ impl RopeSpec {
     }
 }
 
+/// What YaRN multiplies turned queries and keys by, before `rope.scaling.attn_factor` does.
+pub fn yarn_magnitude(factor: f32) -> f32 {
+    1.0 + 0.1 * factor.max(1.0).ln()
+}
+
 impl Yarn {
     fn read(builder: &Builder, factor: f32) -> Result<Self, Error> {
-        let usual_attention_factor = 1.0 + 0.1 * factor.max(1.0).ln();
+        let context = builder.require::<u32>("context_length")? as usize;
         Ok(Self {
             factor,
-            original_context: builder.size("rope.scaling.original_context_length")? as f32,
+            original_context: builder.size_or("rope.scaling.original_context_length", context)? as f32,
             beta_fast: builder.get("rope.scaling.yarn_beta_fast")?.unwrap_or(32.0),
             beta_slow: builder.get("rope.scaling.yarn_beta_slow")?.unwrap_or(1.0),
             truncate: builder.get("rope.scaling.yarn_truncate")?.unwrap_or(true),
-            attention_factor: builder.get("rope.scaling.yarn_attn_factor")?.unwrap_or(usual_attention_factor),
         })
     }
 
@@ -106,7 +111,7 @@ impl Yarn {
         for (pair, frequency) in rope.frequencies.iter_mut().enumerate() {
             *frequency *= self.scale(pair, rope.dim / 2, base);
         }
-        rope.magnitude = self.attention_factor;
+        rope.magnitude *= yarn_magnitude(self.factor);
         rope.scaled_context = Some((self.original_context * self.factor) as usize);
     }
 

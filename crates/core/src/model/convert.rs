@@ -5,6 +5,7 @@ use std::path::Path;
 use strata_kernels::Format;
 
 use super::Model;
+use crate::layers::yarn_magnitude;
 use crate::store::gguf::{self, Entry};
 use crate::store::{Error, Header, Sources, Tensor, vocab};
 
@@ -14,6 +15,24 @@ pub fn target_format(name: &str) -> Result<Format, Error> {
         let known = Format::ENCODABLE.iter().map(|format| format.name()).collect::<Vec<_>>().join(", ");
         Error::Unsupported(format!("Strata cannot quantize to {name}; choose one of {known}, or a ready-made GGUF"))
     })
+}
+
+/// Version 1 of Strata's own GGUFs has YaRN's whole magnitude under a key that means nothing in other converters' files.
+/// Those name their `general.type`.
+pub(super) fn migrate(mut header: Header) -> Result<Header, Error> {
+    let metadata = &mut header.metadata;
+    let has = |key| metadata.starting_with(key).next().is_some();
+    if has("general.type") || has("general.name") || !has("general.quantization_version") {
+        return Ok(header);
+    }
+    let scaling = format!("{}.rope.scaling", metadata.get("general.architecture")?.unwrap_or(""));
+    if metadata.get(&format!("{scaling}.type"))? == Some("yarn")
+        && let Some(magnitude) = metadata.get::<f32>(&format!("{scaling}.yarn_attn_factor"))?
+    {
+        let factor = metadata.get(&format!("{scaling}.factor"))?.unwrap_or(1.0);
+        metadata.set(format!("{scaling}.attn_factor"), magnitude / yarn_magnitude(factor));
+    }
+    Ok(header)
 }
 
 /// How the converted model's header will look. Its tensors cannot be read.

@@ -1,4 +1,4 @@
-//! Llama.
+//! Llama and Mistral.
 
 use super::decoder::{DecoderLayer, Mixer, output_norm};
 use super::{AnyLayer, Family, Import};
@@ -14,6 +14,18 @@ pub const LLAMA: Family = Family {
     head: output_norm,
     mtp_head: None,
 };
+
+pub const MISTRAL: Family = Family { model_type: "mistral", import_settings: import_window, ..LLAMA };
+
+/// What transformers takes if the config does not even say null.
+const MISTRAL_WINDOW: u32 = 4096;
+
+fn import_window(import: &mut Import) -> Result<(), Error> {
+    if !import.config.has("sliding_window") {
+        import.config.set("sliding_window", MISTRAL_WINDOW);
+    }
+    Ok(())
+}
 
 fn layer(builder: &mut Builder) -> Result<Box<dyn AnyLayer>, Error> {
     let attention = Attention::new(builder, AttentionOptions { interleaved_rope: true, ..Default::default() })?;

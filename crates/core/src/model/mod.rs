@@ -11,6 +11,7 @@ mod qwen3;
 mod qwen3_5;
 mod qwen4;
 mod transformer;
+mod unread;
 
 use std::path::Path;
 
@@ -26,9 +27,11 @@ pub use transformer::Model;
 pub(crate) use transformer::Part;
 
 use crate::layers::{Builder, ForwardContext, Residual};
+use crate::store::vocab::{self, Vocab};
 use crate::store::{Error, Header, gguf};
 
-const FAMILIES: &[Family] = &[llama::LLAMA, granite::MOE, qwen3::DENSE, qwen3::MOE, qwen3_5::MOE, qwen4::EXP];
+const FAMILIES: &[Family] =
+    &[llama::LLAMA, llama::MISTRAL, granite::MOE, qwen3::DENSE, qwen3::MOE, qwen3_5::MOE, qwen4::EXP];
 
 struct Family {
     gguf_name: &'static str,
@@ -61,7 +64,9 @@ impl Family {
 
     fn find(name: &str, name_of: impl Fn(&Self) -> &'static str) -> Result<&'static Self, Error> {
         FAMILIES.iter().find(|known| name_of(known) == name).ok_or_else(|| {
-            let known = FAMILIES.iter().map(name_of).collect::<Vec<_>>().join(", ");
+            let mut known = Vec::from_iter(FAMILIES.iter().map(name_of));
+            known.dedup();
+            let known = known.join(", ");
             Error::Unsupported(format!("the architecture {name:?} is not supported; Strata runs {known}"))
         })
     }
@@ -69,5 +74,13 @@ impl Family {
 
 /// The header of a Hugging Face folder, a GGUF file, or the first file of a split GGUF.
 pub fn open(path: &Path) -> Result<Header, Error> {
-    if path.is_dir() { import::read(path) } else { gguf::read(path) }
+    if path.is_dir() { import::read(path) } else { gguf::read(path).and_then(convert::migrate) }
+}
+
+/// As [`open`], but only if Strata has the model's layers, settings and kind of tokenizer.
+pub fn open_runnable(path: &Path) -> Result<Header, Error> {
+    let header = open(path)?;
+    Model::read(&header)?;
+    Vocab::read(&*vocab::keys(&header)?)?;
+    Ok(header)
 }

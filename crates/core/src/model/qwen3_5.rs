@@ -61,7 +61,9 @@ pub fn is_recurrent(builder: &Builder) -> Result<bool, Error> {
 }
 
 fn import_settings(import: &mut Import) -> Result<(), Error> {
-    import.config.only("output_gate_type", "silu")?;
+    if import.config.get::<String>("output_gate_type")?.is_some_and(|name| name != "swish") {
+        import.config.only("output_gate_type", "silu")?;
+    }
     import_hybrid_settings(import)?;
     Ok(())
 }
@@ -72,6 +74,9 @@ pub fn import_hybrid_settings(import: &mut Import) -> Result<Vec<bool>, Error> {
     let config = &import.config;
     let inner = config.size("linear_num_value_heads")? * config.size("linear_value_head_dim")?;
     let mut recurrent: Vec<bool> = match config.get::<Vec<String>>("layer_types")? {
+        Some(kinds) if kinds.iter().any(|kind| kind != "linear_attention" && kind != "full_attention") => {
+            return Err(config.invalid("layer_types", "linear_attention or full_attention for Strata to run it"));
+        }
         Some(kinds) => kinds.iter().map(|kind| kind == "linear_attention").collect(),
         None => {
             let interval = config.size("full_attention_interval")?;

@@ -6,6 +6,7 @@ use strata_kernels::{BlockKind, CacheLayout, Device, KvType};
 
 use super::mtp::Mtp;
 use super::mtp_file::{mtp_layer, with_mtp_from};
+use super::unread::refuse_unread;
 use super::{AnyLayer, Family, Layer};
 use crate::layers::{Builder, ForwardContext, Manifest, MatrixId, Residual, RopeSpec, TableId};
 use crate::protocol::engine::{EngineConfig, KvFormat, Speculation};
@@ -144,14 +145,18 @@ impl Model {
             return Err(Error::unknown_tensor(name));
         }
         let scaled_context = builder.ropes.iter().filter_map(|rope| rope.scaled_context).max().unwrap_or(1);
+        let context_length = scaled_context.max(builder.require::<u32>("context_length")? as usize);
+        let logit_scale = builder.get("logit_scale")?.unwrap_or(1.0);
+        let embedding_scale = builder.get("embedding_scale")?.unwrap_or(1.0);
+        refuse_unread(&builder, context_length)?;
         Ok(Self {
             vocab_size,
-            context_length: scaled_context.max(builder.require::<u32>("context_length")? as usize),
+            context_length,
             hidden: builder.hidden,
             embedding,
             tied_output: tied.then_some(output),
-            logit_scale: builder.get("logit_scale")?.unwrap_or(1.0),
-            embedding_scale: builder.get("embedding_scale")?.unwrap_or(1.0),
+            logit_scale,
+            embedding_scale,
             layers,
             marks,
             head,

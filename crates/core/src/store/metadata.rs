@@ -38,13 +38,34 @@ impl Metadata {
     pub fn require<'a, T: Setting<'a>>(&'a self, key: &str) -> Result<T, Error> {
         self.get(key)?.ok_or_else(|| mismatch::<T>(key, "missing".into()))
     }
+
+    pub fn starting_with<'a>(&'a self, start: &'a str) -> impl Iterator<Item = (&'a str, &'a Value)> {
+        let all = self.0.iter().map(|(key, value)| (key.as_str(), value));
+        all.filter(move |(key, _)| key.starts_with(start))
+    }
 }
 
 fn mismatch<'a, T: Setting<'a>>(key: &str, found: String) -> Error {
     Error::Setting { key: key.into(), found, expected: T::EXPECTED.into() }
 }
 
+impl std::fmt::Display for Value {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Bool(flag) => write!(out, "{flag}"),
+            Self::F32(number) => write!(out, "{number}"),
+            Self::Text(text) => write!(out, "{text:?}"),
+            Self::List(items) => write!(out, "a list of {}", items.len()),
+            Self::U32(_) | Self::I32(_) | Self::U64(_) | Self::I64(_) => write!(out, "{}", self.integer().unwrap_or(0)),
+        }
+    }
+}
+
 impl Value {
+    pub fn number(&self) -> Option<f32> {
+        f32::read(self)
+    }
+
     fn integer(&self) -> Option<i128> {
         match *self {
             Self::U32(n) => Some(n.into()),

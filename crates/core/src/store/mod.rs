@@ -5,7 +5,7 @@ mod header;
 mod json;
 mod metadata;
 pub mod prompts;
-mod safetensors;
+pub(crate) mod safetensors;
 mod source;
 mod tensor;
 pub(crate) mod vocab;
@@ -50,6 +50,12 @@ impl Error {
     fn weight_type(tensor: &str, found: String) -> Self {
         let known = Format::ALL.iter().map(|format| format.name()).collect::<Vec<_>>().join(", ");
         Self::Unsupported(format!("tensor {tensor} has the unsupported weight type {found}; Strata reads {known}"))
+    }
+
+    pub(crate) fn unapplied(key: &str, value: &dyn std::fmt::Display, advice: &str) -> Self {
+        let value: String = value.to_string().chars().take(80).collect();
+        let problem = "which may change its answers, and which Strata cannot apply";
+        Self::Unsupported(format!("the model's setting {key} is {value}, {problem}; {advice}"))
     }
 
     pub(crate) fn unknown_tensor(name: &str) -> Self {

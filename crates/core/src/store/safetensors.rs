@@ -1,6 +1,8 @@
 //! The tensors of `model.safetensors`, or of the shards that its index names.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io::Read;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -12,6 +14,7 @@ use super::{Error, Tensor, read_json};
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
+const CONSTANT: &str = "I64";
 
 #[derive(Default)]
 pub struct Checkpoint {
@@ -49,27 +52,14 @@ impl Checkpoint {
 
     pub fn add(&mut self, path: &Path) -> Result<(), Error> {
         let source = Source::open(path)?;
-        let read = |offset: u64, len: u64| {
-            if len > MAX_HEADER_BYTES || offset.saturating_add(len) > source.len {
-                return Err(source.corrupt("truncated, or not a safetensors file"));
-            }
-            let mut bytes = vec![0; len as usize];
-            source.file.read_exact_at(&mut bytes, offset).map_err(Error::io(path))?;
-            Ok(bytes)
-        };
-        let numbers = |bytes: Vec<u8>| bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect::<Vec<_>>();
-        let broken = |error| source.corrupt(format!("its header cannot be read: {error}"));
-
-        let header_bytes = numbers(read(0, 8)?)[0];
-        let mut entries: BTreeMap<String, serde_json::Value> =
-            serde_json::from_slice(&read(8, header_bytes)?).map_err(broken)?;
-        entries.remove("__metadata__");
-        for (name, entry) in entries {
-            let Entry { dtype, shape, data_offsets: (start, end) } = serde_json::from_value(entry).map_err(broken)?;
-            let offset = start.saturating_add(8 + header_bytes);
+        let (data, entries) = entries(&source, &source.file)?;
+        for (name, Entry { dtype, shape, data_offsets: (start, end) }) in entries {
+            let offset = start.saturating_add(data);
             let len = end.saturating_sub(start);
-            if dtype == "I64" {
-                self.constants.insert(name, numbers(read(offset, len)?));
+            if dtype == CONSTANT {
+                let mut bytes = room(&source, offset, len)?;
+                source.file.read_exact_at(&mut bytes, offset).map_err(Error::io(path))?;
+                self.constants.insert(name, bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect());
                 continue;
             }
             let format = Format::from_name(&dtype).ok_or_else(|| Error::weight_type(&name, dtype))?;
@@ -81,4 +71,38 @@ impl Checkpoint {
         }
         Ok(())
     }
+}
+
+/// Takes from `input` the header of the file at `path`. Returns where the constants are, which a load reads too.
+pub fn read_header_from(path: &Path, input: impl Read) -> Result<Vec<Range<u64>>, Error> {
+    let source = Source::open(path)?;
+    let (data, entries) = entries(&source, input)?;
+    let mut constants = Vec::new();
+    for Entry { data_offsets: (start, end), .. } in entries.into_values().filter(|entry| entry.dtype == CONSTANT) {
+        let offset = start.saturating_add(data);
+        constants.push(offset..offset + room(&source, offset, end.saturating_sub(start))?.len() as u64);
+    }
+    Ok(constants)
+}
+
+/// With the offset that theirs count from.
+fn entries(source: &Source, mut input: impl Read) -> Result<(u64, BTreeMap<String, Entry>), Error> {
+    let mut read = |offset, len| {
+        let mut bytes = room(source, offset, len)?;
+        input.read_exact(&mut bytes).map_err(Error::io(&source.path))?;
+        Ok::<_, Error>(bytes)
+    };
+    let broken = |error| source.corrupt(format!("its header cannot be read: {error}"));
+    let header_bytes = u64::from_le_bytes(read(0, 8)?.as_chunks().0[0]);
+    let mut entries: serde_json::Map<_, _> = serde_json::from_slice(&read(8, header_bytes)?).map_err(broken)?;
+    entries.remove("__metadata__");
+    Ok((8 + header_bytes, serde_json::from_value(entries.into()).map_err(broken)?))
+}
+
+/// For these bytes of the file, if it has them.
+fn room(source: &Source, offset: u64, len: u64) -> Result<Vec<u8>, Error> {
+    if len > MAX_HEADER_BYTES || offset.saturating_add(len) > source.len {
+        return Err(source.corrupt("truncated, or not a safetensors file"));
+    }
+    Ok(vec![0; len as usize])
 }

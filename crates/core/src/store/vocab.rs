@@ -2,11 +2,13 @@
 //! keys, so a model has the same ids before and after conversion.
 
 mod folder;
+mod splitter;
 
 use std::borrow::Cow;
 
-pub use folder::describe;
+pub use folder::{TOOL_TEMPLATE, describe};
 
+use self::splitter::Splitter;
 use super::{Error, Header, Metadata};
 use crate::protocol::engine::Token;
 
@@ -47,41 +49,13 @@ pub(crate) enum Kind {
     Byte = 6,
 }
 
-/// How a byte-level vocabulary cuts text into words.
-pub(crate) struct Splitter {
-    /// Its names in `tokenizer.ggml.pre`.
-    names: &'static [&'static str],
-    /// Every digit is cut out before the pattern applies.
-    pub single_digits: bool,
-    /// The pattern from the model's tokenizer.json, without [`SPACES`] at its end.
-    pub words: &'static str,
-    /// A word that is in the vocabulary is one token, whatever the merges say.
-    pub whole_words: bool,
-}
-
-/// How every splitter's pattern ends: a run of spaces leaves its last one to the next word.
-const SPACES: &str = r"|\s+(?!\S)|\s+";
-const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+";
-const LLAMA3: &str =
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+";
-const QWEN2: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+";
-const QWEN35: &str =
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+";
-
-static SPLITTERS: [Splitter; 6] = [
-    Splitter { names: &["gpt-2"], single_digits: false, words: GPT2, whole_words: false },
-    Splitter { names: &["smollm", "refact", "starcoder"], single_digits: true, words: GPT2, whole_words: false },
-    Splitter { names: &["llama-bpe", "llama3", "llama-v3"], single_digits: false, words: LLAMA3, whole_words: true },
-    Splitter { names: &["dbrx", "smaug-bpe"], single_digits: false, words: LLAMA3, whole_words: false },
-    Splitter { names: &["qwen2", "deepseek-r1-qwen"], single_digits: false, words: QWEN2, whole_words: false },
-    Splitter { names: &["qwen35"], single_digits: false, words: QWEN35, whole_words: false },
-];
-
 pub(crate) enum Scheme {
     /// Merges over bytes, each spelled as one character by [`byte_char`].
     ByteLevel(&'static Splitter),
     /// Merges over characters, with `▁` for a space and `<0xNN>` tokens for what is left.
     SentencePiece,
+    /// The same, but its merges are listed and not scored.
+    Characters,
 }
 
 pub(crate) struct Vocab<'a> {
@@ -102,9 +76,10 @@ pub(crate) fn keys(header: &Header) -> Result<Cow<'_, Metadata>, Error> {
 impl<'a> Vocab<'a> {
     pub fn read(keys: &'a Metadata) -> Result<Self, Error> {
         let scheme = match keys.require("tokenizer.ggml.model")? {
-            "gpt2" => Scheme::ByteLevel(splitter(keys.require("tokenizer.ggml.pre")?)?),
+            "gpt2" => Scheme::ByteLevel(splitter::named(keys.require("tokenizer.ggml.pre")?)?),
             "llama" => Scheme::SentencePiece,
-            other => return Err(unsupported("tokenizer", other, "gpt2, llama")),
+            "gemma4" => Scheme::Characters,
+            other => return Err(unsupported("tokenizer", other, "gpt2, llama, gemma4")),
         };
         let spellings: Vec<&str> = keys.require("tokenizer.ggml.tokens")?;
         let types = keys.get("tokenizer.ggml.token_type")?.unwrap_or_else(|| vec![1_u32; spellings.len()]);
@@ -122,7 +97,8 @@ impl<'a> Vocab<'a> {
         stops.extend(vocab.added().filter(|(_, spelling)| TURN_ENDS.contains(spelling)).map(|(token, _)| token));
         // Where a turn has several messages, this only ends one of them.
         let token = |name| vocab.added().find(|&(_, spelling)| spelling == name).map(|(token, _)| token);
-        stops.extend(token("<|end|>").filter(|_| token("<|return|>").or(token("<|flush|>")).is_none()));
+        let has_messages = ["<|channel|>", "<|calls|>"].into_iter().any(|name| token(name).is_some());
+        stops.extend(token("<|end|>").filter(|_| !has_messages));
         stops.retain(|&token| (token as usize) < vocab.spellings.len());
         stops.sort_unstable();
         stops.dedup();
@@ -145,22 +121,13 @@ impl<'a> Vocab<'a> {
         let spelling = self.spellings[token];
         let decoded = match (self.kinds[token], &self.scheme) {
             (Kind::Normal, Scheme::ByteLevel(_)) => spelling.chars().map(char_byte).collect(),
-            (Kind::Normal, Scheme::SentencePiece) => Some(spelling.replace('▁', " ").into_bytes()),
+            (Kind::Normal, Scheme::SentencePiece | Scheme::Characters) => Some(spelling.replace('▁', " ").into_bytes()),
             (Kind::Byte, _) => escaped_byte(spelling).map(|byte| vec![byte]),
             (Kind::Unused, _) => Some(Vec::new()),
             (Kind::Unknown | Kind::Control | Kind::Added, _) => None,
         };
         decoded.unwrap_or_else(|| spelling.into())
     }
-}
-
-fn splitter(name: &str) -> Result<&'static Splitter, Error> {
-    SPLITTERS.iter().find(|splitter| splitter.names.contains(&name)).ok_or_else(|| unknown_splitter(name))
-}
-
-fn unknown_splitter(found: &str) -> Error {
-    let known: Vec<_> = SPLITTERS.iter().flat_map(|splitter| splitter.names).copied().collect();
-    unsupported("pre-tokenizer", found, &known.join(", "))
 }
 
 fn unsupported(what: &str, found: &str, known: &str) -> Error {

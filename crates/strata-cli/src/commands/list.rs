@@ -1,6 +1,6 @@
 use serde::Serialize;
 use strata_core::hub::inventory;
-use strata_core::model::{self, Model};
+use strata_core::model;
 use strata_core::store::Header;
 use strata_core::system::terminal::size;
 
@@ -24,7 +24,7 @@ pub struct Listed {
 pub fn models() -> Result<Vec<Listed>, Error> {
     let listed = |entry: inventory::Entry| {
         let header = match &entry.path {
-            Some(path) => Some(model::open(path).ok().filter(|header| Model::read(header).is_ok())?),
+            Some(path) => Some(model::open_runnable(path).ok()?),
             None => None,
         };
         let architecture =

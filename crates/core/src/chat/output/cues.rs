@@ -8,8 +8,11 @@ use crate::chat::syntax::{Body, Place, Syntax};
 pub(super) enum Cue {
     Reasoning,
     Text,
-    /// See [`Start::body`](crate::chat::syntax::Start::body).
-    Call(Option<Body>),
+    /// With the fields of a [`Start`](crate::chat::syntax::Start).
+    Call {
+        body: Option<Body>,
+        lookahead: usize,
+    },
     /// Markup that is only dropped.
     Nothing,
 }
@@ -74,7 +77,7 @@ fn add_starts(syntax: &Syntax, is_constrained: bool, now: Situation, cues: &mut 
             Place::AfterCall => is_first && now.has_called,
         };
         if counts {
-            cues.push((start.pattern.clone(), Cue::Call(start.body.clone())));
+            cues.push((start.pattern.clone(), Cue::Call { body: start.body.clone(), lookahead: start.lookahead }));
         }
     }
     // These are never shown, even if no call follows.

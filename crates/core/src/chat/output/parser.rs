@@ -150,18 +150,12 @@ impl Parser {
             Cue::Reasoning => self.begin(true),
             Cue::Text => self.begin(false),
             Cue::Nothing => {}
-            Cue::Call(Some(body)) => {
-                let call = Arguments::start(&name, &self.rules.tools, out);
-                self.state = match body {
-                    Body::Json { .. } => State::Bracketed(BracketedCall::new(call, None)),
-                    Body::Literal(notation) => State::Bracketed(BracketedCall::new(call, Some(notation))),
-                    Body::Tagged(tagged) => State::Tagged(TaggedCall::new(tagged, call)),
-                };
-            }
-            Cue::Call(None) => {
-                // The object's reader takes the bracket.
-                self.unread.drain(..length - 1);
-                self.open_object(length == 1);
+            Cue::Call { body, lookahead } => {
+                self.unread.drain(..length - lookahead);
+                match body {
+                    Some(body) => self.open_call(&name, body, out),
+                    None => self.open_object(length == lookahead),
+                }
                 return Step::Took(0);
             }
         }
@@ -178,6 +172,15 @@ impl Parser {
             self.state = State::Prose;
         }
         Step::Took(usize::from(character == ']'))
+    }
+
+    fn open_call(&mut self, name: &str, body: Body, out: &mut Events) {
+        let call = Arguments::start(name, &self.rules.tools, out);
+        self.state = match body {
+            Body::Json { .. } => State::Bracketed(BracketedCall::new(call, None)),
+            Body::Literal(notation) => State::Bracketed(BracketedCall::new(call, Some(notation))),
+            Body::Tagged(tagged) => State::Tagged(TaggedCall::new(tagged, call)),
+        };
     }
 
     fn open_object(&mut self, is_untagged: bool) {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Arguments, Events, Step};
-use crate::chat::pattern::{Match, Pattern, longest};
+use crate::chat::pattern::{Match, longest};
 use crate::chat::syntax::{Parameter, Tagged};
 
 /// What Qwen writes after a value when it forgets the value's own closing tag.
@@ -51,17 +51,12 @@ impl TaggedCall {
         }
     }
 
-    /// The starts of parameters, then the ends of the call.
-    fn next_tags(&self) -> impl Iterator<Item = &Pattern> {
-        self.syntax.parameters().map(|parameter| &parameter.start).chain(&self.syntax.ends)
-    }
-
     fn read_tag(&mut self, text: &str, is_over: bool, out: &mut Events) -> Step {
         let spaces = text.len() - text.trim_start().len();
         if spaces > 0 {
             return Step::Took(spaces);
         }
-        match longest(self.next_tags(), text, is_over) {
+        match longest(self.syntax.next_tags(), text, is_over) {
             (_, Match::Undecided) => Step::Waits,
             (_, Match::No) if is_over => Step::Took(text.len()),
             (_, Match::No) => Step::Ended(0),
@@ -97,7 +92,7 @@ impl TaggedCall {
         if rest.len() - rest.trim_start().len() > MAX_GAP_BYTES {
             return Match::No;
         }
-        match longest(self.next_tags(), rest.trim_start(), false).1 {
+        match longest(self.syntax.next_tags(), rest.trim_start(), false).1 {
             Match::No => Match::No,
             Match::Undecided if !is_over => Match::Undecided,
             Match::Undecided | Match::Whole { .. } => Match::Whole { length, name: String::new() },

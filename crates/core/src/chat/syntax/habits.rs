@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 use super::{Body, Place, Start, Syntax, known};
-use crate::chat::pattern::{Pattern, is_tag};
+use crate::chat::pattern::{NAME, Pattern, is_tag};
 
 /// An opening that leads into an object with the name and the arguments, which models write in either order.
 static OBJECT: LazyLock<Regex> = LazyLock::new(|| {
@@ -36,18 +36,18 @@ pub(super) fn add(syntax: &mut Syntax) {
     for opening in syntax.openings.iter().chain(&syntax.rare_openings) {
         let place = if is_tag(opening.first()) { Place::Anywhere } else { Place::First };
         match OBJECT.find(&opening.text) {
-            Some(object) if object.start() == 0 => syntax.starts.push(start("{", None, place)),
+            Some(object) if object.start() == 0 => syntax.starts.push(start("", "{", None, place)),
             Some(object) => syntax.starts.extend(objects(&opening.text[..object.start()], place)),
-            None => syntax.starts.push(start(&opening.text, Some(&syntax.body), place)),
+            None => syntax.starts.extend(named(&opening.text, &syntax.body, place)),
         }
     }
     if let Some(between) = syntax.between.as_ref().filter(|_| !OBJECT.is_match(&own)) {
-        syntax.starts.push(start(&between.text, Some(&syntax.body), Place::AfterCall));
+        syntax.starts.extend(named(&between.text, &syntax.body, Place::AfterCall));
     }
     // Many syntaxes share this tag, and models stray from one into another.
     if own.starts_with("<tool_call>") {
         syntax.starts.extend(objects("<tool_call>", Place::Anywhere));
-        syntax.starts.push(start("<tool_call><function={name}>", Some(&known::xml_body()), Place::Anywhere));
+        syntax.starts.extend(named("<tool_call><function={name}>", &known::xml_body(), Place::Anywhere));
     }
     if is_granite {
         syntax.starts.extend(objects("", Place::FirstIfFree));
@@ -71,10 +71,24 @@ fn add_harmony(syntax: &mut Syntax) {
 
 /// One object after the `tag`, or a list of them.
 fn objects(tag: &str, place: Place) -> [Start; 2] {
-    ["{", "["].map(|bracket| start(&format!("{tag}{bracket}"), None, place))
+    ["{", "["].map(|bracket| start(tag, bracket, None, place))
 }
 
-fn start(text: &str, body: Option<&Body>, place: Place) -> Start {
-    let pattern = Pattern::new(&[text, body.map_or("", Body::bracket)].concat());
-    Start { pattern, body: body.cloned(), place }
+/// A head that has the tool's name, and then the arguments.
+fn named(head: &str, body: &Body, place: Place) -> Vec<Start> {
+    match body {
+        Body::Json { .. } => vec![start(&format!("{head}{{"), "", Some(body), place)],
+        Body::Literal(notation) => {
+            vec![start(&[head, notation.punctuation(true).open].concat(), "", Some(body), place)]
+        }
+        // Only the next tag shows where the name ends, and that it is one.
+        Body::Tagged(tagged) if head.trim_end().ends_with(NAME) => {
+            tagged.next_tags().map(|next| start(head, next.first(), Some(body), place)).collect()
+        }
+        Body::Tagged(_) => vec![start(head, "", Some(body), place)],
+    }
+}
+
+fn start(head: &str, ahead: &str, body: Option<&Body>, place: Place) -> Start {
+    Start { pattern: Pattern::new(&[head, ahead].concat()), lookahead: ahead.len(), body: body.cloned(), place }
 }

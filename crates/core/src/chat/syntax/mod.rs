@@ -59,8 +59,9 @@ pub(super) struct Parameter {
 
 #[derive(Debug, Clone)]
 pub(super) struct Start {
-    /// It includes the bracket that opens what is read next.
     pub pattern: Pattern,
+    /// So many bytes at its end are the start of what is read next.
+    pub lookahead: usize,
     /// `None` for a JSON object that holds the name too.
     pub body: Option<Body>,
     pub place: Place,
@@ -149,14 +150,6 @@ impl Body {
             Self::Literal(notation) => notation.write(arguments, true),
         }
     }
-
-    fn bracket(&self) -> &'static str {
-        match self {
-            Self::Json { .. } => "{",
-            Self::Tagged(_) => "",
-            Self::Literal(notation) => notation.punctuation(true).open,
-        }
-    }
 }
 
 impl Tagged {
@@ -166,6 +159,11 @@ impl Tagged {
 
     pub fn parameters(&self) -> impl Iterator<Item = &Parameter> {
         self.strings.iter().chain([&self.others])
+    }
+
+    /// The starts of parameters, then the ends of the call.
+    pub fn next_tags(&self) -> impl Iterator<Item = &Pattern> {
+        self.parameters().map(|parameter| &parameter.start).chain(&self.ends)
     }
 
     fn write(&self, key: &str, value: &Value) -> String {

@@ -3,6 +3,7 @@
 mod config;
 mod settings;
 mod tensors;
+mod unread;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -39,6 +40,7 @@ pub fn read(folder: &Path) -> Result<Header, Error> {
     };
     import.import_settings()?;
     let tensors = import.import_tensors()?;
+    unread::refuse_unread(&import.config)?;
     Ok(Header { metadata: import.metadata, tensors, folder: Some(folder.into()) })
 }
 

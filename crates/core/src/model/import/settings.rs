@@ -3,9 +3,10 @@
 use std::f32::consts::TAU;
 
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value as Json};
+use serde_json::Value as Json;
 
 use super::{Config, Import, Names};
+use crate::layers::yarn_magnitude;
 use crate::model::Family;
 use crate::store::{Error, Metadata, Setting, Value};
 
@@ -28,7 +29,6 @@ const FACTORS: Names = &[("rms_norm_eps", "attention.layer_norm_rms_epsilon"), (
 
 const ROPE_SCALING: Names = &[
     ("factor", "rope.scaling.factor"),
-    ("attention_factor", "rope.scaling.yarn_attn_factor"),
     ("beta_fast", "rope.scaling.yarn_beta_fast"),
     ("beta_slow", "rope.scaling.yarn_beta_slow"),
 ];
@@ -54,9 +54,9 @@ impl Import {
     }
 
     pub(super) fn import_settings(&mut self) -> Result<(), Error> {
-        self.config.only("hidden_act", "silu")?;
-        self.config.only("use_sliding_window", false)?;
-        self.config.only("mscale", Json::Null)?;
+        if self.config.get::<String>("hidden_act")?.is_some_and(|name| name != "swish") {
+            self.config.only("hidden_act", "silu")?;
+        }
         self.config.only("quantization_config", Json::Null)?;
         self.metadata.set("general.architecture", self.family.gguf_name);
         self.copy::<u32>(SIZES)?;
@@ -66,7 +66,23 @@ impl Import {
         self.set("attention.value_length", head_dim);
         self.copy::<bool>(&[("norm_topk_prob", "expert_weights_norm")])?;
         self.import_rope()?;
-        (self.family.import_settings)(self)
+        (self.family.import_settings)(self)?;
+        self.check_window()
+    }
+
+    /// A window has no effect if it is turned off, or if it holds the whole context.
+    fn check_window(&self) -> Result<(), Error> {
+        let config = &self.config;
+        let is_qwen = self.family.model_type.starts_with("qwen");
+        let is_on = config.get("use_sliding_window")?.unwrap_or(!is_qwen);
+        let window: Option<usize> = config.get("sliding_window")?;
+        if is_on && is_qwen {
+            return config.only("use_sliding_window", false);
+        }
+        if is_on && window.is_some_and(|window| Some(window) < config.size("max_position_embeddings").ok()) {
+            return Err(config.invalid("sliding_window", "null, or as long as the context, for Strata to run it"));
+        }
+        Ok(())
     }
 
     fn import_rope(&mut self) -> Result<(), Error> {
@@ -83,6 +99,10 @@ impl Import {
             Some(original) => original,
             None => self.config.require("max_position_embeddings")?,
         };
+        if let Some(magnitude) = self.config.get::<f32>("attention_factor")?.filter(|_| kind == "yarn") {
+            let factor = self.config.get("factor")?.unwrap_or(1.0);
+            self.set("rope.scaling.attn_factor", magnitude / yarn_magnitude(factor));
+        }
         self.set("rope.scaling.type", kind);
         self.set("rope.scaling.original_context_length", original);
         self.copy::<bool>(&[("truncate", "rope.scaling.yarn_truncate")])?;
@@ -92,13 +112,13 @@ impl Import {
 
 /// The common sizes of a model that is already described in GGUF's keys.
 pub(super) fn config_of(family: &Family, metadata: &Metadata) -> Config {
-    let mut settings = Map::new();
+    let mut config = Config::default();
     for &(theirs, key) in SIZES {
         if let Ok(Some(size)) = metadata.get::<u32>(&format!("{}.{key}", family.gguf_name)) {
-            settings.insert(theirs.into(), size.into());
+            config.set(theirs, size);
         }
     }
-    Config(settings)
+    config
 }
 
 /// Llama 3's scaling as a divisor for each frequency: long waves are stretched, short ones kept.

@@ -3,7 +3,7 @@
 mod read;
 mod write;
 
-pub(crate) use read::read;
+pub(crate) use read::{read, read_header_from};
 pub use write::{Entry, write, write_sparse};
 
 const MAGIC: &[u8; 4] = b"GGUF";

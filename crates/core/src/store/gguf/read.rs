@@ -1,6 +1,6 @@
-use std::fs::File;
 use std::io::{BufReader, ErrorKind, Read};
 use std::path::Path;
+use std::sync::Arc;
 
 use strata_kernels::Format;
 
@@ -37,8 +37,17 @@ pub fn read(path: &Path) -> Result<Header, Error> {
 
 fn read_file(path: &Path) -> Result<Header, Error> {
     let source = Source::open(path)?;
-    let input = BufReader::with_capacity(1 << 16, &source.file);
-    let mut reader = Reader { source: &source, input, position: 0, values: 0 };
+    parse(&source, &source.file)
+}
+
+/// Takes from `input` the header of the file at `path`, and little more.
+pub fn read_header_from(path: &Path, input: impl Read) -> Result<(), Error> {
+    parse(&Source::open(path)?, input).map(drop)
+}
+
+fn parse(source: &Arc<Source>, input: impl Read) -> Result<Header, Error> {
+    let path = &source.path;
+    let mut reader = Reader { source, input: BufReader::with_capacity(1 << 16, input), position: 0, values: 0 };
     if source.len < 4 || &reader.bytes()? != MAGIC {
         let path = path.display();
         return Err(Error::Unsupported(format!("{path} is not a GGUF file; name a .gguf or a Hugging Face folder")));
@@ -62,7 +71,7 @@ fn read_file(path: &Path) -> Result<Header, Error> {
     let data =
         reader.position.checked_next_multiple_of(alignment).ok_or_else(|| source.corrupt("its alignment is 0"))?;
     for Entry { name, format, shape, offset } in entries {
-        let tensor = Tensor::stored(&source, &name, format, shape, data.saturating_add(offset))?;
+        let tensor = Tensor::stored(source, &name, format, shape, data.saturating_add(offset))?;
         header.tensors.insert(name, tensor);
     }
     Ok(header)
@@ -75,14 +84,14 @@ struct Entry {
     offset: u64,
 }
 
-struct Reader<'a> {
+struct Reader<'a, R> {
     source: &'a Source,
-    input: BufReader<&'a File>,
+    input: BufReader<R>,
     position: u64,
     values: u64,
 }
 
-impl Reader<'_> {
+impl<R: Read> Reader<'_, R> {
     /// Accounts for the next bytes before any memory is taken for them.
     fn advance(&mut self, bytes: u64) -> Result<(), Error> {
         self.position = self.position.saturating_add(bytes);

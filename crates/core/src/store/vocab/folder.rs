@@ -6,13 +6,15 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{GPT2, Kind, SPACES, SPLITTERS, escaped_byte, unknown_splitter, unsupported};
+use super::splitter::{self, DIGIT, GPT2, SPACES, SPLITTERS, Splitter};
+use super::{Kind, escaped_byte, unsupported};
 use crate::protocol::engine::Token;
 use crate::store::json::{optional, read_json, read_text};
 use crate::store::{Error, Metadata};
 
 /// Bounds the table that a corrupt id could ask for. The largest real vocabularies have a sixteenth of this.
 const MAX_TOKENS: usize = 1 << 22;
+pub const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 
 #[derive(Deserialize)]
 struct TokenizerFile {
@@ -33,6 +35,10 @@ struct AddedToken {
     content: String,
     #[serde(default)]
     special: bool,
+    #[serde(default)]
+    lstrip: bool,
+    #[serde(default)]
+    rstrip: bool,
 }
 
 #[derive(Deserialize)]
@@ -64,10 +70,11 @@ pub fn describe(folder: &Path, vocab_size: usize, keys: &mut Metadata) -> Result
         return Err(Error::Corrupt { path, problem: format!("a token id is above {MAX_TOKENS}") });
     };
     if file.model.byte_fallback {
-        file.describe_sentence_piece(spellings.len(), keys);
+        file.describe_sentence_piece(spellings.len(), keys)?;
     } else {
         file.describe_byte_level(keys)?;
     }
+    file.describe_stripping(keys);
 
     let named = |role: &str| {
         let token = &config[format!("{role}_token")];
@@ -105,6 +112,11 @@ pub fn describe(folder: &Path, vocab_size: usize, keys: &mut Metadata) -> Result
     if let Some(template) = template(folder, &config)? {
         keys.set("tokenizer.chat_template", template);
     }
+    let mut named = one_or_many(&config["chat_template"]).iter().filter(|each| each["name"] == "tool_use");
+    let listed = named.find_map(|each| each["template"].as_str().map(String::from));
+    if let Some(template) = optional(read_text(&folder.join(TOOL_TEMPLATE)))?.or(listed) {
+        keys.set("tokenizer.chat_template.tool_use", template);
+    }
     describe_sampling(&generation, keys);
     Ok(())
 }
@@ -131,22 +143,30 @@ impl TokenizerFile {
     }
 
     fn describe_byte_level(&self, keys: &mut Metadata) -> Result<(), Error> {
-        let unknown = || unknown_splitter(&self.pre_tokenizer.to_string());
-        let mut single_digits = false;
+        let unknown = || splitter::unknown(&self.pre_tokenizer.to_string());
         let mut patterns = Vec::new();
         for step in steps(&self.pre_tokenizer) {
-            match step["type"].as_str() {
-                Some("Digits") if step["individual_digits"] == true => single_digits = true,
-                Some("Split") => patterns.push(step["pattern"]["Regex"].as_str().and_then(|p| p.strip_suffix(SPACES))),
-                Some("ByteLevel") if step["add_prefix_space"] == true => return Err(unknown()),
-                Some("ByteLevel") if step["use_regex"] == false => {}
-                Some("ByteLevel") => patterns.push(Some(GPT2)),
+            // Where a pattern matches everything, keeping only its matches is the same as cutting them out.
+            let isolates = step["behavior"] == if step["invert"] == true { "Removed" } else { "Isolated" };
+            match (step["type"].as_str(), step["pattern"]["Regex"].as_str()) {
+                (Some("Digits"), _) if step["individual_digits"] == true => patterns.push(DIGIT.into()),
+                (Some("Split"), Some(pattern)) if isolates => {
+                    patterns.push(pattern.replace('\r', r"\r").replace('\n', r"\n"));
+                }
+                (Some("ByteLevel"), _) if step["add_prefix_space"] == true => return Err(unknown()),
+                (Some("ByteLevel"), _) if step["use_regex"] == false => {}
+                (Some("ByteLevel"), _) => patterns.push([GPT2, SPACES].concat()),
                 _ => return Err(unknown()),
             }
         }
-        let same =
-            SPLITTERS.iter().filter(|known| patterns == [Some(known.words)] && known.single_digits == single_digits);
-        let splitter = same.min_by_key(|known| known.whole_words != self.model.ignore_merges).ok_or_else(unknown)?;
+        let words = patterns.pop().unwrap_or_default();
+        let is_same =
+            |known: &&Splitter| patterns == known.first_cuts && words.strip_suffix(SPACES) == Some(known.words);
+        let differs = |known: &&Splitter| known.whole_words != self.model.ignore_merges;
+        let splitter = SPLITTERS.iter().filter(is_same).min_by_key(differs).ok_or_else(unknown)?;
+        if differs(&splitter) {
+            keys.set("tokenizer.ggml.ignore_merges", self.model.ignore_merges);
+        }
         keys.set("tokenizer.ggml.model", "gpt2");
         keys.set("tokenizer.ggml.pre", splitter.names[0]);
         keys.set("tokenizer.ggml.merges", self.model.merges.iter().map(|merge| merge.join(" ")).collect::<Vec<_>>());
@@ -160,19 +180,54 @@ impl TokenizerFile {
     }
 
     /// GGUF orders SentencePiece merges by the score of the token that they make.
-    fn describe_sentence_piece(&self, tokens: usize, keys: &mut Metadata) {
+    fn describe_sentence_piece(&self, tokens: usize, keys: &mut Metadata) -> Result<(), Error> {
         let mut scores = vec![0.0; tokens];
         for (rank, merge) in self.model.merges.iter().enumerate().rev() {
             if let Some(&id) = self.model.vocab.get(&merge.join("")) {
                 scores[id] = -(rank as f32);
             }
         }
-        let prepends = steps(&self.normalizer).any(|step| step["type"] == "Prepend")
-            || steps(&self.pre_tokenizer).any(|step| step["type"] == "Metaspace" && step["prepend_scheme"] != "never");
+        let mut prepends = false;
+        for step in steps(&self.normalizer) {
+            match step["type"].as_str() {
+                Some("Prepend") if step["prepend"] == "▁" => prepends = true,
+                Some("Replace") if step["pattern"]["String"] == " " && step["content"] == "▁" => {}
+                Some("NFC") => keys.set("tokenizer.ggml.normalizer.nfc", true),
+                _ => return Err(unsupported("normalizer", &step.to_string(), "NFC, and ▁ for spaces")),
+            }
+        }
+        for step in steps(&self.pre_tokenizer) {
+            match step["type"].as_str() {
+                Some("Metaspace") if step["replacement"] == "▁" => {
+                    let unnamed = if step["add_prefix_space"] == false { "never" } else { "always" };
+                    let scheme = step["prepend_scheme"].as_str().unwrap_or(unnamed);
+                    if scheme != "never" && !prepends {
+                        keys.set("tokenizer.ggml.prepend_scheme", scheme);
+                        prepends = true;
+                    }
+                    keys.set("tokenizer.ggml.split_at_spaces", step["split"] != false);
+                }
+                // Gemma's normalizer has left no space to split at.
+                Some("Split") if step["pattern"]["String"] == " " && !self.normalizer.is_null() => {}
+                _ => return Err(unsupported("pre-tokenizer", &step.to_string(), "Metaspace for such a vocabulary")),
+            }
+        }
         keys.set("tokenizer.ggml.model", "llama");
         keys.set("tokenizer.ggml.pre", "default");
         keys.set("tokenizer.ggml.scores", scores);
         keys.set("tokenizer.ggml.add_space_prefix", prepends);
+        Ok(())
+    }
+
+    fn describe_stripping(&self, keys: &mut Metadata) {
+        let ids =
+            |strips: fn(&&AddedToken) -> bool| self.added_tokens.iter().filter(strips).map(|token| token.id as Token);
+        for (key, ids) in [("lstrip", ids(|token| token.lstrip)), ("rstrip", ids(|token| token.rstrip))] {
+            let ids = Vec::from_iter(ids);
+            if !ids.is_empty() {
+                keys.set(format!("tokenizer.ggml.{key}_token_ids"), ids);
+            }
+        }
     }
 }
 
