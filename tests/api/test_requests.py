@@ -23,7 +23,7 @@ def test_sampling_options_reach_the_engine(replay, route):
     same = {"temperature": 0.5, "top_k": 3, "top_p": 0.25, "min_p": 0.125, "seed": 2**63, "penalty_last_n": 9}
     same |= {"repetition_penalty": 1.5, "presence_penalty": 1.0, "frequency_penalty": -1.0}
     job = replay.job(route, ask(route, **same, logit_bias={"5": -100}, ignore_eos=True, max_tokens=7, unknown=[1]))
-    assert job["sampling"] == same | {"logit_bias": [[5, -100]]}
+    assert job["sampling"] == same | {"logit_bias": [[5, -100]], "spares_prompt": False}
     assert (job["stop_tokens"], job["max_tokens"]) == ([], 7)
 
 
@@ -53,7 +53,8 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
         (CHAT, {"messages": [{"role": "narrator", "content": ""}]}, "messages[0].role"),
         (CHAT, {"messages": [{"role": "user", "content": 7}]}, "messages[0].content"),
         (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0]"),
-        (CHAT, {"n": 2}, "n"),
+        (CHAT, {"n": 1025}, "n"),
+        (MESSAGES, {"n": 2}, "n"),
         (CHAT, {"temperature": "hot"}, "temperature"),
         (CHAT, {"temperature": 1e300}, "temperature"),
         (CHAT, {"top_p": 2}, "top_p"),
@@ -89,14 +90,14 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
         (COMPLETIONS, {"text": {"format": {"type": "json_object"}}}, "text.format"),
         (COMPLETIONS, {"prompt": [1, 384]}, "prompt"),
         (COMPLETIONS, {"prompt": [1, -1]}, "prompt[1]"),
-        (COMPLETIONS, {"prompt": ["a", "b"]}, "prompt"),
+        (COMPLETIONS, {"prompt": ["a", 1]}, "prompt[1]"),
         (COMPLETIONS, {"prompt": ""}, None),
         (COMPLETIONS, {"suffix": "end"}, "suffix"),
-        (COMPLETIONS, {"echo": True, "logprobs": 0}, "echo"),
+        (COMPLETIONS, {"echo": True, "suffix": "end"}, "echo"),
         (MESSAGES, {"system": [{"type": "image", "source": {}}]}, "system[0]"),
         (MESSAGES, {"tool_choice": "auto"}, "tool_choice"),
         (RESPONSES, {"input": 7}, "input"),
-        (RESPONSES, {"input": [{"type": "item_reference", "id": "x"}]}, "input[0]"),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "x"}]}, "input[0].id"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
         ("/tokenize", {"content": 7}, "content"),
         ("/detokenize", {"tokens": [384]}, "tokens"),
@@ -247,7 +248,13 @@ def test_a_failure_in_mid_answer_is_the_apis_own_error(replay, route):
     last = list(replay.post(route, ask(route, stream=True)).events())[-1]
     assert last.get("type") == {MESSAGES: "error", RESPONSES: "response.failed"}.get(route)
     error = last.get("response", last)["error"]
-    assert (error["code"], error["message"]) == ("out_of_memory", "no room")
+    assert error["message"] == "no room"
+    words = {
+        MESSAGES: {"type": "api_error", "code": "out_of_memory"},
+        RESPONSES: {"code": "server_error", "cause": "out_of_memory"},
+    }.get(route, {"type": "server_error", "code": "out_of_memory"})
+    assert {key: error[key] for key in words} == words
+    assert replay.post(route, ask(route)).json()["error"]["type"] == words.get("type", "server_error")
 
 
 def test_discovery_routes(replay):

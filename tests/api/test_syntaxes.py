@@ -51,6 +51,9 @@ UNKNOWN = [
 # They only describe their calls.
 NO_CALLS = ["LFM2-8B-A1B", "ibm-granite-granite-3.3-2B-Instruct"]
 
+# No marker comes before a call's name, so up to there it might be text.
+UNMARKED = [name for name in SYNTAXES if name.startswith(("meta-llama", "muse", "thinkingmachines"))]
+
 CONTROL = r'<\|[\w:"|]+\|?>|<\w+\|>|<｜[^｜]+｜>|\[/?[A-Z_]{4,}\]'
 ENDS = r"""<\|(im_end|eot_id|eom_id|eot|end_of_text|return|call|calls|role_end|ifm\|im_end|END_OF_TURN_TOKEN|end_of_msg)\|>
     |<\|content_model_end_sampling\|>|<turn\|>|<\|tool_response>|<｜end▁of▁sentence｜>|\[e~\[
@@ -177,8 +180,9 @@ class Model:
 
     def admits(self, written, **more):
         self.replay.says("", finish="MaxTokens")
-        lark = self.replay.job(CHAT, self.request(**more))["grammar"]["lark"]
-        matcher = LLMatcher(LLTokenizer("byte"), lark, log_level=0)
+        if not (grammar := self.replay.job(CHAT, self.request(**more))["grammar"]):
+            return True
+        matcher = LLMatcher(LLTokenizer("byte"), grammar["lark"], log_level=0)
         assert not matcher.is_error(), matcher.get_error()
         return matcher.consume_tokens(list(written.encode())) and matcher.is_accepting()
 
@@ -204,8 +208,12 @@ def test_a_templates_own_turns_come_back(load, name):
     if name in NO_CALLS:
         return
 
+    assert model.admits(written)
     calls, written = model.calls()
     assert model.reads(written) == (reasoning_in(written), "", calls)
+    # Unforced, the values are free, but once a call is opened its name is not.
+    assert model.admits(written) and model.admits(written.replace("1234", "1235"))
+    assert model.admits(written.replace("edit-file", "edit-files")) == (name in UNMARKED)
     # Where the template prints a value as Python does, or escapes a letter, a grammar asks for plain JSON.
     written = written.replace(r"\u00e9", "é")
     if SYNTAXES[name] != "Python":

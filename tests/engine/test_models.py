@@ -53,7 +53,11 @@ def test_yarn_matches_transformers(serve, tmp_path):
     reference = json.loads((MODELS / "qwen3/yarn.json").read_text())
     folder = with_settings("qwen3", tmp_path, rope_parameters=reference["rope_parameters"])
     assert error(serve(folder, *EXACT), reference) < TOLERANCE
-    assert error(serve(MODELS / "qwen3", *EXACT), reference) > 0.1
+    plain = with_settings("qwen3", tmp_path / "plain", rope_parameters={"rope_theta": 5000.0})
+    assert error(serve(plain, *EXACT), reference) > 0.1
+    for size in "--rope-scale=4", "--max-context=4096":
+        flags = ("--rope-scaling=YaRN", "--yarn-orig-ctx=1024", size)
+        assert error(serve(plain, *EXACT, *flags), reference) < TOLERANCE
 
 
 def test_sparse_attention_selects_as_transformers_does_past_8192_tokens(serve, tmp_path):

@@ -66,7 +66,8 @@ def test_the_repositorys_smallest_is_fetched_once_and_is_never_taken_for_the_mod
     assert_drafts(serve("owner/tiny:Q4_K_M", "--device=cpu", env=hub.env))
     calls = hub.calls
     assert_drafts(serve("owner/tiny", "--device=cpu", env=hub.env))
-    assert (hub.calls, len(hub.offsets)) == (calls, 2)
+    # The model's header, the model and the layer.
+    assert (hub.calls, len(hub.offsets)) == (calls, 3)
 
 
 def test_a_repository_without_one_is_asked_only_once_and_a_failed_download_costs_only_the_drafts(serve, files, hub):

@@ -44,4 +44,4 @@ def failure(reply: Reply) -> dict[str, Any] | None:
 
 def error_code(reply: Reply) -> str | None:
     error = failure(reply)
-    return None if error is None else str(error["code"])
+    return None if error is None else str(error.get("cause", error["code"]))

@@ -3,6 +3,7 @@
 The script is read again before every step, so a test can hold the engine at a point and then let it go. Its keys:
 
     tokens      what each job yields, cut at its max_tokens (default: token 100, up to max_tokens)
+    answers     `tokens` for each job, by its seed. A job goes on working until these have a stop token.
     finish      how a job ends that runs out of `tokens` (default "StopToken")
     job_error   a JobError to end with instead
     cached      the cached_tokens to report
@@ -95,11 +96,15 @@ class Engine:
     def step(self, number: int, job: Job, now: dict[str, Any]) -> bool:
         """Returns whether the job moved on."""
         tokens = now.get("tokens")
+        hold_after = now.get("hold_after")
+        if "answers" in now:
+            tokens = now["answers"].get(str(job.request["sampling"]["seed"]), [])
+            hold_after = None if set(tokens) & set(job.request["stop_tokens"]) else len(tokens)
         event: dict[str, Any]
         if not job.started:
             job.started = True
             event = {"Started": {"cached_tokens": now.get("cached", 0)}}
-        elif job.yielded == now.get("hold_after"):
+        elif job.yielded == hold_after:
             return False
         elif tokens is not None and job.yielded >= len(tokens):
             event = {"Failed": now["job_error"]} if "job_error" in now else {"Finished": now.get("finish", "StopToken")}
@@ -117,7 +122,7 @@ class Engine:
         return True
 
     def run(self) -> None:
-        self.send({"Hello": {"version": script().get("version", 6)}})
+        self.send({"Hello": {"version": script().get("version", 7)}})
         for task in (self.listen, self.beat):
             threading.Thread(target=task, daemon=True).start()
         config = self.inbox.get()["Load"]

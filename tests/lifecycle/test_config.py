@@ -5,8 +5,10 @@ import re
 import subprocess
 
 import pytest
-from harness import BIN, ROOT, TINY, wait_for
+from harness import BIN, MODELS, ROOT, TINY, wait_for
 from harness.asking import ask
+from harness.engine import chosen, complete
+from prometheus_client.parser import text_string_to_metric_families
 
 UPSTREAM = {
     "exe": "engine/strata",
@@ -41,8 +43,9 @@ def engine_settings(daemon):
 
 
 def warnings(daemon):
+    """Those about settings: the tiny model's template earns one of its own, for knowing no tools."""
     daemon.logs("curl ")
-    return re.findall("warning: (.*)", daemon.log())
+    return re.findall("warning: (?!the chat template)(.*)", daemon.log())
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
@@ -62,6 +65,69 @@ def test_the_python_servers_file_starts_as_it_is_saved(configured, encoding, new
 def test_the_python_servers_file_without_a_gguf_does_not_get_the_default_model(configured):
     daemon = configured(b'{"args": ["--pack", "packs/q2_0"]}', "--engine", "strata", "--offline")
     assert daemon.exits() == 1 and "config.json names no model" in daemon.log()
+
+
+def moved(configured, *args, flags=(), **content):
+    """A daemon with one of the Python server's files."""
+    return configured({"args": list(args), **content}, "--engine", "strata", *flags)
+
+
+def test_the_python_servers_switches_and_flags_of_several_values(configured):
+    daemon = moved(configured, "--control-vector-layer-range", "4", "44", "--kv", "int8", mtp=False)
+    assert [engine_settings(daemon)[key] for key in ("kv", "mtp_tokens")] == ["int8", 0]
+    assert "--control-vector-layer-range" in warnings(daemon)[0]
+    assert warnings(moved(configured, mtp=True).ready()) == []
+
+
+def test_a_key_of_none_is_no_key_and_opens_the_network_only_for_the_python_servers_file(configured):
+    assert ask(moved(configured, api_key="none", host="0.0.0.0").ready()).status == 200
+    assert ask(configured({"api_key": "None"}).ready()).status == 200
+    assert configured({"api_key": "none", "host": "0.0.0.0"}).exits() == 1
+    keyed = configured({"api_key": "none"}, "--engine", "strata", env={"STRATA_API_KEY": "secret"}).ready()
+    assert [ask(keyed, headers={"x-api-key": key}).status for key in ("none", "secret")] == [401, 200]
+
+
+@pytest.mark.parametrize("command", ["false", "sleep 100"])
+def test_a_command_before_the_load_may_be_allowed_to_fail(configured, command):
+    settings = {"before_load": command, "before_load_timeout_s": 1}
+    assert ask(moved(configured, **settings, before_load_ignore_failure=True).ready()).status == 200
+    assert moved(configured, **settings).exits() != 0
+
+
+def test_a_host_with_a_leading_dot_stands_for_all_below_it(configured):
+    daemon = moved(configured, allowed_hosts=[".example.com"]).ready()
+    expected = {"example.com": 200, "a.b.Example.com:80": 200, "badexample.com": 403, "example.com.evil.test": 403}
+    assert {host: daemon.get("/status", {"Host": host}).status for host in expected} == expected
+
+
+def test_the_python_servers_effort_and_image_size(configured):
+    template, encoder = MODELS.parent / "templates/xml.jinja", MODELS / "qwen3_5_moe/mmproj.gguf"
+    vision = {"mmproj": str(encoder), "max_tokens": 256}
+    flags = ("--chat-template", template, "--model", encoder.with_name("model.gguf"))
+    daemon = moved(configured, "--reasoning-effort", "low", flags=flags, vision=vision)
+    assert engine_settings(daemon)["vision"]["image_tokens"] == 256 and ask(daemon).status == 200
+    assert "Effort: low" in daemon.post("/detokenize", {"tokens": daemon.jobs()[0]["prompt"]}).text
+
+
+def test_the_python_servers_penalties_cover_the_answers_last_64_tokens(configured, serve):
+    daemon = moved(configured).ready()
+    assert ask(daemon).status == 200 and daemon.jobs()[0]["sampling"]["penalty_last_n"] == 64
+    first = []
+    for flags in ("--engine", "strata"), ():
+        daemon = serve(TINY, *flags)
+        answers = [chosen(complete(daemon, list(range(370)), repetition_penalty=penalty)) for penalty in (1, 100)]
+        first.append(answers[0] == answers[1])
+    assert first == [True, False]
+
+
+def test_the_python_servers_dashboards_find_their_metrics(configured):
+    daemon = moved(configured).ready()
+    usage = ask(daemon).json()["usage"]
+    wait_for(daemon.requests, "the request's end")
+    families = text_string_to_metric_families(daemon.get("/metrics/prometheus").text)
+    values = {sample.name: sample.value for family in families for sample in family.samples}
+    assert values["llamacpp:prompt_tokens_total"] == usage["prompt_tokens"]
+    assert (values["llamacpp:tokens_predicted_total"], values["llamacpp:requests_processing"]) == (4, 0)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,14 @@
 """What all requests hold together is bounded, and heavy ones never crowd out light ones."""
 
 import contextlib
+import gzip
 import json
 import select
 import socket
+import zlib
 
 import pytest
+import zstandard
 from api.replay import copy_model, edit_json
 from harness import TINY, wait_for
 from harness.asking import CHAT, ask, error_code
@@ -63,6 +66,23 @@ def test_a_long_answers_scores_take_little_more_than_their_text(serve, tmp_path)
     reply = ask(daemon, tokens=6000, top_logprobs=20)
     assert len(reply.json()["choices"][0]["logprobs"]["content"]) == 6000
     assert daemon.peak_mib() < 50
+
+
+@pytest.mark.parametrize(
+    ("encoding", "compress"), [("zstd", zstandard.compress), ("gzip", gzip.compress), ("deflate", zlib.compress)]
+)
+def test_a_compressed_body_is_read_and_its_limit_holds_after_inflating(serve, encoding, compress):
+    daemon = serve(TINY, "--lazy")
+
+    def tokenize(body, named=encoding):
+        return daemon.post("/tokenize", body, {"Content-Encoding": named})
+
+    body = json.dumps({"content": "Hello, " * 1000}).encode()
+    assert tokenize(compress(body)).json() == tokenize(body, "identity").json()
+    assert f"not valid {encoding}" in tokenize(compress(body)[:-9]).json()["error"]["message"]
+    assert error_code(tokenize(compress(body), "br")) == "unsupported_encoding"
+    assert error_code(tokenize(compress(b" " * 300 * MIB))) == "request_too_large"
+    assert daemon.peak_mib() < 200
 
 
 @pytest.mark.full

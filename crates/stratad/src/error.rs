@@ -32,6 +32,10 @@ pub enum ApiError {
     BodyCut(String),
     #[error("the request's body is over the limit of {limit_bytes} bytes")]
     TooLarge { limit_bytes: usize },
+    #[error("the body's Content-Encoding is not supported; use zstd, gzip, deflate or none")]
+    UnknownEncoding,
+    #[error("`previous_response_id` names no stored response; {0}")]
+    UnknownResponse(&'static str),
     /// An admin action that was not carried out.
     #[error("{message}")]
     Conflict { code: &'static str, message: String },
@@ -69,6 +73,8 @@ impl ApiError {
             Self::Job(JobError::Grammar(_)) => (StatusCode::BAD_REQUEST, "invalid_grammar"),
             // Clients send a request again after a 5xx, without end.
             Self::Violation(_) => (StatusCode::BAD_REQUEST, "schema_violation"),
+            Self::UnknownResponse(_) => (StatusCode::BAD_REQUEST, "previous_response_not_found"),
+            Self::UnknownEncoding => (StatusCode::UNSUPPORTED_MEDIA_TYPE, "unsupported_encoding"),
             Self::Unauthorized => (StatusCode::UNAUTHORIZED, "invalid_api_key"),
             Self::Forbidden(_) => (StatusCode::FORBIDDEN, "forbidden"),
             Self::NotFound(_) => (StatusCode::NOT_FOUND, "not_found"),
@@ -113,6 +119,8 @@ impl ApiError {
             | Self::Violation(_)
             | Self::Job(JobError::Grammar(_)) => "the client got the details".into(),
             Self::ContextLength { .. }
+            | Self::UnknownEncoding
+            | Self::UnknownResponse(_)
             | Self::Unauthorized
             | Self::MethodNotAllowed
             | Self::BodyTimeout
@@ -131,29 +139,31 @@ impl ApiError {
         }
     }
 
-    /// The `error.type` of Anthropic's API. OpenAI's clients go by status and code.
+    /// OpenAI's `error.type`. Some clients try again only after these words.
     fn kind(&self) -> &'static str {
         match self.status().as_u16() {
-            401 => "authentication_error",
-            403 => "permission_error",
-            404 => "not_found_error",
-            413 => "request_too_large",
             429 => "rate_limit_error",
-            500.. => "api_error",
+            500.. => "server_error",
             _ => "invalid_request_error",
         }
     }
 
-    /// An envelope that the clients of both OpenAI and Anthropic read.
+    /// In OpenAI's words, in an envelope that Anthropic's clients read too.
     pub fn body(&self) -> Value {
-        let param = if let Self::Invalid { param, .. } = self { param.as_deref() } else { None };
+        let param = match self {
+            Self::Invalid { param, .. } => param.as_deref(),
+            Self::UnknownResponse(_) => Some("previous_response_id"),
+            _ => None,
+        };
         let error = json!({"type": self.kind(), "code": self.code(), "message": self.to_string(), "param": param});
         json!({"type": "error", "error": error})
     }
+}
 
-    /// This error's status and headers around a dialect's own body. The request log finds the error in the response.
-    pub fn respond(self, body: Value) -> Response {
-        let mut response = (self.status(), Json(body)).into_response();
+impl IntoResponse for ApiError {
+    /// The request log and the dialects find the error in the response.
+    fn into_response(self) -> Response {
+        let mut response = (self.status(), Json(self.body())).into_response();
         let headers = response.headers_mut();
         match &self {
             Self::EngineStartFailed { retry_after: Some(wait), .. } => {
@@ -165,12 +175,5 @@ impl ApiError {
         };
         response.extensions_mut().insert(self);
         response
-    }
-}
-
-impl IntoResponse for ApiError {
-    fn into_response(self) -> Response {
-        let body = self.body();
-        self.respond(body)
     }
 }

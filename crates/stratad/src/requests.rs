@@ -1,6 +1,6 @@
 //! The log of recent requests, with how each one really ended.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};
@@ -37,15 +37,21 @@ pub struct RequestLog {
 pub struct Tally {
     pub outcomes: IntCounterVec,
     pub first_token_seconds: Histogram,
+    /// Of those that got a first token.
+    pub usage: Arc<Mutex<Usage>>,
 }
 
 /// Where a handler notes what the response's status cannot tell.
 #[derive(Clone, Default)]
-pub struct Record(Arc<Mutex<Notes>>);
+pub struct Record {
+    notes: Arc<Mutex<Notes>>,
+    /// Which of the request's answers it counts.
+    choice: usize,
+}
 
 #[derive(Clone, Default)]
 struct Notes {
-    usage: Usage,
+    usage: BTreeMap<usize, Usage>,
     error: Option<Failure>,
     first_token: Option<Instant>,
 }
@@ -77,28 +83,34 @@ impl Default for Tally {
         }
         let waits = HistogramOpts::new("first_token_seconds", "From a request's arrival to its first token.");
         let waits = Histogram::with_opts(waits.buckets(FIRST_TOKEN_BOUNDS.into())).expect("the bounds ascend");
-        Self { outcomes, first_token_seconds: waits }
+        Self { outcomes, first_token_seconds: waits, usage: Arc::default() }
     }
 }
 
 impl Tally {
-    fn add(&self, outcome: Outcome, first_token: Option<Duration>) {
+    fn add(&self, outcome: Outcome, first_token: Option<Duration>, usage: Usage) {
         self.outcomes.with_label_values(&[outcome.name()]).inc();
         if let Some(wait) = first_token {
             self.first_token_seconds.observe(wait.as_secs_f64());
+            let mut total = self.usage.lock().expect("no holder panics");
+            *total = [*total, usage].into_iter().sum();
         }
     }
 }
 
 impl Record {
+    pub fn for_choice(&self, choice: usize) -> Self {
+        Self { choice, ..self.clone() }
+    }
+
     pub fn fail(&self, error: &ApiError) {
         let failure = Failure { code: error.code().into(), message: shortened(&error.without_text()) };
-        self.0.lock().expect("no holder panics").error = Some(failure);
+        self.notes.lock().expect("no holder panics").error = Some(failure);
     }
 
     pub fn count(&self, usage: Usage) {
-        let mut notes = self.0.lock().expect("no holder panics");
-        notes.usage = usage;
+        let mut notes = self.notes.lock().expect("no holder panics");
+        notes.usage.insert(self.choice, usage);
         if usage.generated_tokens > 0 {
             notes.first_token.get_or_insert_with(Instant::now);
         }
@@ -147,7 +159,8 @@ impl HttpBody for Streaming {
 
 impl Drop for Open {
     fn drop(&mut self) {
-        let Notes { usage, error, first_token } = self.record.0.lock().expect("no holder panics").clone();
+        let Notes { usage, error, first_token } = self.record.notes.lock().expect("no holder panics").clone();
+        let usage: Usage = usage.into_values().sum();
         let outcome = match (&error, self.complete) {
             (Some(_), _) => Outcome::Error,
             (None, false) => Outcome::Disconnected,
@@ -165,7 +178,7 @@ impl Drop for Open {
         tracing::info!("POST {route} {status} {ending} in {seconds:.2} s{tokens}");
 
         let time = format!("{:.3}", self.time);
-        self.log.tally.add(outcome, first_token.map(|time| time - self.arrival));
+        self.log.tally.add(outcome, first_token.map(|time| time - self.arrival), usage);
         let mut entries = self.log.entries.lock().expect("no holder panics");
         entries.truncate(KEPT - 1);
         entries.push_front(LoggedRequest { time, route, outcome, status, error, duration_ms: seconds * 1000.0, usage });

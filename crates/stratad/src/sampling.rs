@@ -32,6 +32,7 @@ pub struct Overrides {
     /// `Some(None)` lifts the limit.
     pub top_k: Option<Option<usize>>,
     pub penalty_last_n: Option<Option<usize>>,
+    pub spares_prompt: bool,
 }
 
 impl Overrides {
@@ -41,6 +42,7 @@ impl Overrides {
                 *(number.field)(sampling) = value;
             }
         }
+        sampling.spares_prompt |= self.spares_prompt;
         sampling.top_k = self.top_k.unwrap_or(sampling.top_k);
         sampling.penalty_last_n = self.penalty_last_n.unwrap_or(sampling.penalty_last_n);
     }

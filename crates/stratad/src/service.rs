@@ -8,6 +8,7 @@ use strata_core::chat::Interest;
 use strata_core::protocol::admin::{Status, Usage};
 use strata_core::protocol::engine::{Finish, Job, JobEvent, Logprobs, Token};
 
+use crate::api::Store;
 use crate::error::ApiError;
 use crate::http::Lease;
 use crate::lifecycle::{Grant, Handle, Inlet, Request, Submission, Ticket};
@@ -18,6 +19,7 @@ use crate::setup::Model;
 pub struct Service {
     lifecycle: Handle,
     places_taken: Arc<AtomicUsize>,
+    pub responses: Store,
 }
 
 /// One of the `--parallel` + `--max-queue` places, given back by `Drop`.
@@ -38,44 +40,33 @@ pub struct Generation {
 }
 
 pub enum Step {
-    Started,
-    Token { token: Token, logprobs: Option<Logprobs> },
+    /// It changed only the usage.
+    Counted,
+    /// So many of the prompt's tokens, so long after the job left the queue.
+    Read {
+        tokens: usize,
+        ms: f64,
+    },
+    Scored(Vec<Logprobs>),
+    Token {
+        token: Token,
+        logprobs: Option<Logprobs>,
+    },
     Finished(Finish),
 }
 
 impl Service {
     pub fn new(lifecycle: Handle) -> Self {
-        Self { lifecycle, places_taken: Arc::default() }
+        Self { lifecycle, places_taken: Arc::default(), responses: Store::default() }
     }
 
     pub fn status(&self) -> Status {
         self.lifecycle.status()
     }
 
-    /// Until the model has been read, this is what the settings ask for.
-    pub fn takes_images(&self) -> bool {
-        let setup = self.lifecycle.setup();
-        let is_asked_for = setup.settings.vision || setup.settings.mmproj.is_some();
-        setup.known_model().map_or(is_asked_for, |model| model.engine.vision.is_some())
-    }
-
     /// Never starts an engine, but may wait for a download.
     pub async fn model(&self) -> Result<Arc<Model>, ApiError> {
         self.lifecycle.setup().model().await.map_err(|cause| ApiError::EngineStartFailed { cause, retry_after: None })
-    }
-
-    /// Resolves once a ready engine has the job. `prepare` runs on a blocking thread, and again if the model is
-    /// replaced in the meantime, so that no engine ever gets another model's tokens.
-    pub async fn submit<T: Send + 'static>(
-        &self,
-        record: &Record,
-        lease: &Lease,
-        prepare: impl Fn(&Arc<Model>, &Interest) -> Result<(Job, T), ApiError> + Send + Sync + 'static,
-    ) -> Result<(Generation, T), ApiError> {
-        if self.status().state == strata_core::protocol::admin::State::Stopping {
-            return Err(ApiError::Stopping);
-        }
-        self.submit_in(Arc::new(self.take_place()?), record, lease, prepare).await
     }
 
     /// Has `job` go on in the place of one with a reasoning budget, without queuing again.
@@ -92,11 +83,13 @@ impl Service {
             let is_same = Arc::ptr_eq(now, &model) && job.prompt.len() + job.max_tokens <= model.max_context();
             if is_same { Ok((job.clone(), ())) } else { Err(ApiError::Unloaded) }
         };
-        let (new, ()) = self.submit_in(place, &old.record, lease, prepare).await?;
+        let (new, ()) = self.submit(place, &old.record, lease, prepare).await?;
         Ok(Generation { replaced: Some(old.ticket), ..new })
     }
 
-    async fn submit_in<T: Send + 'static>(
+    /// Resolves once a ready engine has the job. `prepare` runs on a blocking thread, and again if the model is
+    /// replaced in the meantime, so that no engine ever gets another model's tokens.
+    pub async fn submit<T: Send + 'static>(
         &self,
         place: Arc<Place>,
         record: &Record,
@@ -135,7 +128,11 @@ impl Service {
         }
     }
 
-    fn take_place(&self) -> Result<Place, ApiError> {
+    /// For one request, however many jobs it has.
+    pub fn take_place(&self) -> Result<Place, ApiError> {
+        if self.status().state == strata_core::protocol::admin::State::Stopping {
+            return Err(ApiError::Stopping);
+        }
         let settings = &self.lifecycle.setup().settings;
         let limit = usize::from(settings.parallel) + usize::from(settings.max_queue);
         (self
@@ -173,7 +170,14 @@ impl Generation {
             JobEvent::Started { cached_tokens } => {
                 self.usage.cached_tokens = cached_tokens;
                 self.mark = arrival;
-                Ok(Step::Started)
+                Ok(Step::Counted)
+            }
+            JobEvent::Read { prompt_tokens } => Ok(Step::Read { tokens: prompt_tokens, ms: elapsed_ms }),
+            JobEvent::Scored(scores) => Ok(Step::Scored(scores)),
+            JobEvent::Drafted { tokens, accepted } => {
+                self.usage.drafted_tokens += tokens;
+                self.usage.accepted_tokens += accepted;
+                Ok(Step::Counted)
             }
             JobEvent::Token { token, logprobs } => {
                 if self.usage.generated_tokens == 0 {

@@ -10,7 +10,7 @@ use strata_core::chat::{ChatModel, ToolSyntax};
 use strata_core::engine::{MemoryNeed, memory_need};
 use strata_core::hub::name::{Located, Network, Watcher, locate, locate_encoder, locate_mtp};
 use strata_core::model::{self, MtpSource};
-use strata_core::protocol::engine::{DiskCache, EngineConfig, VisionConfig};
+use strata_core::protocol::engine::{DiskCache, EngineConfig, RopeScaling, VisionConfig};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
@@ -144,7 +144,16 @@ impl Setup {
         if let Some(unchanged) = self.known_model().filter(|model| model.files == files && model.advice.is_none()) {
             return Ok(unchanged);
         }
-        let header = model::open(&files.path)?;
+        let mut header = model::open(&files.path)?;
+        let rope_scaling = settings.rope_scaling.map(|kind| RopeScaling {
+            kind,
+            factor: settings.rope_scale,
+            wanted_context: settings.max_context,
+            original_context: settings.yarn_orig_ctx.filter(|&tokens| tokens > 0),
+        });
+        if let Some(scaling) = rope_scaling {
+            model::scale_rope(&mut header, scaling)?;
+        }
         let shape = model::Model::read(&header)?;
         let asked = settings.max_context.map_or(shape.context_length, |tokens| tokens as usize);
         let max_context = asked.min(shape.context_length);
@@ -183,6 +192,7 @@ impl Setup {
             quantize: files.quantize.clone(),
             parallel: settings.parallel.into(),
             max_context,
+            rope_scaling,
             assured_context: if settings.max_context.is_some() { max_context } else { ASSURED_CONTEXT },
             cache_ram_bytes: settings.cache_ram,
             disk_cache: disk_cache(settings),

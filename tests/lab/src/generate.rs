@@ -118,8 +118,9 @@ pub fn run(arguments: &Arguments) -> Result {
             let values: Vec<_> = (0..bytes.len() / 4).map(|_| middle * (0.75 + rng.f32() / 2.0)).collect();
             Format::F32.encode(&values, bytes);
         } else {
-            // A louder head gives likely and unlikely tokens, as a trained model has.
-            let gain = if name == "output.weight" { 3.0 } else { 1.0 };
+            // A louder head gives likely and unlikely tokens, as a trained model has. Quiet injections would let
+            // a fault in them pass for rounding.
+            let gain = if name == "output.weight" || name.contains("_inject") { 3.0 } else { 1.0 };
             entry.format.randomize(bytes, if name.contains("token_embd") { 1.0 } else { gain / cols.sqrt() }, &mut rng);
         }
         Ok(())

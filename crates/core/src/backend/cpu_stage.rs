@@ -9,6 +9,8 @@ use crate::protocol::engine::GpuStats;
 
 /// While answers are streaming, a prompt advances by this fraction of a chunk between two of their tokens.
 const SHARED_CHUNK_DIVISOR: usize = 8;
+/// 64 MB for the largest vocabularies.
+const LOGIT_ROWS: usize = 64;
 
 pub struct CpuStage {
     pub layers: Layers<Cpu>,
@@ -45,6 +47,10 @@ impl Stage for CpuStage {
 
     fn max_rows(&self) -> usize {
         self.chunk_tokens
+    }
+
+    fn logit_rows(&self) -> usize {
+        LOGIT_ROWS
     }
 
     fn bandwidth(&self) -> std::io::Result<f64> {

@@ -169,6 +169,10 @@ impl Stage for GpuStage {
         self.plan.max_rows(self.obtainable_bytes())
     }
 
+    fn logit_rows(&self) -> usize {
+        self.plan.logit_bytes() / (4 * self.layers.model.vocab_size)
+    }
+
     fn bandwidth(&self) -> std::io::Result<f64> {
         Ok(self.gpu().card().limits().bytes_per_second)
     }

@@ -43,6 +43,8 @@ pub trait Runner {
     fn vocab_size(&self) -> usize;
     /// The best length for a pass of prompts, which depends on the memory that is left.
     fn pass_tokens(&self, beside_answers: bool) -> usize;
+    /// The most rows of a pass that can give their logits, unless there are more sequences than that.
+    fn logit_rows(&self) -> usize;
     fn blocks(&self) -> &dyn Blocks;
     /// After an allocation has failed, gives up some cached experts. False if there are none.
     fn make_room(&self) -> bool;
@@ -145,6 +147,10 @@ impl Runner for ModelRunner {
         let stages = self.stages();
         let chunk = stages.iter().map(|stage| stage.chunk_tokens(beside_answers)).min().expect("a model has a stage");
         if beside_answers || stages.len() == 1 { chunk } else { chunk * CHUNKS_PER_STAGE * stages.len() }
+    }
+
+    fn logit_rows(&self) -> usize {
+        self.stages().last().expect("a model has a stage").logit_rows()
     }
 
     fn blocks(&self) -> &dyn Blocks {

@@ -29,6 +29,8 @@ pub trait Stage {
     fn chunk_tokens(&self, beside_answers: bool) -> usize;
     /// The most rows that a pass can have, now that it has its blocks.
     fn max_rows(&self) -> usize;
+    /// The most rows of a pass that can give their logits.
+    fn logit_rows(&self) -> usize;
     /// The bytes per second that the device's memory can deliver.
     fn bandwidth(&self) -> std::io::Result<f64>;
     fn gpu_stats(&self) -> Option<GpuStats>;

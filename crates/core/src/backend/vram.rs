@@ -111,6 +111,10 @@ impl VramPlan {
         workspace_bytes(&self.sizes, self.sequences, self.context, rows.next_multiple_of(STEP_ROWS))
     }
 
+    pub fn logit_bytes(&self) -> usize {
+        self.sizes.logits
+    }
+
     /// Whether this much VRAM has room for the stream buffers too.
     pub fn can_stream(&self, rows: usize, bytes: usize) -> bool {
         self.borrowed_bytes(rows) <= bytes

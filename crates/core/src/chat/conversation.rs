@@ -1,5 +1,7 @@
 //! What every chat API's request is translated into.
 
+use std::collections::HashSet;
+
 use serde::Serialize;
 use serde_json::{Map, Value};
 
@@ -11,6 +13,8 @@ pub struct Conversation {
     /// The start of the answer, which the model continues.
     pub prefill: String,
     pub tools: Vec<Tool>,
+    /// Those of them that a message describes, so that the list at the prompt's start can stay as it is.
+    pub unlisted_tools: HashSet<String>,
     /// The request has a list of tools, and that is empty.
     pub withdraws_tools: bool,
     pub tool_choice: ToolChoice,
@@ -38,6 +42,10 @@ pub struct Content {
     pub text: String,
     /// Each with the length of the text before it.
     pub(super) pictures: Vec<(usize, Picture)>,
+    /// It came with the results of tools, so no person can take it back.
+    pub is_from_tools: bool,
+    /// For the first part that a note stands in for: its place in the request, and what is wrong with it.
+    pub unreadable: Option<(String, String)>,
 }
 
 #[derive(Debug, Clone)]
@@ -134,18 +142,19 @@ impl Content {
         }
         self.pictures.extend(other.pictures.into_iter().map(|(at, picture)| (self.text.len() + at, picture)));
         self.text += &other.text;
+        self.unreadable = self.unreadable.take().or(other.unreadable);
     }
 }
 
 impl From<String> for Content {
     fn from(text: String) -> Self {
-        Self { text, pictures: Vec::new() }
+        Self { text, ..Self::default() }
     }
 }
 
 impl From<Picture> for Content {
     fn from(picture: Picture) -> Self {
-        Self { text: String::new(), pictures: vec![(0, picture)] }
+        Self { pictures: vec![(0, picture)], ..Self::default() }
     }
 }
 
@@ -162,6 +171,14 @@ impl Call {
 
 impl Tool {
     pub const TEXT_PARAMETER: &str = "input";
+
+    /// As templates take it.
+    pub fn definition(&self) -> Value {
+        let mut function = Map::from_iter([("name".into(), self.name.as_str().into())]);
+        function.extend(self.description.as_deref().map(|text| ("description".into(), text.into())));
+        function.insert("parameters".into(), self.parameters());
+        serde_json::json!({ "type": "function", "function": function })
+    }
 
     /// The schema of the arguments, as the model is shown it.
     pub(super) fn parameters(&self) -> Value {

@@ -15,7 +15,7 @@ use crate::protocol::engine::{Image, Token, VisionConfig};
 use crate::store;
 use crate::vision::{self, ImageError, Processor, Tower, Views};
 
-const MAX_IMAGES: usize = 1024;
+pub(super) const MAX_IMAGES: usize = 1024;
 const MAX_DECODED: usize = 1 << 14;
 
 pub struct Vision {
@@ -61,9 +61,6 @@ impl Vision {
     pub(super) fn expand<'a>(&self, text: &str, conversation: &'a Conversation) -> Result<(String, Shown<'a>), Error> {
         let pictures = Vec::from_iter(conversation.pictures());
         let (first, marks) = split(text);
-        if pictures.len() > MAX_IMAGES {
-            return Err(Error::TooManyImages { images: pictures.len(), limit: MAX_IMAGES });
-        }
         let mut text = String::from(first);
         let mut shown = Vec::new();
         for (number, rest) in marks {
@@ -91,7 +88,7 @@ impl Vision {
             let starts: Option<_> = (0..layout.count()).map(|_| Some(start()?.0)).collect();
             let starts = starts.ok_or_else(|| Error::Refused("it breaks up an image's tokens".into()))?;
             images.push(Image {
-                digest: self.digest(picture, scope)?,
+                digest: digest(picture, scope),
                 file: picture.file.clone(),
                 grid: layout.grid,
                 starts,
@@ -100,18 +97,22 @@ impl Vision {
         Ok(images)
     }
 
-    /// Decodes a file that is new, so that a broken one is refused before it reaches the engine.
-    fn digest(&self, picture: &Picture, scope: &str) -> Result<[u8; 32], Error> {
-        let digest = Sha256::new().chain_update(scope).chain_update(picture.file.bytes()).finalize().into();
+    /// Decodes a file that is new, so that a broken one never reaches the engine.
+    pub(super) fn check(&self, picture: &Picture, scope: &str) -> Result<(), ImageError> {
+        let digest = digest(picture, scope);
         // The lock also bounds the memory: one image is decoded at a time.
         let mut decoded = self.decoded.lock().unwrap_or_else(|error| error.into_inner());
         if !decoded.contains(&digest) {
-            vision::decode(&picture.file).map_err(|problem| picture.error(problem))?;
+            vision::decode(&picture.file)?;
             if decoded.len() == MAX_DECODED {
                 decoded.clear();
             }
             decoded.insert(digest);
         }
-        Ok(digest)
+        Ok(())
     }
+}
+
+fn digest(picture: &Picture, scope: &str) -> [u8; 32] {
+    Sha256::new().chain_update(scope).chain_update(picture.file.bytes()).finalize().into()
 }

@@ -6,6 +6,7 @@ mod framing;
 mod grammar;
 mod guard;
 mod images;
+mod infill;
 mod interest;
 mod jinja;
 mod notation;
@@ -19,6 +20,8 @@ mod shaper;
 mod syntax;
 mod template;
 mod tokenizer;
+mod truncation;
+mod unreadable;
 
 use serde_json::Map;
 
@@ -26,13 +29,16 @@ pub use conversation::{
     Call, Content, Conversation, Effort, Message, Picture, Thinking, Tool, ToolChoice, ToolInput, Turn,
 };
 pub use grammar::regex_grammar;
+pub use infill::Gap;
 pub use interest::Interest;
 pub use output::{Event, Halt, OutputParser};
 pub use promise::{Promises, Violation};
 pub use tokenizer::Tokenizer;
+pub use unreadable::note;
 
 use self::grammar::{AnswerRules, Grammars};
-use self::images::Vision;
+use self::images::{MAX_IMAGES, Vision};
+use self::infill::Infill;
 use self::output::{Calls, Opening, Rules};
 use self::recent_tools::RecentTools;
 use self::syntax::known;
@@ -40,7 +46,7 @@ use self::template::Template;
 use crate::protocol::engine::{Grammar, Image, Sampling, Token, VisionConfig};
 use crate::store::vocab::{self, Kind, Vocab};
 use crate::store::{self, Header, Metadata};
-use crate::vision::ImageError;
+use crate::vision::{self, ImageError};
 
 /// Tokenizing takes about a second for this much, so a longer text is first weighed by its bytes.
 const ALWAYS_COUNTED_BYTES: usize = 4 << 20;
@@ -60,6 +66,7 @@ pub struct ChatModel {
     /// A model without a usable template still completes raw prompts.
     template: Result<Template, Error>,
     vision: Result<Vision, ImageError>,
+    infill: Option<Infill>,
     grammars: Grammars,
     recent_tools: RecentTools,
     stop_spellings: Vec<String>,
@@ -87,8 +94,8 @@ pub enum Error {
     TooLong { tokens: usize, limit: usize },
     #[error("`{name}` {problem}")]
     Image { name: String, problem: ImageError },
-    #[error("the request has {images} images, over the limit of {limit}")]
-    TooManyImages { images: usize, limit: usize },
+    #[error("this model has no tokens for filling in the middle; leave out the `suffix`, or load a model for code")]
+    NoInfill,
 }
 
 /// A conversation, ready for the engine.
@@ -100,7 +107,16 @@ pub struct Prompt {
     /// A token that the model must not choose.
     pub banned: Option<Token>,
     pub parser: OutputParser,
-    pub budget: Option<Budget>,
+    /// Beside the model's usual ones.
+    pub stop_tokens: Vec<Token>,
+    /// `None` if the model does not reason here.
+    pub after_reasoning: Option<AfterReasoning>,
+}
+
+struct Encoded {
+    tokens: Vec<Token>,
+    images: Vec<Image>,
+    opening: Opening,
 }
 
 /// How the model writes calls.
@@ -112,8 +128,7 @@ pub struct ToolSyntax {
 }
 
 /// How to go on when the model has used up its tokens for reasoning.
-pub struct Budget {
-    pub reasoning_tokens: usize,
+pub struct AfterReasoning {
     /// These end the reasoning in the model's place.
     pub closing: Vec<Token>,
     /// The grammar for what follows them.
@@ -165,6 +180,7 @@ impl ChatModel {
             }
         }
         Ok(Self {
+            infill: Infill::read(keys, &tokenizer)?,
             tokenizer,
             recent_tools: RecentTools::default(),
             stop_spellings,
@@ -205,8 +221,7 @@ impl ChatModel {
     /// The prompt's length, which may be past the `context`.
     pub fn count(&self, conversation: &Conversation, context: usize, interest: &Interest) -> Result<usize, Error> {
         let template = self.template.as_ref().map_err(Error::clone)?;
-        let (text, _) = self.render(template, conversation, context, interest)?;
-        Ok(self.encode(&text, conversation, context)?.0.len())
+        Ok(self.encode(template, conversation, context, interest)?.tokens.len())
     }
 
     /// A prompt that is this text and no more.
@@ -217,6 +232,14 @@ impl ChatModel {
         Prompt::raw(tokens, context)
     }
 
+    pub fn infill_prompt(&self, gap: &Gap, context: usize) -> Result<Prompt, Error> {
+        let infill = self.infill.as_ref().ok_or(Error::NoInfill)?;
+        let files = gap.files.iter().flat_map(|(name, text)| [name, text]);
+        weigh(&String::from_iter(files.chain([&gap.prefix, &gap.suffix, &gap.start]).map(String::as_str)), context)?;
+        let prompt = Prompt::raw(infill.encode(gap, &self.tokenizer), context)?;
+        Ok(Prompt { stop_tokens: infill.stop_tokens.clone(), ..prompt })
+    }
+
     pub fn prompt(&self, conversation: &Conversation, context: usize, interest: &Interest) -> Result<Prompt, Error> {
         if let Some(with_tools) = self.recent_tools.restore(conversation)
             && let Ok(prompt) = self.prompt(&with_tools, context, interest)
@@ -225,10 +248,9 @@ impl ChatModel {
             return Ok(prompt);
         }
         let template = self.template.as_ref().map_err(Error::clone)?;
-        let (text, opening) = self.render(template, conversation, context, interest)?;
-        let (tokens, images) = self.encode(&text, conversation, context)?;
+        let Encoded { tokens, images, opening } = self.encode(template, conversation, context, interest)?;
         // Before the grammar, whose cost grows with the tools.
-        let Prompt { tokens, .. } = Prompt::raw(tokens, context)?;
+        let raw = Prompt::raw(tokens, context)?;
         let is_continued = !conversation.prefill.is_empty();
         if is_continued && (conversation.format.is_some() || conversation.tool_choice.is_forced()) {
             return Err(Error::ConstrainedPrefill);
@@ -243,9 +265,7 @@ impl ChatModel {
             answer = Some(AnswerRules::without_calls(&template.syntax, &template.framing).into());
         }
         let grammar = |opening| answer.as_ref().map(|answer| answer.grammar(opening, &template.framing));
-        let budget = if opening == Opening::Answer { None } else { conversation.thinking.budget_tokens };
-        let budget = budget.map(|reasoning_tokens| Budget {
-            reasoning_tokens,
+        let after_reasoning = (opening != Opening::Answer).then(|| AfterReasoning {
             closing: self.tokenizer.encode(&template.framing.reasoning_end.text),
             grammar: grammar(Opening::Answer),
         });
@@ -255,7 +275,7 @@ impl ChatModel {
             framing: template.framing.clone(),
             syntax: has_tools.then(|| template.syntax.clone()),
             tools: conversation.tools.as_slice().into(),
-            constrained: grammar.is_some(),
+            constrained: answer.is_some_and(|answer| !answer.is_free),
             json_text: conversation.format.is_some(),
             trim_start: self.tokenizer.prefixes_space() && !is_continued,
         };
@@ -267,7 +287,7 @@ impl ChatModel {
         let promises = Promises::new(conversation.format.clone(), rules.tools.clone());
         let markers = if has_tools { self.markers() } else { self.framing_markers.clone() };
         let parser = OutputParser::new(rules, calls, markers);
-        Ok(Prompt { tokens, images, grammar, promises, banned, parser, budget })
+        Ok(Prompt { images, grammar, promises, banned, parser, after_reasoning, ..raw })
     }
 
     /// The prompt lengths at which a turn ends.
@@ -317,20 +337,37 @@ impl ChatModel {
     /// Images are decoded and placed only if the tokens fit the context.
     fn encode(
         &self,
-        text: &str,
+        template: &Template,
         conversation: &Conversation,
         context: usize,
-    ) -> Result<(Vec<Token>, Vec<Image>), Error> {
-        weigh(text, context)?;
-        let Some(first) = conversation.pictures().next() else {
-            return Ok((self.tokenizer.encode_prompt(text), Vec::new()));
+        interest: &Interest,
+    ) -> Result<Encoded, Error> {
+        let images = conversation.pictures().count();
+        let check_header = |number: usize, picture: &Picture| {
+            self.vision.as_ref().map_err(ImageError::clone)?;
+            if number + MAX_IMAGES < images {
+                return Err(ImageError::TooMany { images, limit: MAX_IMAGES });
+            }
+            vision::dimensions(&picture.file).map(drop)
         };
-        let vision = self.vision.as_ref().map_err(|problem| first.error(problem.clone()))?;
-        let (text, shown) = vision.expand(text, conversation)?;
+        if let Some(noted) = conversation.with_notes(check_header)? {
+            return self.encode(template, &noted, context, interest);
+        }
+        let (text, opening) = self.render(template, conversation, context, interest)?;
+        weigh(&text, context)?;
+        let Some(vision) = self.vision.as_ref().ok().filter(|_| images > 0) else {
+            return Ok(Encoded { tokens: self.tokenizer.encode_prompt(&text), images: Vec::new(), opening });
+        };
+        let (text, shown) = vision.expand(&text, conversation)?;
         let tokens = self.tokenizer.encode_prompt(&text);
-        let images =
-            if tokens.len() < context { vision.place(shown, &tokens, &conversation.cache_scope)? } else { Vec::new() };
-        Ok((tokens, images))
+        if tokens.len() >= context {
+            return Ok(Encoded { tokens, images: Vec::new(), opening });
+        }
+        let scope = &conversation.cache_scope;
+        if let Some(noted) = conversation.with_notes(|_, picture| vision.check(picture, scope))? {
+            return self.encode(template, &noted, context, interest);
+        }
+        Ok(Encoded { images: vision.place(shown, &tokens, scope)?, tokens, opening })
     }
 
     fn call_token(&self, template: &Template) -> Option<Token> {
@@ -351,7 +388,8 @@ impl Prompt {
             promises: Promises::default(),
             banned: None,
             parser: OutputParser::new(Rules::default(), Calls::Many, Vec::new()),
-            budget: None,
+            stop_tokens: Vec::new(),
+            after_reasoning: None,
         })
     }
 }

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use super::framing::Framing;
 use super::guard::{Guard, guarded, guarded_members};
@@ -69,8 +69,10 @@ impl Template {
         if !conversation.prefill.is_empty() {
             thinking = Thinking { enabled: Some(false), ..Thinking::default() };
         }
+        let mut tools = conversation.tools.clone();
+        tools.retain(|tool| !conversation.unlisted_tools.contains(&tool.name));
         let attempt = |caps, thinking| {
-            let mut variables = self.variables(&conversation.messages, &conversation.tools, caps, guard);
+            let mut variables = self.variables(&conversation.messages, &tools, caps, guard);
             self.hint(thinking, &mut variables);
             variables.extend(guarded_members(&conversation.template_kwargs, &|text| guard.user(text)));
             self.jinja.render(&variables, interest)
@@ -103,7 +105,7 @@ impl Template {
     }
 
     pub fn variables(&self, messages: &[Message], tools: &[Tool], caps: Caps, guard: &Guard) -> Map<String, Value> {
-        let tools: Vec<_> = tools.iter().map(|tool| guarded(&definition(tool), &|text| guard.user(text))).collect();
+        let tools: Vec<_> = tools.iter().map(|tool| guarded(&tool.definition(), &|text| guard.user(text))).collect();
         let mut shaped = Shaper::new(caps, &self.syntax, guard);
         for message in messages.iter() {
             shaped.add(message);
@@ -118,11 +120,4 @@ impl Template {
         variables.insert("add_generation_prompt".into(), true.into());
         variables
     }
-}
-
-fn definition(tool: &Tool) -> Value {
-    let mut function = Map::from_iter([("name".into(), tool.name.as_str().into())]);
-    function.extend(tool.description.as_deref().map(|text| ("description".into(), text.into())));
-    function.insert("parameters".into(), tool.parameters());
-    json!({ "type": "function", "function": function })
 }

@@ -103,6 +103,16 @@ impl Grammars {
 }
 
 impl Constraint {
+    /// Whether this token is known to be allowed next, without a mask.
+    pub fn allows(&mut self, token: Token) -> bool {
+        let Some(matcher) = &mut self.matcher else { return true };
+        if self.stop_tokens.contains(&token) {
+            return self.ended || matcher.is_accepting().unwrap_or(false);
+        }
+        let has_text = matcher.tok_env().is_ok_and(|tokens| !tokens.tok_trie().token(token).is_empty());
+        !self.ended && has_text && matches!(matcher.validate_tokens(&[token]), Ok(1))
+    }
+
     /// Sets the logit of every token that may not come next to minus infinity.
     pub fn mask(&mut self, logits: &mut [f32]) -> Result<(), JobError> {
         match self.allowed() {
@@ -151,7 +161,7 @@ impl Constraint {
         if self.is_promised {
             return Err(JobError::Grammar(cause));
         }
-        tracing::warn!("a forced call goes on without its schema, which is too complex to follow");
+        tracing::warn!("a call goes on without its schema, which is too complex to follow");
         self.matcher = None;
         Ok(())
     }

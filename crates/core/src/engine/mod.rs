@@ -28,7 +28,7 @@ use scheduler::{Client, Scheduler};
 use crate::backend::{self, LoadError, Progress};
 pub use crate::backend::{MemoryNeed, Sizes, memory_need, vram_limit_for};
 use crate::hub::conversions;
-use crate::model::Model;
+use crate::model::{Model, scale_rope};
 use crate::protocol::engine::{EngineConfig, FromEngine, HEARTBEAT_INTERVAL, JobEvent, ToEngine};
 use crate::store::prompts::PromptFolder;
 use crate::store::vocab::{self, Vocab};
@@ -56,7 +56,10 @@ fn serve(link: &mut Link) -> Result<std::convert::Infallible, Box<dyn Error>> {
         return Err("the first message must be a load".into());
     };
     let progress: Progress = &mut |stage, done, total| link.progress(stage, done, total);
-    let header = conversions::open(&config.model, config.quantize.as_ref(), progress)?;
+    let mut header = conversions::open(&config.model, config.quantize.as_ref(), progress)?;
+    if let Some(scaling) = config.rope_scaling {
+        scale_rope(&mut header, scaling)?;
+    }
     let vocab_size = Model::read(&header)?.vocab_size;
     let grammars = Grammars::new(&Vocab::read(&*vocab::keys(&header)?)?, &config.markers, vocab_size);
     let mut started = backend::start(&header, &config, progress)?;

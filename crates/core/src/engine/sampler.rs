@@ -42,6 +42,9 @@ impl Sampler {
         }
         self.count(tokens);
         for (&token, uses) in self.uses.iter().filter(|(_, uses)| uses.all > 0) {
+            if self.settings.spares_prompt && uses.in_answer == 0 {
+                continue;
+            }
             let logit = &mut logits[token as usize];
             *logit = if *logit > 0.0 { *logit / repetition } else { *logit * repetition };
             if uses.in_answer > 0 {

@@ -40,6 +40,9 @@ pub struct Sequence {
     max_tokens: usize,
     stop_tokens: Vec<Token>,
     logprobs: Option<usize>,
+    /// If the prompt is scored, how many of its tokens have been, the first included.
+    scored: Option<usize>,
+    pub reports_progress: bool,
     pub constraint: Option<Constraint>,
 }
 
@@ -67,6 +70,8 @@ impl Sequence {
             max_tokens: job.max_tokens,
             stop_tokens: job.stop_tokens,
             logprobs: job.logprobs,
+            scored: job.scores_prompt.then_some(1),
+            reports_progress: job.reports_progress,
             constraint,
         }
     }
@@ -93,6 +98,34 @@ impl Sequence {
     /// Tokens that the model has yet to see.
     pub fn pending(&self) -> usize {
         self.tokens.len() - self.blocks.len
+    }
+
+    /// Whether every row that is computed now must give its logits.
+    pub fn is_scoring(&self) -> bool {
+        self.scored.is_some_and(|scored| scored < self.prompt_tokens)
+    }
+
+    /// How much of it may come from the prefix cache. The last token is always computed, for its logits.
+    pub fn reusable(&self) -> usize {
+        self.scored.filter(|_| self.is_scoring()).unwrap_or(self.tokens.len()) - 1
+    }
+
+    /// How many of the last rows give their logits in a pass over this many pending tokens, and no draft.
+    pub fn logit_rows(&self, tokens: usize) -> usize {
+        let end = self.blocks.len + tokens;
+        end.saturating_sub(self.reusable()).min(tokens)
+    }
+
+    /// Takes the logits before each of the prompt's next tokens.
+    pub fn score<'a>(&mut self, rows: impl Iterator<Item = &'a [f32]>) -> Result<JobEvent, JobError> {
+        let scored = self.scored.get_or_insert(1);
+        let mut scores = Vec::new();
+        for logits in rows {
+            check_finite(logits)?;
+            scores.push(sampler::logprobs(logits, self.tokens[*scored], self.logprobs.unwrap_or(0)));
+            *scored += 1;
+        }
+        Ok(JobEvent::Scored(scores))
     }
 
     pub fn tokens_left(&self) -> usize {
@@ -141,16 +174,16 @@ impl Sequence {
 
     /// Chooses the next token. Returns its event, and whether the job is over.
     fn advance(&mut self, logits: &mut [f32]) -> Result<(JobEvent, Option<Finish>), JobError> {
-        if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
-            return Err(JobError::NotFinite);
-        }
+        check_finite(logits)?;
         let raw = self.logprobs.map(|alternatives| (logits.to_vec(), alternatives));
         self.sampler.adjust(logits, &self.tokens);
+        let mut token = self.sampler.sample(logits);
         if let Some(constraint) = &mut self.constraint {
-            constraint.mask(logits)?;
-        }
-        let token = self.sampler.sample(logits);
-        if let Some(constraint) = &mut self.constraint {
+            // A mask costs a walk over the vocabulary, and a model mostly keeps to the grammar by itself.
+            if !constraint.allows(token) {
+                constraint.mask(logits)?;
+                token = self.sampler.sample(logits);
+            }
             constraint.accept(token)?;
         }
         self.tokens.push(token);
@@ -162,4 +195,9 @@ impl Sequence {
         let logprobs = raw.map(|(logits, alternatives)| sampler::logprobs(&logits, token, alternatives));
         Ok((JobEvent::Token { token, logprobs }, finish))
     }
+}
+
+fn check_finite(logits: &[f32]) -> Result<(), JobError> {
+    let is_finite = logits.iter().fold(true, |finite, logit| finite & logit.is_finite());
+    if is_finite { Ok(()) } else { Err(JobError::NotFinite) }
 }

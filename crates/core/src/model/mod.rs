@@ -10,6 +10,7 @@ mod mtp_file;
 mod qwen3;
 mod qwen3_5;
 mod qwen4;
+mod rope_scaling;
 mod transformer;
 mod unread;
 
@@ -20,6 +21,7 @@ use import::Import;
 pub(crate) use import::check_family;
 pub use mtp_file::{MtpSource, find_mtp};
 pub(crate) use mtp_file::{is_mtp_file, mtp_files};
+pub use rope_scaling::scale_rope;
 use strata_kernels::Device;
 use strata_kernels::cpu::Cpu;
 use strata_kernels::gpu::Gpu;

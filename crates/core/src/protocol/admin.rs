@@ -36,6 +36,9 @@ pub struct Status {
     pub aliases: Vec<String>,
     /// Unknown until the model's header has been read.
     pub max_context: Option<usize>,
+    /// Whether it takes images, and whether it reasons. Until it has been read, only what the settings ask for counts.
+    pub images: bool,
+    pub reasoning: bool,
     /// How the model could be faster.
     pub advice: Option<String>,
     pub address: String,
@@ -121,6 +124,23 @@ pub struct Usage {
     pub prompt_ms: f64,
     /// From the first token to the latest.
     pub generation_ms: f64,
+    /// Tokens that speculation guessed, and those of them that were right.
+    pub drafted_tokens: usize,
+    pub accepted_tokens: usize,
+}
+
+impl std::iter::Sum for Usage {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |all, part| Self {
+            prompt_tokens: all.prompt_tokens + part.prompt_tokens,
+            cached_tokens: all.cached_tokens + part.cached_tokens,
+            generated_tokens: all.generated_tokens + part.generated_tokens,
+            prompt_ms: all.prompt_ms + part.prompt_ms,
+            generation_ms: all.generation_ms + part.generation_ms,
+            drafted_tokens: all.drafted_tokens + part.drafted_tokens,
+            accepted_tokens: all.accepted_tokens + part.accepted_tokens,
+        })
+    }
 }
 
 /// The answer to `GET /admin/cache`, and to `DELETE`, which tells what it has removed.

@@ -15,7 +15,7 @@ pub use strata_kernels::gpu::Bypass;
 use super::ImageFile;
 
 /// Goes up with every change to these messages. The daemon refuses an engine of another version.
-pub const VERSION: u32 = 6;
+pub const VERSION: u32 = 7;
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 
 pub type Token = u32;
@@ -65,6 +65,7 @@ pub struct EngineConfig {
     pub max_context: usize,
     /// For this many tokens of context, experts give up their place in RAM.
     pub assured_context: usize,
+    pub rope_scaling: Option<RopeScaling>,
     pub kv: KvFormat,
     /// RAM for prefixes that no running job uses. `None` means a share of what is spare.
     pub cache_ram_bytes: Option<u64>,
@@ -104,6 +105,7 @@ impl EngineConfig {
             parallel: 4,
             max_context: 4096,
             assured_context: usize::MAX,
+            rope_scaling: None,
             kv: KvFormat::F16,
             cache_ram_bytes: Some(0),
             disk_cache: None,
@@ -124,6 +126,22 @@ impl EngineConfig {
     pub fn wants_mtp(&self) -> bool {
         matches!(self.speculation, Speculation::Auto | Speculation::Mtp) && self.mtp_tokens != Some(0)
     }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct RopeScaling {
+    pub kind: RopeKind,
+    /// Without one, the factor is what it takes to reach `wanted_context`, or else the model's own.
+    pub factor: Option<f32>,
+    pub wanted_context: Option<u32>,
+    pub original_context: Option<u32>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RopeKind {
+    None,
+    Linear,
+    Yarn,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -329,6 +347,10 @@ pub struct Job {
     pub sampling: Sampling,
     /// Report each token's raw log-probability, with this many of the likeliest alternatives.
     pub logprobs: Option<usize>,
+    /// Report those of the prompt's tokens too. Nothing of such a prompt comes from the prefix cache.
+    pub scores_prompt: bool,
+    /// Report [`JobEvent::Read`].
+    pub reports_progress: bool,
     pub grammar: Option<Grammar>,
     /// In the prompt's order.
     pub images: Vec<Image>,
@@ -341,6 +363,8 @@ pub struct Grammar {
     pub lark: String,
     /// If it proves too much for llguidance, the job fails. Any other grammar is lifted.
     pub is_promised: bool,
+    /// It allows any text, and holds only the calls that the model opens.
+    pub is_free: bool,
 }
 
 impl Grammar {
@@ -390,6 +414,8 @@ pub struct Sampling {
     pub min_p: f32,
     /// Applies to tokens of the prompt and the answer, as in transformers.
     pub repetition_penalty: f32,
+    /// Then it applies to those of the answer alone.
+    pub spares_prompt: bool,
     /// These two apply to tokens of the answer, as in OpenAI's API.
     pub presence_penalty: f32,
     pub frequency_penalty: f32,
@@ -408,6 +434,7 @@ impl Default for Sampling {
             top_p: 1.0,
             min_p: 0.0,
             repetition_penalty: 1.0,
+            spares_prompt: false,
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
             penalty_last_n: None,
@@ -423,6 +450,17 @@ pub enum JobEvent {
     /// The job left the queue; this much of its prompt came from the prefix cache.
     Started {
         cached_tokens: usize,
+    },
+    /// So much of the prompt has been computed or was cached.
+    Read {
+        prompt_tokens: usize,
+    },
+    /// For the next of the prompt's tokens. Its first has none.
+    Scored(Vec<Logprobs>),
+    /// A pass has checked so many guesses, and its tokens have been reported.
+    Drafted {
+        tokens: usize,
+        accepted: usize,
     },
     /// A stop token is reported like any other, before `Finished`.
     Token {

@@ -1,6 +1,6 @@
 //! The engine's settings as people type them. An error says what would have been right.
 
-use super::engine::{Bypass, Device, ExpertCache, KvFormat, Speculation};
+use super::engine::{Bypass, Device, ExpertCache, KvFormat, RopeKind, Speculation};
 
 const MAX_SIZE_BYTES: u64 = 1 << 60;
 
@@ -46,6 +46,15 @@ pub fn bypass(text: &str) -> Result<Bypass, &'static str> {
         "pinning" => Ok(Bypass::Pinning),
         "tensor-cores" => Ok(Bypass::TensorCores),
         _ => Err("use graphs, pinning or tensor-cores"),
+    }
+}
+
+pub fn rope_kind(text: &str) -> Result<RopeKind, &'static str> {
+    match text.to_lowercase().as_str() {
+        "none" => Ok(RopeKind::None),
+        "linear" => Ok(RopeKind::Linear),
+        "yarn" => Ok(RopeKind::Yarn),
+        _ => Err("use yarn, linear or none"),
     }
 }
 

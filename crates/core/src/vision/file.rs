@@ -27,6 +27,8 @@ pub enum ImageError {
     VisionOff,
     #[error("is an image, and --vision found no encoder for this model; name one with --mmproj, or load another model")]
     NoEncoder,
+    #[error("is one of {images} images, over the limit of {limit}")]
+    TooMany { images: usize, limit: usize },
 }
 
 fn broken(error: image::ImageError) -> ImageError {

@@ -89,7 +89,7 @@ impl Command {
         match self {
             Self::Status(arguments) => status::run(&target.connect().await?, arguments).await,
             Self::Chat(arguments) => chat::run(&target.connect().await?, arguments).await,
-            Self::Connect(arguments) => connect::run(&target.connect().await?, arguments).await,
+            Self::Connect(arguments) => connect::run(target, arguments).await,
             Self::Load(arguments) => load::run(&target.connect().await?, arguments).await,
             Self::Unload(arguments) => unload::run(&target.connect().await?, arguments).await,
             Self::Reload(arguments) => reload::run(&target.connect().await?, arguments).await,

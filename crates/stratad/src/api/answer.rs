@@ -1,6 +1,7 @@
 //! The handler of every generation route.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Extension;
@@ -8,12 +9,12 @@ use axum::body::Body;
 use axum::extract::State;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use futures_util::stream::{self, BoxStream, StreamExt};
+use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::field::read_body;
 use super::reply::{Dialect, Frames, Moment, Reply};
-use super::run::{Run, Update};
+use super::run::{Order, Run, Update};
 use crate::error::ApiError;
 use crate::http::{Caller, Received};
 use crate::requests::Record;
@@ -23,47 +24,44 @@ const KEEP_ALIVE: Duration = Duration::from_secs(5);
 /// A job that finds a free slot starts within this, and then the stream's first event knows the cached tokens.
 const START_GRACE: Duration = Duration::from_millis(100);
 
-type Updates = BoxStream<'static, Result<Update, ApiError>>;
+/// Each with the number of its choice.
+type Updates = BoxStream<'static, Result<(usize, Update), ApiError>>;
 
 pub async fn answer<D: Dialect>(
     State(service): State<Service>,
     Extension(record): Extension<Record>,
     Extension(caller): Extension<Caller>,
     body: Received,
-) -> Response {
-    generate::<D>(service, record, caller, body).await.unwrap_or_else(D::refuse)
-}
-
-async fn generate<D: Dialect>(
-    service: Service,
-    record: Record,
-    caller: Caller,
-    body: Received,
 ) -> Result<Response, ApiError> {
     let lease = body.lease.clone();
+    let shelf = service.responses.shelf(&caller);
     let read = lease.run(move |_| {
-        let (mut generation, dialect) = read_body(&body, D::read)?;
-        generation.scope_cache(&caller);
-        Ok((generation, dialect))
+        let (mut request, dialect) = read_body(&body, |request| D::read(request, shelf))?;
+        request.scope_cache(&caller);
+        Ok((request, dialect))
     });
-    let (generation, dialect) = read.await?;
-    let is_streamed = generation.stream;
-    let run = Run::start(service, record, lease.clone(), generation).await?;
-    let mut reply = Reply::new(run.model.clone(), run.usage());
-    let mut updates = run.updates();
+    let (request, dialect) = read.await?;
+    let is_streamed = request.stream;
+    let place = Arc::new(service.take_place()?);
+    let (mut replies, mut updates) =
+        start(Order { service, record, lease: lease.clone(), place, request: request.into() }).await?;
     if !is_streamed {
-        while let Some(update) = updates.next().await {
-            reply.apply(update?, &mut |_, _| {});
+        while let Some((choice, update)) = updates.next().await.transpose()? {
+            replies[choice].apply(update, &mut |_, _| {});
         }
-        let json = lease.run(move |_| Ok(dialect.whole(&reply))).await?;
+        let json = lease.run(move |_| Ok(dialect.whole(&replies))).await?;
         return Ok(lease.respond(json));
     }
 
     let first = timeout(START_GRACE, updates.next()).await.ok().flatten().transpose()?;
-    reply.usage = first.as_ref().map_or(reply.usage, |update| update.usage);
-    let mut streaming = Streaming { dialect, reply, updates: stream::iter(first.map(Ok)).chain(updates).boxed() };
+    if let Some((choice, update)) = &first {
+        replies[*choice].usage = update.usage;
+    }
+    let mut streaming = Streaming { dialect, replies, updates: stream::iter(first.map(Ok)).chain(updates).boxed() };
     let mut opening = Frames::default();
-    streaming.dialect.stream(Moment::Open, &streaming.reply, &mut opening);
+    for reply in &streaming.replies {
+        streaming.dialect.stream(Moment::Open, reply, &mut opening);
+    }
     let frames = stream::iter([opening]).chain(stream::unfold(streaming, Streaming::next));
     let headers = [
         (header::CONTENT_TYPE.as_str(), "text/event-stream; charset=utf-8"),
@@ -74,9 +72,35 @@ async fn generate<D: Dialect>(
     Ok((headers, Body::from_stream(frames.map(|frames| Ok::<_, Infallible>(frames.0)))).into_response())
 }
 
+/// Resolves once the engine has the first choice's job. The others follow as slots allow, and find its prompt cached.
+async fn start(order: Order) -> Result<(Vec<Reply>, Updates), ApiError> {
+    let choices = order.request.choices();
+    let parallel = order.service.status().parallel;
+    // A single job gives its place back when it ends, however long its reader takes.
+    let later = Vec::from_iter((1..choices).map(|choice| (choice, order.clone())));
+    let first = Run::start(order, 0).await?;
+    let model = first.model.clone();
+    let mut replies = Reply::for_choices(choices, &model);
+    replies[0].usage = first.usage();
+
+    let numbered = |choice: usize, run: Run| run.updates().map_ok(move |update| (choice, update)).boxed();
+    if later.is_empty() {
+        return Ok((replies, numbered(0, first)));
+    }
+    let later = stream::iter(later).map(move |(choice, order)| {
+        let model = model.clone();
+        let run = async move {
+            let run = Run::start(order, choice).await?;
+            if Arc::ptr_eq(&run.model, &model) { Ok(numbered(choice, run)) } else { Err(ApiError::Unloaded) }
+        };
+        stream::once(run).try_flatten().boxed()
+    });
+    Ok((replies, stream::iter([numbered(0, first)]).chain(later).flatten_unordered(parallel).boxed()))
+}
+
 struct Streaming<D> {
     dialect: D,
-    reply: Reply,
+    replies: Vec<Reply>,
     updates: Updates,
 }
 
@@ -88,10 +112,19 @@ impl<D: Dialect> Streaming<D> {
         while out.0.is_empty() {
             let mut send = |moment: Moment, reply: &Reply| self.dialect.stream(moment, reply, &mut out);
             match timeout_at(deadline, self.updates.next()).await {
-                Ok(Some(Ok(update))) => self.reply.apply(update, &mut send),
-                Ok(Some(Err(error))) => send(Moment::Failed(&error), &self.reply),
+                Ok(Some(Ok((choice, update)))) => {
+                    let is_end = update.end.is_some();
+                    self.replies[choice].apply(update, &mut send);
+                    if is_end && self.replies.iter().all(|reply| reply.end.is_some()) {
+                        send(Moment::AllEnded(&self.replies), &self.replies[choice]);
+                    }
+                }
+                Ok(Some(Err(error))) => {
+                    send(Moment::Failed(&error), &self.replies[0]);
+                    self.updates = stream::empty().boxed();
+                }
                 Ok(None) => return None,
-                Err(_) => send(Moment::KeepAlive, &self.reply),
+                Err(_) => send(Moment::KeepAlive, &self.replies[0]),
             }
         }
         Some((out, self))

@@ -1,7 +1,7 @@
 //! Message content, which is a string or a list of parts in every dialect.
 
 use serde_json::{Map, Value};
-use strata_core::chat::{Call, Content, Message, Turn};
+use strata_core::chat::{Call, Content, Conversation, Message, Turn, note};
 
 use super::field::Field;
 use super::image;
@@ -32,12 +32,44 @@ pub fn said(content: &Field) -> Result<Content, ApiError> {
     Ok(all)
 }
 
+/// A part that cannot be read becomes a note.
 pub fn said_part(field: &Field) -> Result<Content, ApiError> {
-    match field.kind() {
-        _ if image::is_image(field) => image::read(field).map(Content::from),
-        Some("document") if field.get("source").kind() == Some("content") => said(&field.get("source").get("content")),
-        _ => part(field).map(Content::from),
+    let source = field.get("source");
+    let (read, what) = match field.kind() {
+        _ if image::is_image(field) => (image::read(field).map(Content::from), "an image"),
+        Some("document") if source.kind() == Some("content") => return said(&source.get("content")),
+        Some(kind) if kind.contains("audio") => (part(field).map(Content::from), "a recording"),
+        Some(kind) if kind.contains("video") => (part(field).map(Content::from), "a video"),
+        Some(kind) if MEDIA.contains(&kind) => (part(field).map(Content::from), "a document"),
+        _ => return part(field).map(Content::from),
+    };
+    match read {
+        Err(ApiError::Invalid { message, param }) => {
+            let mut noted = Content::from(note(what));
+            noted.unreadable = Some((param.unwrap_or_default(), message));
+            Ok(noted)
+        }
+        read => read,
     }
+}
+
+/// The text of an earlier turn, in which only text can be shown.
+pub fn earlier(content: &Field) -> Result<String, ApiError> {
+    if !content.value.is_array() {
+        return text(content);
+    }
+    content.items()?.try_fold(String::new(), |all, each| Ok(joined(all, &earlier_part(&each)?)))
+}
+
+pub fn earlier_part(part: &Field) -> Result<String, ApiError> {
+    if image::is_image(part) { Ok(note("an image")) } else { Ok(said_part(part)?.text) }
+}
+
+/// The user can still take back a part of the newest message, so there a note is no answer.
+pub fn refuse_unreadable(conversation: &Conversation) -> Result<(), ApiError> {
+    let newest = conversation.newest().map(|place| &conversation.messages[place]);
+    let Some(Message::User(Content { unreadable: Some((param, message)), .. })) = newest else { return Ok(()) };
+    Err(ApiError::Invalid { message: message.clone(), param: Some(param.clone()) })
 }
 
 /// A tool's result. Scripts often pass the tool's JSON as it is.

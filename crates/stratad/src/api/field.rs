@@ -107,6 +107,23 @@ impl<'a> Field<'a> {
         &self.path
     }
 
+    /// A value from elsewhere, which errors give this one's place.
+    pub fn standing_for<'b>(&'b self, value: &'b Value) -> Field<'b> {
+        Field { value, path: self.path.clone(), tally: self.tally }
+    }
+
+    /// Call this before the request is given more memory than its body took.
+    pub fn weigh(&self, bytes: usize) -> Result<(), ApiError> {
+        self.tally.lease.grow(bytes)
+    }
+
+    /// Parses JSON that the request refers to, as if it had brought it.
+    pub fn parse_stored(&self, json: &str) -> Result<Value, ApiError> {
+        self.weigh(json.len())?;
+        self.tally.add(json.as_bytes())?;
+        serde_json::from_str(json).map_err(|_| ApiError::Internal)
+    }
+
     /// Call this before JSON in a string is parsed.
     pub fn count_values_in(&self, json: &str) -> Result<(), ApiError> {
         self.tally.add(json.as_bytes())

@@ -3,23 +3,23 @@
 use serde_json::json;
 
 use super::field::Field;
-use super::{CHAT, COMPLETIONS, MESSAGES, RESPONSES};
+use super::{CHAT, COMPLETIONS, INFILL, MESSAGES, RESPONSES};
 use crate::error::ApiError;
 
 const SAMPLERS: &str = "use `temperature`, `top_p`, `top_k` or `min_p`";
 const PENALTIES: &str = "use `repetition_penalty`";
-pub const STATELESS: &str = "this server stores nothing, so send the whole history";
+pub const UNSTORED: &str = "send the whole history, or a `previous_response_id` to /v1/responses";
 
 /// Fields that no route takes, the number at which they do nothing, and what to do instead.
 const UNSUPPORTED: [(&str, f64, &str); 19] = [
-    ("n best_of n_cmpl num_return_sequences", 1.0, "send one request for each answer"),
-    ("use_beam_search include_stop_str_in_output no_stop_trim n_indent", 0.0, "leave it out"),
+    ("best_of n_cmpl num_return_sequences", 1.0, "ask /v1/chat/completions or /v1/completions for `n` answers"),
+    ("use_beam_search include_stop_str_in_output no_stop_trim", 0.0, "leave it out"),
     ("length_penalty guidance_scale num_beams", 1.0, "leave it out"),
     ("min_tokens min_new_tokens ban_eos_token", 0.0, "`ignore_eos` keeps an answer from ending"),
-    ("prompt_logprobs n_probs", 0.0, "use `logprobs`, which cover generated tokens only"),
+    ("prompt_logprobs n_probs", 0.0, "use `logprobs`, and for the prompt's, `echo` in /v1/completions"),
     ("typical_p typical typ_p tfs tfs_z", 1.0, SAMPLERS),
     ("mirostat mirostat_mode xtc_probability dynatemp_range dynamic_temperature top_a", 0.0, SAMPLERS),
-    ("epsilon_cutoff eta_cutoff smoothing_factor samplers sampler_order", 0.0, SAMPLERS),
+    ("epsilon_cutoff eta_cutoff smoothing_factor sampler_order", 0.0, SAMPLERS),
     ("dry_multiplier no_repeat_ngram_size", 0.0, PENALTIES),
     ("rep_pen", 1.0, PENALTIES),
     ("bad_words banned_strings banned_tokens allowed_token_ids negative_prompt", 0.0, "use `logit_bias`"),
@@ -32,7 +32,7 @@ const UNSUPPORTED: [(&str, f64, &str); 19] = [
     ),
     ("json_schema guided_json structured_outputs format", 0.0, "give the schema as the output format"),
     ("lora lora_path lora_request", 0.0, "merge the adapter into the model"),
-    ("documents prompt_embeds input_prefix input_suffix", 0.0, "put the text in the prompt"),
+    ("documents prompt_embeds", 0.0, "put the text in the prompt"),
     ("chat_template", 0.0, "start stratad with --chat-template FILE"),
     ("options", 0.0, "give each option as a field of the request"),
 ];
@@ -41,10 +41,14 @@ const UNSUPPORTED: [(&str, f64, &str); 19] = [
 const OFF_UNLESS_POSITIVE: [&str; 3] = ["top_n_sigma", "nsigma", "adaptive_target"];
 
 /// Fields that only some routes take.
-const OWNED: [(&str, &[&str]); 7] = [
+const OWNED: [(&str, &[&str]); 11] = [
+    ("input_prefix input_suffix input_extra n_indent", &[INFILL]),
+    ("previous_response_id", &[RESPONSES]),
+    ("echo suffix", &[COMPLETIONS]),
+    ("n", &[CHAT, COMPLETIONS]),
     ("messages", &[CHAT, MESSAGES]),
     ("input", &[RESPONSES]),
-    ("prompt echo", &[COMPLETIONS]),
+    ("prompt", &[COMPLETIONS, INFILL]),
     ("system instructions tools", &[CHAT, RESPONSES, MESSAGES]),
     ("logprobs", &[CHAT, COMPLETIONS]),
     ("top_logprobs", &[CHAT]),
@@ -65,17 +69,20 @@ pub fn refuse(request: &Field, route: &str) -> Result<(), ApiError> {
     for (keys, routes) in OWNED.into_iter().filter(|(_, routes)| !routes.contains(&route)) {
         let advice = format!("it is a field of {}", routes[0]);
         for key in keys.split(' ') {
-            request.get(key).refuse(0, &advice)?;
+            request.get(key).refuse(u8::from(key == "n"), &advice)?;
         }
     }
-    for key in ["previous_response_id", "conversation", "background", "thread"] {
-        request.get(key).refuse((), STATELESS)?;
+    for key in ["conversation", "background", "thread"] {
+        request.get(key).refuse((), UNSTORED)?;
     }
     request.get("functions").refuse((), "use `tools`")?;
     request.get("function_call").get("name").refuse((), "use `tool_choice`")?;
     request.get("audio").refuse((), "this server answers in text")?;
     request.get("modalities").refuse(json!(["text"]), "this server answers in text")?;
-    request.get("suffix").refuse("", "put the model's fill-in-the-middle tokens in the prompt")?;
+    // Editors name llama.cpp's sampler for filling in, and would have no completions at all.
+    if route != INFILL {
+        request.get("samplers").refuse(0, SAMPLERS)?;
+    }
     request.get("compaction").refuse((), "ask for a summary in a message")?;
     let is_continued = route == MESSAGES || request.get("continue_final_message").is_on()?;
     if request.get("add_generation_prompt").flag()? == Some(false) && !is_continued && route != COMPLETIONS {

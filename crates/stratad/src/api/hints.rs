@@ -19,13 +19,14 @@ pub fn conversation(request: &Field) -> Result<Conversation, ApiError> {
     }
     let hints = request.value;
     let efforts = [&hints["reasoning_effort"], &hints["reasoning"]["effort"], &hints["output_config"]["effort"]];
-    let budgets =
-        [&hints["reasoning_budget_tokens"], &hints["thinking"]["budget_tokens"], &hints["reasoning"]["max_tokens"]];
+    let names = ["reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget", "thinking_budget"];
+    let nested = [&hints["thinking"]["budget_tokens"], &hints["reasoning"]["max_tokens"]];
+    let mut budgets = names.map(|name| &hints[name]).into_iter().chain(nested);
     let switch = hints["thinking"]["type"].as_str().map(|kind| kind != "disabled");
     let thinking = Thinking {
         enabled: switch.or(hints["enable_thinking"].as_bool()).or(hints["reasoning"]["enabled"].as_bool()),
         effort: efforts.into_iter().find_map(|effort| Effort::parse(effort.as_str()?)),
-        budget_tokens: budgets.into_iter().find_map(|budget| budget.as_u64()?.try_into().ok()),
+        budget_tokens: budgets.find_map(|budget| budget.as_u64()?.try_into().ok()),
     };
     let format = tools::format(request)?;
     let single_call = request.get("parallel_tool_calls").flag()? == Some(false);

@@ -10,7 +10,7 @@ use crate::error::ApiError;
 const ADVICE: &str = "send the image itself, as base64 or as a data URL (data:image/png;base64,...)";
 
 pub fn is_image(part: &Field) -> bool {
-    matches!(part.kind(), Some("image" | "image_url" | "input_image"))
+    matches!(part.kind(), Some("image" | "image_url" | "input_image" | "computer_screenshot"))
 }
 
 pub fn read(part: &Field) -> Result<Picture, ApiError> {

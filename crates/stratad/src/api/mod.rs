@@ -13,9 +13,11 @@ mod foreign;
 mod generation;
 mod hints;
 mod image;
+mod infill;
 mod messages;
 mod models;
 mod openai;
+mod repetition;
 mod reply;
 mod responses;
 mod run;
@@ -28,6 +30,8 @@ use axum::Router;
 use axum::routing::{get, post};
 
 use self::answer::answer;
+pub use self::messages::word_errors;
+pub use self::responses::Store;
 use crate::service::Service;
 
 const CHAT: &str = "/v1/chat/completions";
@@ -35,6 +39,7 @@ const COMPLETIONS: &str = "/v1/completions";
 const RESPONSES: &str = "/v1/responses";
 const MESSAGES: &str = "/v1/messages";
 const COUNT_TOKENS: &str = "/v1/messages/count_tokens";
+const INFILL: &str = "/infill";
 const TOKENIZE: &str = "/tokenize";
 const DETOKENIZE: &str = "/detokenize";
 const MODELS: &str = "/v1/models";
@@ -44,6 +49,9 @@ pub fn routes() -> Router<Service> {
         .route(CHAT, post(answer::<chat::Chat>))
         .route(COMPLETIONS, post(answer::<completions::Completions>))
         .route(RESPONSES, post(answer::<responses::Responses>))
+        .route("/v1/responses/input_tokens", post(responses::routes::input_tokens))
+        .route("/v1/responses/{id}", get(responses::routes::retrieve).delete(responses::routes::delete))
+        .route(INFILL, post(answer::<infill::Infill>))
         .route(MESSAGES, post(answer::<messages::Messages>))
         .route(COUNT_TOKENS, post(messages::count_tokens))
         .route(TOKENIZE, post(tokens::tokenize))
@@ -57,6 +65,8 @@ pub fn routes() -> Router<Service> {
 
 /// Whether a route is one of the generation APIs, or tells their clients about the model.
 pub fn is_for_clients(path: &str) -> bool {
-    let routes = [CHAT, COMPLETIONS, RESPONSES, MESSAGES, COUNT_TOKENS, TOKENIZE, DETOKENIZE, MODELS, "/models"];
-    routes.contains(&path) || path.strip_prefix(MODELS).is_some_and(|name| name.starts_with('/'))
+    let routes =
+        [CHAT, COMPLETIONS, RESPONSES, MESSAGES, COUNT_TOKENS, INFILL, TOKENIZE, DETOKENIZE, MODELS, "/models"];
+    let is_below = |route| path.strip_prefix(route).is_some_and(|name| name.starts_with('/'));
+    routes.contains(&path) || is_below(MODELS) || is_below(RESPONSES)
 }

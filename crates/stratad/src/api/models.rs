@@ -12,14 +12,14 @@ use crate::service::Service;
 pub async fn list(State(service): State<Service>) -> Json<Value> {
     let status = service.status();
     let ids: Vec<_> = [&status.model].into_iter().chain(&status.aliases).collect();
-    let data: Vec<_> = ids.iter().map(|id| entry(id, &status, service.takes_images())).collect();
+    let data: Vec<_> = ids.iter().map(|id| entry(id, &status)).collect();
     Json(json!({ "object": "list", "data": data, "has_more": false, "first_id": ids.first(), "last_id": ids.last() }))
 }
 
 /// Every name is this model's, as it is in a request.
 pub async fn one(State(service): State<Service>, Path(name): Path<String>) -> Json<Value> {
     let status = service.status();
-    Json(entry(if status.aliases.contains(&name) { &name } else { &status.model }, &status, service.takes_images()))
+    Json(entry(if status.aliases.contains(&name) { &name } else { &status.model }, &status))
 }
 
 pub async fn props(State(service): State<Service>) -> Result<Json<Value>, ApiError> {
@@ -72,8 +72,8 @@ pub async fn slots(State(service): State<Service>) -> Json<Value> {
     Json((0..status.parallel).map(slot).collect())
 }
 
-fn entry(id: &str, status: &Status, takes_images: bool) -> Value {
-    let inputs = if takes_images { &["text", "image"][..] } else { &["text"] };
+fn entry(id: &str, status: &Status) -> Value {
+    let inputs = if status.images { &["text", "image"][..] } else { &["text"] };
     let state = match status.state {
         admin::State::Ready => "loaded",
         admin::State::Loading => "loading",

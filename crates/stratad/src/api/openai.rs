@@ -3,11 +3,13 @@
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
+use strata_core::protocol::admin::Usage;
 use strata_core::protocol::engine::Token;
 
 use super::field::Field;
-use super::reply::{Frames, Reply, merged};
-use super::run::{End, Score};
+use super::generation::GenerationRequest;
+use super::reply::{Frames, Reply, merged, timings};
+use super::run::{End, Progress, Score};
 use crate::error::ApiError;
 
 pub struct Envelope {
@@ -15,7 +17,9 @@ pub struct Envelope {
     object: &'static str,
     include_usage: bool,
     tokens_as_ids: bool,
-    sent_scores: usize,
+    answers_each: usize,
+    /// By choice.
+    sent_scores: Vec<usize>,
 }
 
 #[derive(Serialize)]
@@ -35,36 +39,52 @@ struct Body {
 }
 
 impl Envelope {
-    pub fn read(request: &Field, id_prefix: &'static str, object: &'static str) -> Result<Self, ApiError> {
+    pub fn read(
+        request: &Field,
+        generation: &mut GenerationRequest,
+        id_prefix: &'static str,
+        object: &'static str,
+    ) -> Result<Self, ApiError> {
+        generation.reports_progress = request.get("return_progress").is_on()? && generation.stream;
         Ok(Self {
             id_prefix,
             object,
             include_usage: request.get("stream_options").get("include_usage").is_on()?,
             tokens_as_ids: request.get("return_tokens_as_token_ids").is_on()?,
-            sent_scores: 0,
+            answers_each: generation.answers_each,
+            sent_scores: vec![0; generation.choices()],
         })
     }
 
-    pub fn whole(&self, reply: &Reply, choice: Choice) -> String {
-        self.wrap(reply, Some(choice), json!({ "usage": usage(reply), "timings": reply.timings() }))
+    pub fn whole(&self, replies: &[Reply], choice: impl Fn(&Reply) -> Choice) -> String {
+        let choices = replies.iter().map(|reply| numbered(choice(reply), reply));
+        self.wrap(&replies[0], choices.collect(), self.totals(replies))
     }
 
-    pub fn chunk(&self, reply: &Reply, choice: Choice, out: &mut Frames) {
-        if reply.end.is_none() {
-            return out.data(self.wrap(reply, Some(choice), json!({})));
+    /// `progress` is that of the prompt.
+    pub fn chunk(&self, reply: &Reply, choice: Choice, progress: Option<Progress>, out: &mut Frames) {
+        let mut more = json!({});
+        if reply.end.is_some() && !self.include_usage {
+            more["timings"] = reply.timings();
         }
+        if let Some(Progress { tokens, ms }) = progress {
+            let Usage { prompt_tokens, cached_tokens, .. } = reply.usage;
+            more["prompt_progress"] =
+                json!({ "total": prompt_tokens, "cache": cached_tokens, "processed": tokens, "time_ms": ms as u64 });
+        }
+        out.data(self.wrap(reply, vec![numbered(choice, reply)], more));
+    }
+
+    pub fn end(&self, replies: &[Reply], out: &mut Frames) {
         if self.include_usage {
-            out.data(self.wrap(reply, Some(choice), json!({})));
-            out.data(self.wrap(reply, None, json!({ "usage": usage(reply), "timings": reply.timings() })));
-        } else {
-            out.data(self.wrap(reply, Some(choice), json!({ "timings": reply.timings() })));
+            out.data(self.wrap(&replies[0], Vec::new(), self.totals(replies)));
         }
         out.data("[DONE]");
     }
 
     /// The scores that no chunk has carried yet.
     pub fn new_scores<'a>(&mut self, reply: &'a Reply) -> &'a [Score] {
-        &reply.scores[std::mem::replace(&mut self.sent_scores, reply.scores.len())..]
+        &reply.scores[std::mem::replace(&mut self.sent_scores[reply.choice], reply.scores.len())..]
     }
 
     pub fn token_name(&self, token: Token, reply: &Reply) -> String {
@@ -76,23 +96,32 @@ impl Envelope {
         }
     }
 
-    fn wrap(&self, reply: &Reply, choice: Option<Choice>, more: Value) -> String {
-        let finish_reason = reply.end.as_ref().map(|end| match end {
-            End::Stop | End::StopString(_) => "stop",
-            End::Length => "length",
-            End::Calls => "tool_calls",
+    /// A prompt counts once, however many answers it gets.
+    fn totals(&self, replies: &[Reply]) -> Value {
+        let counted = |reply: &Reply| match reply.choice % self.answers_each {
+            0 => reply.usage,
+            _ => Usage { prompt_tokens: 0, cached_tokens: 0, prompt_ms: 0.0, ..reply.usage },
+        };
+        let all: Usage = replies.iter().map(counted).sum();
+        let reasoning_tokens: usize = replies.iter().map(|reply| reply.reasoning_tokens).sum();
+        let usage = json!({
+            "prompt_tokens": all.prompt_tokens,
+            "completion_tokens": all.generated_tokens,
+            "total_tokens": all.prompt_tokens + all.generated_tokens,
+            "prompt_tokens_details": { "cached_tokens": all.cached_tokens },
+            "completion_tokens_details": { "reasoning_tokens": reasoning_tokens },
         });
-        let choice = choice.map(|choice| Choice {
-            fields: merged(json!({ "index": 0, "finish_reason": finish_reason }), choice.fields),
-            ..choice
-        });
+        json!({ "usage": usage, "timings": timings(all) })
+    }
+
+    fn wrap(&self, reply: &Reply, choices: Vec<Choice>, more: Value) -> String {
         let head = json!({
             "id": format!("{}-{}", self.id_prefix, reply.id),
             "object": self.object,
             "created": reply.created,
             "model": reply.model.name,
         });
-        serde_json::to_string(&Body { head, choices: Vec::from_iter(choice), more }).expect("its keys are strings")
+        serde_json::to_string(&Body { head, choices, more }).expect("its keys are strings")
     }
 }
 
@@ -101,13 +130,11 @@ pub fn raw(value: &impl Serialize) -> Box<RawValue> {
     to_raw_value(value).expect("its keys are strings")
 }
 
-fn usage(reply: &Reply) -> Value {
-    let usage = reply.usage;
-    json!({
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.generated_tokens,
-        "total_tokens": usage.prompt_tokens + usage.generated_tokens,
-        "prompt_tokens_details": { "cached_tokens": usage.cached_tokens },
-        "completion_tokens_details": { "reasoning_tokens": reply.reasoning_tokens },
-    })
+fn numbered(choice: Choice, reply: &Reply) -> Choice {
+    let finish_reason = reply.end.as_ref().map(|end| match end {
+        End::Stop | End::StopString(_) => "stop",
+        End::Cut(_) => "length",
+        End::Calls => "tool_calls",
+    });
+    Choice { fields: merged(json!({ "index": reply.choice, "finish_reason": finish_reason }), choice.fields), ..choice }
 }

@@ -3,45 +3,52 @@
 use std::fmt::Write;
 use std::sync::Arc;
 
-use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use strata_core::chat::Event;
 use strata_core::protocol::admin::Usage;
 
 use super::field::Field;
 use super::generation::GenerationRequest;
-use super::run::{End, Score, Update};
+use super::responses::Shelf;
+use super::run::{End, Progress, Score, Update};
 use crate::error::ApiError;
 use crate::setup::Model;
 
 pub trait Dialect: Sized + Send + 'static {
-    fn read(request: &Field) -> Result<(GenerationRequest, Self), ApiError>;
+    fn read(request: &Field, shelf: Shelf) -> Result<(GenerationRequest, Self), ApiError>;
 
-    /// The JSON of an unstreamed answer.
-    fn whole(&self, reply: &Reply) -> String;
+    /// The JSON of an unstreamed answer, with a reply for each choice.
+    fn whole(&self, replies: &[Reply]) -> String;
 
     fn stream(&mut self, moment: Moment, reply: &Reply, out: &mut Frames);
-
-    fn refuse(error: ApiError) -> Response {
-        error.into_response()
-    }
 }
 
 /// A point in a stream. A part is the reply's last one, with its index.
 #[derive(Clone, Copy)]
 pub enum Moment<'a> {
     Open,
+    Progress(Progress),
     PartStart(usize, &'a Part),
     Delta(usize, &'a Part, &'a str),
     PartEnd(usize, &'a Part),
     /// Nothing has been sent for a while.
     KeepAlive,
     End,
+    /// After the end of every choice.
+    AllEnded(&'a [Reply]),
     Failed(&'a ApiError),
 }
 
+impl Moment<'_> {
+    pub fn progress(self) -> Option<Progress> {
+        if let Self::Progress(progress) = self { Some(progress) } else { None }
+    }
+}
+
 pub struct Reply {
+    /// All of a request's have one id.
     pub id: String,
+    pub choice: usize,
     pub created: i64,
     pub model: Arc<Model>,
     pub parts: Vec<Part>,
@@ -74,17 +81,31 @@ pub enum Status {
 }
 
 impl Reply {
-    pub fn new(model: Arc<Model>, usage: Usage) -> Self {
+    pub fn for_choices(count: usize, model: &Arc<Model>) -> Vec<Self> {
         let id = random_id();
         let created = jiff::Timestamp::now().as_second();
-        Self { id, created, model, parts: Vec::new(), scores: Vec::new(), usage, reasoning_tokens: 0, end: None }
+        let reply = |choice| Self {
+            id: id.clone(),
+            choice,
+            created,
+            model: model.clone(),
+            parts: Vec::new(),
+            scores: Vec::new(),
+            usage: Usage::default(),
+            reasoning_tokens: 0,
+            end: None,
+        };
+        (0..count).map(reply).collect()
     }
 
     /// Adds an update, and tells `watch` of each change as it is made.
     pub fn apply(&mut self, update: Update, watch: &mut impl FnMut(Moment, &Self)) {
         self.usage = update.usage;
         self.reasoning_tokens = update.reasoning_tokens;
-        self.scores.extend(update.score);
+        self.scores.extend(update.scores);
+        if let Some(progress) = update.progress {
+            watch(Moment::Progress(progress), self);
+        }
         for event in update.events {
             match event {
                 Event::Reasoning(text) => self.grow(Some(Kind::Reasoning), &text, watch),
@@ -95,10 +116,10 @@ impl Reply {
             }
         }
         let Some(end) = update.end else { return };
-        self.end_part(|part| !part.is_call() && end != End::Length, watch);
+        self.end_part(|part| !part.is_call() && !end.is_cut(), watch);
         let mut calls = self.parts.iter().filter(|part| part.is_call()).peekable();
         let has_calls = calls.peek().is_some() && calls.all(|call| call.status == Status::Whole);
-        let end = if has_calls && end != End::Length { End::Calls } else { end };
+        let end = if has_calls && !end.is_cut() { End::Calls } else { end };
         self.end = Some(end);
         watch(Moment::End, self);
     }
@@ -107,21 +128,8 @@ impl Reply {
         self.parts.iter().filter(|part| part.kind == *kind).map(|part| part.text.as_str()).collect()
     }
 
-    /// llama.cpp's `timings` object.
     pub fn timings(&self) -> Value {
-        let Usage { prompt_tokens, cached_tokens, generated_tokens, prompt_ms, generation_ms } = self.usage;
-        let per_second = |tokens: usize, ms: f64| if ms > 0.0 { tokens as f64 * 1e3 / ms } else { 0.0 };
-        let computed_tokens = prompt_tokens - cached_tokens;
-        json!({
-            "cache_n": cached_tokens,
-            "prompt_n": computed_tokens,
-            "prompt_ms": prompt_ms,
-            "prompt_per_second": per_second(computed_tokens, prompt_ms),
-            "predicted_n": generated_tokens,
-            "predicted_ms": generation_ms,
-            // The first token comes with the prompt, before this clock starts.
-            "predicted_per_second": per_second(generated_tokens.saturating_sub(1), generation_ms),
-        })
+        timings(self.usage)
     }
 
     fn grow(&mut self, kind: Option<Kind>, text: &str, watch: &mut impl FnMut(Moment, &Self)) {
@@ -152,6 +160,24 @@ impl Part {
     pub fn is_call(&self) -> bool {
         matches!(self.kind, Kind::Call(_))
     }
+}
+
+/// llama.cpp's `timings` object.
+pub fn timings(usage: Usage) -> Value {
+    let per_second = |tokens: usize, ms: f64| if ms > 0.0 { tokens as f64 * 1e3 / ms } else { 0.0 };
+    let computed_tokens = usage.prompt_tokens - usage.cached_tokens;
+    json!({
+        "cache_n": usage.cached_tokens,
+        "prompt_n": computed_tokens,
+        "prompt_ms": usage.prompt_ms,
+        "prompt_per_second": per_second(computed_tokens, usage.prompt_ms),
+        "predicted_n": usage.generated_tokens,
+        "predicted_ms": usage.generation_ms,
+        // The first token comes with the prompt, before this clock starts.
+        "predicted_per_second": per_second(usage.generated_tokens.saturating_sub(1), usage.generation_ms),
+        "draft_n": usage.drafted_tokens,
+        "draft_n_accepted": usage.accepted_tokens,
+    })
 }
 
 fn random_id() -> String {

@@ -3,30 +3,43 @@
 use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
-use strata_core::chat::{Budget, Event, Halt, Interest, OutputParser, Promises};
+use strata_core::chat::{AfterReasoning, Event, Halt, Interest, OutputParser, Promises};
 use strata_core::protocol::admin::Usage;
 use strata_core::protocol::engine::{Finish, Job, Logprobs, Token};
 
-use super::generation::{GenerationRequest, Prepared};
+use super::generation::{Echo, GenerationRequest, Prepared};
+use super::repetition::Repetition;
 use crate::error::ApiError;
 use crate::http::Lease;
 use crate::requests::Record;
-use crate::service::{Generation, Service, Step};
+use crate::service::{Generation, Place, Service, Step};
 use crate::setup::Model;
+
+/// What a log-probability takes in an answer's JSON.
+const SCORE_BYTES: usize = 64;
 
 /// What one step of the engine adds to the answer.
 #[derive(Default)]
 pub struct Update {
     pub events: Vec<Event>,
-    pub score: Option<Score>,
+    pub scores: Vec<Score>,
+    pub progress: Option<Progress>,
     pub usage: Usage,
     pub reasoning_tokens: usize,
     pub end: Option<End>,
 }
 
+/// How much of the prompt has been read, and in what time.
+#[derive(Clone, Copy)]
+pub struct Progress {
+    pub tokens: usize,
+    pub ms: f64,
+}
+
 pub struct Score {
     pub token: Token,
-    pub logprobs: Logprobs,
+    /// `None` for a prompt's first token.
+    pub logprobs: Option<Logprobs>,
     /// The token ends the answer and is no part of its text.
     pub is_stop: bool,
 }
@@ -35,9 +48,32 @@ pub struct Score {
 pub enum End {
     Stop,
     StopString(String),
-    Length,
+    Cut(Cut),
     /// The answer stopped with calls for the client to run.
     Calls,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Cut {
+    MaxTokens,
+    Context,
+    Loop,
+}
+
+impl End {
+    pub fn is_cut(&self) -> bool {
+        matches!(self, Self::Cut(_))
+    }
+}
+
+/// What all of a request's answers share.
+#[derive(Clone)]
+pub struct Order {
+    pub service: Service,
+    pub record: Record,
+    pub lease: Lease,
+    pub place: Arc<Place>,
+    pub request: Arc<GenerationRequest>,
 }
 
 pub struct Run {
@@ -50,28 +86,30 @@ pub struct Run {
     promises: Promises,
     /// The job with the answer so far added to its prompt.
     job: Job,
-    budget: Option<Budget>,
+    after_reasoning: Option<AfterReasoning>,
     /// What the job that used up the budget took.
     earlier: Option<Usage>,
     reasoning_tokens: usize,
-    echo: Option<Event>,
+    echo: Option<Echo>,
+    /// How many of the prompt's tokens have their score, if it is scored.
+    scored: usize,
+    repetition: Repetition,
+    /// Why it ends if it runs out of tokens.
+    limit: Cut,
 }
 
 impl Run {
     /// Resolves once a ready engine has the job.
-    pub async fn start(
-        service: Service,
-        record: Record,
-        lease: Lease,
-        generation: GenerationRequest,
-    ) -> Result<Self, ApiError> {
+    pub async fn start(order: Order, choice: usize) -> Result<Self, ApiError> {
+        let Order { service, record, lease, place, request } = order;
+        let record = record.for_choice(choice);
         let prepare = move |model: &Arc<Model>, interest: &Interest| {
-            let prepared = generation.prepare(model, interest)?;
+            let prepared = request.prepare(choice, model, interest)?;
             Ok((prepared.job.clone(), (model.clone(), prepared)))
         };
-        let (generation, (model, prepared)) = service.submit(&record, &lease, prepare).await?;
-        let Prepared { job, parser, promises, budget, echo } = prepared;
-        let echo = echo.map(Event::Text);
+        let submitted = service.submit(place, &record, &lease, prepare).await;
+        let (generation, (model, prepared)) = submitted.inspect_err(|error| record.fail(error))?;
+        let Prepared { job, parser, promises, after_reasoning, echo, is_bound_by_context, repeat_limit } = prepared;
         Ok(Self {
             model,
             service,
@@ -81,10 +119,13 @@ impl Run {
             parser,
             promises,
             job,
-            budget,
+            after_reasoning,
             earlier: None,
             reasoning_tokens: 0,
             echo,
+            scored: 0,
+            repetition: Repetition::new(repeat_limit),
+            limit: if is_bound_by_context { Cut::Context } else { Cut::MaxTokens },
         })
     }
 
@@ -93,6 +134,8 @@ impl Run {
         self.earlier.map_or(now, |earlier| Usage {
             generated_tokens: earlier.generated_tokens + now.generated_tokens,
             generation_ms: earlier.generation_ms + now.prompt_ms + now.generation_ms,
+            drafted_tokens: earlier.drafted_tokens + now.drafted_tokens,
+            accepted_tokens: earlier.accepted_tokens + now.accepted_tokens,
             ..earlier
         })
     }
@@ -110,42 +153,82 @@ impl Run {
     }
 
     async fn step(mut self) -> Result<(Update, Self), ApiError> {
-        let mut update = Update { events: Vec::from_iter(self.echo.take()), ..Update::default() };
-        let is_spent = |budget: &mut Budget| {
-            let has_room = self.job.max_tokens > budget.closing.len();
-            self.parser.is_reasoning() && self.reasoning_tokens >= budget.reasoning_tokens && has_room
+        let mut update = Update::default();
+        let is_spent = |after: &mut AfterReasoning| {
+            let has_room = self.job.max_tokens > after.closing.len();
+            self.parser.is_reasoning() && Some(self.reasoning_tokens) >= self.job.reasoning_budget && has_room
         };
-        if let Some(budget) = self.budget.take_if(is_spent) {
-            self = self.end_reasoning(budget, &mut update).await?;
+        if let Some(after) = self.after_reasoning.take_if(is_spent) {
+            self = self.end_reasoning(after, &mut update).await?;
         } else {
             match self.generation.next().await? {
-                Step::Started => {}
-                Step::Token { token, logprobs } => {
-                    let is_stop = self.job.stop_tokens.contains(&token);
-                    update.score = logprobs.map(|logprobs| Score { token, logprobs, is_stop });
-                    self.reasoning_tokens += usize::from(self.parser.is_reasoning());
-                    if !is_stop {
-                        self.read(token, &mut update);
-                    }
-                }
+                Step::Counted => {}
+                Step::Read { tokens, ms } => update.progress = Some(Progress { tokens, ms }),
+                Step::Scored(scores) => self.score_prompt(scores, &mut update),
+                Step::Token { token, logprobs } => self.take(token, logprobs, &mut update),
                 Step::Finished(finish) => {
-                    update.events.extend(self.parser.finish(finish == Finish::MaxTokens));
-                    update.end = Some(if finish == Finish::MaxTokens { End::Length } else { End::Stop });
+                    self.echo(&mut update);
+                    self.finish(
+                        if finish == Finish::MaxTokens { End::Cut(self.limit) } else { End::Stop },
+                        &mut update,
+                    );
                 }
             }
         }
+        let kept: usize = update.scores.iter().flat_map(|score| &score.logprobs).map(|kept| 1 + kept.top.len()).sum();
+        self.lease.grow(kept * SCORE_BYTES).inspect_err(|error| self.record.fail(error))?;
         match self.parser.halt() {
             Some(Halt::StopString(string)) => update.end = Some(End::StopString(string.clone())),
-            Some(Halt::SecondCall) => update.end = Some(End::Stop),
+            Some(Halt::SecondCall | Halt::Dedent) => update.end = Some(End::Stop),
             None => {}
         }
         self.record.count(self.usage());
-        let is_complete = update.end.as_ref().is_some_and(|end| *end != End::Length);
+        let is_complete = update.end.as_ref().is_some_and(|end| !end.is_cut());
         for claim in self.promises.follow(&update.events, is_complete) {
             let checked = self.lease.run(move |interest| Ok(claim.check(interest)?)).await;
             checked.inspect_err(|error| self.record.fail(error))?;
         }
         Ok((Update { usage: self.usage(), reasoning_tokens: self.reasoning_tokens, ..update }, self))
+    }
+
+    fn score_prompt(&mut self, scores: Vec<Logprobs>, update: &mut Update) {
+        let Some(Echo { first_token, .. }) = self.echo.as_ref().filter(|_| self.job.scores_prompt) else { return };
+        let of_first = (self.scored == 0).then_some(None);
+        for logprobs in of_first.into_iter().chain(scores.into_iter().map(Some)) {
+            if self.scored >= *first_token {
+                let logprobs = logprobs.filter(|_| self.scored > *first_token);
+                update.scores.push(Score { token: self.job.prompt[self.scored], logprobs, is_stop: false });
+            }
+            self.scored += 1;
+        }
+    }
+
+    /// The prompt's text comes once it has all its scores.
+    fn echo(&mut self, update: &mut Update) {
+        self.score_prompt(Vec::new(), update);
+        update.events.extend(self.echo.take().map(|echo| Event::Text(echo.text)));
+    }
+
+    fn take(&mut self, token: Token, logprobs: Option<Logprobs>, update: &mut Update) {
+        self.echo(update);
+        let is_stop = self.job.stop_tokens.contains(&token);
+        if logprobs.is_some() {
+            update.scores.push(Score { token, logprobs, is_stop });
+        }
+        let is_reasoning = self.parser.is_reasoning();
+        self.reasoning_tokens += usize::from(is_reasoning);
+        if !is_stop {
+            self.read(token, update);
+        }
+        if self.repetition.push(token, is_reasoning) {
+            tracing::warn!("an answer was ended because it repeated itself; --repeat-stop-tokens sets the limit");
+            self.finish(End::Cut(Cut::Loop), update);
+        }
+    }
+
+    fn finish(&mut self, end: End, update: &mut Update) {
+        update.events.extend(self.parser.finish(end.is_cut()));
+        update.end = Some(end);
     }
 
     fn read(&mut self, token: Token, update: &mut Update) {
@@ -155,15 +238,16 @@ impl Run {
     }
 
     /// Closes the reasoning in the model's place, and has a new job go on from there.
-    async fn end_reasoning(mut self, budget: Budget, update: &mut Update) -> Result<Self, ApiError> {
+    async fn end_reasoning(mut self, after: AfterReasoning, update: &mut Update) -> Result<Self, ApiError> {
         let usage = self.generation.usage();
-        for &token in &budget.closing {
+        for &token in &after.closing {
             self.read(token, update);
         }
-        self.job.grammar = budget.grammar;
+        self.job.grammar = after.grammar;
+        self.job.reports_progress = false;
         let replaced = self.service.replace(self.generation, &self.lease, self.model.clone(), self.job.clone()).await;
         self.generation = replaced.inspect_err(|error| self.record.fail(error))?;
-        self.earlier = Some(Usage { generated_tokens: usage.generated_tokens + budget.closing.len(), ..usage });
+        self.earlier = Some(Usage { generated_tokens: usage.generated_tokens + after.closing.len(), ..usage });
         Ok(self)
     }
 }

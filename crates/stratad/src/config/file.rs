@@ -8,13 +8,15 @@ use serde::de::{DeserializeOwned, Deserializer, MapAccess, Visitor};
 use serde_json::{Map, Value};
 use strata_core::hub::name::anchor;
 
+use super::flags::IMAGE_TOKENS;
 use super::keys::{self, is_meant_for_access};
 use super::replies::{sampling_keys, take_sampling};
 use super::{ReplyDefaults, SKIPPED_FLAGS, command, first_line};
 
 /// The Python server's keys and engine arguments that are flags here under another name.
-const RENAMED: [(&str, &str); 10] = [
+const RENAMED: [(&str, &str); 11] = [
     ("batch", "parallel"),
+    ("before-load-timeout-s", "before-load-timeout"),
     ("conversation-cache-mib", "cache-ram"),
     ("engine-silence-s", "hang-timeout"),
     ("idle-unload-s", "idle-unload"),
@@ -27,14 +29,14 @@ const RENAMED: [(&str, &str); 10] = [
 ];
 
 /// Keys that are no flags.
-const OWN_KEYS: [&str; 6] = ["args", "cwd", "env", "reasoning-budget-tokens", "reasoning-effort", "sampling"];
+const OWN_KEYS: [&str; 5] = ["args", "cwd", "env", "reasoning-budget-tokens", "sampling"];
 
 /// The Python server's other keys and arguments, so that none is taken for a typo.
-const UPSTREAM: &str = "answer-room anthropic-thinking arch args-written backend batch-mtp codex-compaction-cache \
+const UPSTREAM: &str = "answer-room anthropic-thinking arch args-written backend batch-mtp before-load-strict codex-compaction-cache \
     codex-thread-titles cuda draft-vocab drafting effort-position env-to-user exe expert-profile expert-profile-save \
     expert-profile-save-every gpu-order gpus-asked hip-ordinal kv-grow kv-resident layer-split lib-dirs log mcp \
     mcp-servers pack pcie-frac ple-gguf ple-io prefill prevent-sleep prompt-cache \
-    reasoning-close-retry reasoning-loop-recovery repeat-stop-tokens resident-budget-gib resident-experts rope-scaling \
+    reasoning-close-retry reasoning-loop-recovery resident-budget-gib resident-experts \
     spec spec-min-p split-skip-if-fits suffix-draft tool-call-recovery tool-markup-retry undeclared-tool-calls \
     user-args vram-elastic vram-segment-mib";
 
@@ -83,9 +85,9 @@ pub fn read(text: &str, path: &Path) -> Result<Contents, String> {
         reader.unknown(format!("sampling.{key}"), nearest(key, sampling_keys()).map(String::from));
     }
     reader.contents.replies = ReplyDefaults {
-        reasoning_effort: take(&mut entries, "reasoning_effort")?,
         reasoning_budget_tokens: count(&mut entries, "reasoning_budget_tokens")?,
         sampling,
+        ..ReplyDefaults::default()
     };
     for (name, value) in env.unwrap_or_default() {
         if name == keys::VARIABLE {
@@ -112,9 +114,14 @@ impl Reader {
                     "args: item {number} is no flag; each flag and each value must be an item of its own"
                 ));
             }
-            let following = || words.next_if(|(_, next)| !next.starts_with("--")).map(|(_, next)| next);
-            let value = attached.map(String::from).or_else(following);
+            let mut following = || words.next_if(|(_, next)| !next.starts_with("--")).map(|(_, next)| next);
+            let value = attached.map(String::from).or_else(&mut following);
+            let skipped = self.contents.skipped.len();
             self.setting(flag, value.map_or(Value::Bool(true), Value::String))?;
+            // One that is skipped may have several values.
+            if self.contents.skipped.len() > skipped {
+                while following().is_some() {}
+            }
         }
         Ok(())
     }
@@ -140,6 +147,10 @@ impl Reader {
         };
         let items = match value {
             _ if long.contains("api-key") => return self.key_setting(long, value),
+            // The Python server's switch for drafts from the MTP layer.
+            Value::Bool(is_on) if long == "mtp" && !written.starts_with('-') => {
+                Vec::from_iter((!is_on).then(|| 0.into()))
+            }
             Value::Object(settings) if long == "vision" => return self.vision(settings),
             Value::Array(items) if matches!(flag.get_action(), ArgAction::Append) => items,
             Value::Array(words) if long == "before-load" => vec![shell_command(&words).into()],
@@ -165,6 +176,7 @@ impl Reader {
         let keys = &mut self.contents.keys;
         match (long, value) {
             (_, Value::Null) => {}
+            ("api-key", Value::String(word)) if word.trim().eq_ignore_ascii_case("none") => keys.says_none = true,
             ("api-key", value) => keys.add(&value)?,
             ("api-key-file", Value::String(path)) if !path.trim().is_empty() => keys.file = Some(self.base.join(path)),
             ("api-key-file", _) => return Err("api_key_file must name a file".into()),
@@ -177,6 +189,15 @@ impl Reader {
     /// The Python server's settings for its encoder. If its mmproj is gone, one beside the model may still do.
     fn vision(&mut self, settings: Map<String, Value>) -> Result<(), String> {
         for (key, value) in settings {
+            if let ("max_tokens", Some(tokens)) =
+                (key.as_str(), scalar(&value).and_then(|text| text.parse::<u64>().ok()))
+            {
+                self.setting(
+                    "image_tokens",
+                    tokens.clamp(*IMAGE_TOKENS.start() as u64, *IMAGE_TOKENS.end() as u64).into(),
+                )?;
+                continue;
+            }
             let mmproj = if key == "mmproj" { value.as_str() } else { None };
             match mmproj.map(|file| self.base.join(file)) {
                 Some(file) if file.exists() => self.setting(&key, value)?,

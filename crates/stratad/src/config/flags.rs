@@ -1,15 +1,18 @@
 //! Every flag. The doc comments are the text of `--help`.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Parser, value_parser};
 use clap_complete::Shell;
 use strata_core::protocol::EngineFlags;
-use strata_core::protocol::engine::Speculation;
+use strata_core::protocol::engine::{RopeKind, Speculation};
 
 use super::ReplyDefaults;
 use super::values;
+
+pub(super) const IMAGE_TOKENS: RangeInclusive<i64> = 64..=8192;
 
 /// Runs a language model and serves the OpenAI and Anthropic APIs.
 #[derive(Debug, Clone, Parser)]
@@ -37,6 +40,21 @@ pub struct Settings {
     /// Tokens per request, prompt and answer together [default: the model's own]
     #[arg(long, help_heading = "Model", value_name = "TOKENS", value_parser = value_parser!(u32).range(2..))]
     pub max_context: Option<u32>,
+    /// Stretch the model's positions, for a longer context than it was trained for: yarn, linear or none
+    #[arg(long, help_heading = "Model", value_name = "KIND", value_parser = values::rope_kind)]
+    pub rope_scaling: Option<RopeKind>,
+    /// By this factor [default: as far as --max-context needs]
+    #[arg(long, help_heading = "Model", value_name = "FACTOR", value_parser = values::factor)]
+    pub rope_scale: Option<f32>,
+    /// The context that is stretched [default: the model's own]
+    #[arg(long, help_heading = "Model", value_name = "TOKENS")]
+    pub yarn_orig_ctx: Option<u32>,
+    /// For requests that name none: none, low, medium, high or xhigh
+    #[arg(long, help_heading = "Model", value_name = "LEVEL")]
+    pub(super) reasoning_effort: Option<String>,
+    /// End an answer that has one token this many times in a row, or is stuck in a cycle; 0 never does
+    #[arg(long, help_heading = "Model", value_name = "N", default_value_t = 256)]
+    pub(super) repeat_stop_tokens: u32,
     /// A Jinja file to use instead of the model's chat template
     #[arg(long, help_heading = "Model", value_name = "FILE")]
     pub chat_template: Option<PathBuf>,
@@ -48,7 +66,7 @@ pub struct Settings {
     pub mmproj: Option<PathBuf>,
     /// The most tokens for one image; a larger one is scaled down
     #[arg(long, help_heading = "Model", value_name = "TOKENS", default_value_t = 1536)]
-    #[arg(value_parser = value_parser!(u16).range(64..=8192))]
+    #[arg(value_parser = value_parser!(u16).range(IMAGE_TOKENS))]
     pub image_tokens: u16,
     /// Never download
     #[arg(long, help_heading = "Model")]
@@ -110,7 +128,7 @@ pub struct Settings {
     /// Run without a key, even beyond loopback; ignores the keys in the environment and the config file
     #[arg(long, help_heading = "Network")]
     pub(super) no_api_key: bool,
-    /// Host names under which the status routes answer, besides localhost and IP addresses
+    /// Host names under which the status routes answer, besides localhost and IP addresses; .NAME takes all below it too
     #[arg(long, help_heading = "Network", value_name = "NAMES", value_delimiter = ',', env = "STRATA_ALLOWED_HOSTS")]
     pub allowed_hosts: Vec<String>,
     /// Web pages that may call this server, such as https://chat.example.com
@@ -144,6 +162,13 @@ pub struct Settings {
     /// A shell command that must succeed before each load
     #[arg(long, help_heading = "Lifecycle", value_name = "COMMAND")]
     pub before_load: Option<String>,
+    /// How long that command may take
+    #[arg(long, help_heading = "Lifecycle", value_name = "DURATION", value_parser = values::duration)]
+    #[arg(default_value = "5m", alias = "before-load-timeout-s")]
+    pub before_load_timeout: Duration,
+    /// Load even if that command fails
+    #[arg(long, help_heading = "Lifecycle")]
+    pub before_load_ignore_failure: bool,
     /// Start this instead of stratad itself, with the arguments that make stratad the engine
     #[arg(long, help_heading = "Lifecycle", value_name = "PATH")]
     pub engine_program: Option<PathBuf>,

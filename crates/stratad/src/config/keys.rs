@@ -23,6 +23,8 @@ pub struct Source {
     pub keys: Option<Vec<String>>,
     pub file: Option<PathBuf>,
     pub waived: bool,
+    /// The Python server's word for no key.
+    pub says_none: bool,
 }
 
 impl Source {
@@ -67,11 +69,14 @@ impl Source {
 
 impl Settings {
     /// Takes the keys of the command line, or else of the environment, or else of the config file.
-    pub(super) fn resolve_keys(&mut self, file: Source) -> Result<(), String> {
+    pub(super) fn resolve_keys(&mut self, mut file: Source) -> Result<(), String> {
+        // Only in that server's files is this plainly meant to open the server to the network.
+        file.waived |= file.says_none && self.engine.is_some() && file.is_silent();
         let flags = Source {
             keys: (!self.api_key.is_empty()).then(|| split(&self.api_key.join(","))),
             file: self.api_key_file.take(),
             waived: self.no_api_key,
+            says_none: false,
         };
         let keys = std::env::var_os(VARIABLE).map(|text| split(&text.to_string_lossy()));
         let variable = Source { keys, ..Source::default() };

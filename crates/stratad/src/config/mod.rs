@@ -14,6 +14,7 @@ use std::path::{Path, PathBuf};
 use clap::error::{ContextKind, ErrorKind};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Command, CommandFactory, FromArgMatches};
+use strata_core::chat::Effort;
 use strata_core::hub;
 use strata_core::protocol::engine::{Device, Speculation};
 
@@ -113,7 +114,20 @@ pub fn load(command_line: &[OsString]) -> Result<Settings, String> {
     if settings.engine.is_some() && !is_set(&matches, "port") {
         settings.port = UPSTREAM_PORT;
     }
-    settings.replies = file.replies;
+    settings.replies = ReplyDefaults {
+        reasoning_effort: settings.reasoning_effort.clone(),
+        repeat_limit: settings.repeat_stop_tokens as usize,
+        ..file.replies
+    };
+    if settings.engine.is_some() {
+        settings.replies.follow_upstream();
+    }
+    if let Some(word) = settings.reasoning_effort.as_deref().filter(|word| Effort::parse(word).is_none()) {
+        tracing::warn!("skipped the reasoning effort {word:?}; use none, low, medium, high or xhigh");
+    }
+    if settings.rope_scaling.is_none() && (settings.rope_scale.is_some() || settings.yarn_orig_ctx.is_some()) {
+        tracing::warn!("--rope-scale and --yarn-orig-ctx are not used without --rope-scaling");
+    }
     settings.engine_env = file.engine_env;
     settings.template_text = settings.chat_template.as_deref().map(read_text).transpose()?;
     settings.resolve_gpu();
@@ -140,6 +154,7 @@ impl Settings {
         self.model_name = None;
         self.aliases.clear();
         self.template_text = None;
+        self.rope_scaling = None;
         self.vision |= self.mmproj.take().is_some();
         self.mtp.take_if(|mtp| matches!(mtp, Mtp::File(_)));
     }

@@ -9,7 +9,17 @@ use crate::sampling::{NUMBERS, Number, Overrides};
 pub struct ReplyDefaults {
     pub reasoning_effort: Option<String>,
     pub reasoning_budget_tokens: Option<usize>,
+    pub repeat_limit: usize,
     pub sampling: Overrides,
+}
+
+impl ReplyDefaults {
+    /// In the Python server, penalties cover the answer's last 64 tokens, and a budget of 0 is no budget.
+    pub(super) fn follow_upstream(&mut self) {
+        self.sampling.spares_prompt = true;
+        self.sampling.penalty_last_n.get_or_insert(Some(64));
+        self.reasoning_budget_tokens.take_if(|tokens| *tokens == 0);
+    }
 }
 
 pub(super) fn sampling_keys() -> Vec<&'static str> {

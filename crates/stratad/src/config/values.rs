@@ -40,6 +40,10 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
     duration.filter(|&duration| duration <= MAX_DURATION).ok_or("use seconds, or such as 90s, 10m or 2h, up to a year")
 }
 
+pub fn factor(text: &str) -> Result<f32, &'static str> {
+    text.trim().parse().ok().filter(|factor| (1.0..=1024.0).contains(factor)).ok_or("use a number from 1 to 1024")
+}
+
 /// As a browser would send it.
 pub fn origin(text: &str) -> Result<String, &'static str> {
     let origin = text.trim().trim_end_matches('/').to_lowercase();

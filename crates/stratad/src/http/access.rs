@@ -30,6 +30,13 @@ pub enum Caller {
     Stranger,
 }
 
+impl Caller {
+    /// Empty for a caller without one.
+    pub fn key(&self) -> &str {
+        if let Self::KeyHolder(key) = self { key } else { "" }
+    }
+}
+
 /// Middleware.
 pub async fn guard(State(lifecycle): State<Handle>, mut request: Request, next: Next) -> Response {
     let setup = lifecycle.setup();
@@ -84,7 +91,7 @@ fn check_host(request: &Request, settings: &Settings) -> Result<(), ApiError> {
     let path = request.uri().path();
     let is_api = match *request.method() {
         Method::POST => !LOAD_ROUTES.contains(&path) && !UNLOAD_ROUTES.contains(&path),
-        _ => HEALTH_ROUTES.contains(&path) || path.trim_start_matches("/v1").starts_with("/models"),
+        _ => HEALTH_ROUTES.contains(&path) || api::is_for_clients(path),
     };
     if is_api {
         return Ok(());
@@ -117,7 +124,7 @@ fn check_key(request: &Request, settings: &Settings) -> Result<Caller, ApiError>
 
 fn preflight(asked: &HeaderMap) -> Response {
     let fixed = [
-        ("access-control-allow-methods", "GET, POST, OPTIONS"),
+        ("access-control-allow-methods", "GET, POST, DELETE, OPTIONS"),
         ("access-control-allow-private-network", "true"),
         ("access-control-max-age", "600"),
     ];
@@ -134,8 +141,11 @@ fn is_localhost(host: &str) -> bool {
     host == "localhost" || host.ends_with(".localhost")
 }
 
-/// An entry may carry a port, which is not compared.
+/// An entry may carry a port, which is not compared. One that starts with a dot stands for a name and all below it.
 fn is_listed(host: &str, settings: &Settings) -> bool {
-    let names = settings.allowed_hosts.iter().filter_map(|entry| entry.trim().parse::<Uri>().ok());
-    names.into_iter().any(|entry| entry.host().is_some_and(|name| name.eq_ignore_ascii_case(host)))
+    settings.allowed_hosts.iter().map(|entry| entry.trim().to_lowercase()).any(|entry| {
+        let uri = entry.trim_start_matches('.').parse::<Uri>().ok();
+        let Some(name) = uri.as_ref().and_then(Uri::host) else { return false };
+        host == name || (entry.starts_with('.') && host.ends_with(&format!(".{name}")))
+    })
 }

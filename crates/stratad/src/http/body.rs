@@ -15,6 +15,7 @@ use http_body_util::BodyExt;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout, timeout_at};
 
+use super::encoding::inflate;
 use super::intake::{Intake, Lease};
 use crate::error::ApiError;
 
@@ -42,7 +43,10 @@ impl<S: Sync> FromRequest<S> for Received {
 
 /// Middleware. It also turns a handler's panic into an answer.
 pub async fn receive(State(intake): State<Arc<Intake>>, mut request: Request, next: Next) -> Response {
-    match read(request.body_mut(), intake.lease()).await {
+    let encoding = request.headers().get(header::CONTENT_ENCODING);
+    let encoding = encoding.map(|name| String::from_utf8_lossy(name.as_bytes()).trim().to_lowercase());
+    let received = async { inflated(read(request.body_mut(), intake.lease()).await?, encoding).await };
+    match received.await {
         Ok(received) => {
             request.extensions_mut().insert(received);
             let handled = AssertUnwindSafe(next.run(request)).catch_unwind().await;
@@ -78,6 +82,15 @@ async fn read(body: &mut Body, lease: Lease) -> Result<Received, ApiError> {
         }
     }
     Err(ApiError::TooLarge { limit_bytes: LIMIT_BYTES })
+}
+
+async fn inflated(Received { bytes, lease }: Received, encoding: Option<String>) -> Result<Received, ApiError> {
+    let Some(encoding) = encoding.filter(|name| !bytes.is_empty() && !["", "identity"].contains(&name.as_str())) else {
+        return Ok(Received { bytes, lease });
+    };
+    let same = lease.clone();
+    let plain = lease.run(move |_| inflate(&encoding, &bytes, LIMIT_BYTES, &same)).await?;
+    Ok(Received { bytes: plain.into(), lease })
 }
 
 /// For the small bodies of orders, which may be left out.

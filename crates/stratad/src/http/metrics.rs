@@ -3,7 +3,7 @@
 use axum::http::header;
 use axum::response::IntoResponse;
 use prometheus::core::Collector;
-use prometheus::{IntCounter, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder};
+use prometheus::{Counter, Gauge, IntCounter, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder};
 use strata_core::protocol::admin::{State, Status};
 
 use crate::requests::Tally;
@@ -45,14 +45,54 @@ pub fn render(status: &Status, tally: &Tally) -> impl IntoResponse + use<> {
         page.counter("expert_misses_total", "Uses of an expert that was not.", gpu.misses);
         page.counter("expert_uploads_total", "Experts brought into VRAM.", gpu.uploads);
     }
-    let text = TextEncoder::new().encode_to_string(&page.0.gather()).expect(VALID);
-    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
+    page.finish()
+}
+
+/// Under llama-server's names, for dashboards that were made for it or for the Python server.
+pub fn as_llama_cpp(status: &Status, tally: &Tally) -> impl IntoResponse + use<> {
+    let page = Page(Registry::new());
+    let ended = *tally.usage.lock().expect("no holder panics");
+    page.gauge("llamacpp:requests_processing", "Requests that have a slot.", status.running.len() as u64);
+    page.gauge("llamacpp:requests_deferred", "Requests that wait.", status.queued as u64);
+    page.gauge("strata:model_loaded", "1 if the model is ready.", (status.state == State::Ready).into());
+    page.counter(
+        "strata:requests_total",
+        "Requests that got a first token.",
+        tally.first_token_seconds.get_sample_count(),
+    );
+    page.counter(
+        "llamacpp:prompt_tokens_cached_total",
+        "Tokens that the prefix cache had.",
+        ended.cached_tokens as u64,
+    );
+    let prompt = (["prompt_tokens_total", "prompt_seconds_total", "prompt_tokens_seconds"], "reading prompts");
+    let answer =
+        (["tokens_predicted_total", "tokens_predicted_seconds_total", "predicted_tokens_seconds"], "generating");
+    for ((names, work), tokens, ms) in [
+        (prompt, ended.prompt_tokens - ended.cached_tokens, ended.prompt_ms),
+        (answer, ended.generated_tokens, ended.generation_ms),
+    ] {
+        let [count, time, rate] = names.map(|name| format!("llamacpp:{name}"));
+        page.counter(&count, &format!("Tokens of {work}."), tokens as u64);
+        let seconds = Counter::new(time, format!("Seconds of {work}.")).expect(VALID);
+        seconds.inc_by(ms / 1e3);
+        page.add(seconds);
+        let speed = Gauge::new(rate, format!("Tokens a second of {work}, on average.")).expect(VALID);
+        speed.set(if ms > 0.0 { tokens as f64 * 1e3 / ms } else { 0.0 });
+        page.add(speed);
+    }
+    page.finish()
 }
 
 /// The figures of one moment.
 struct Page(Registry);
 
 impl Page {
+    fn finish(self) -> impl IntoResponse {
+        let text = TextEncoder::new().encode_to_string(&self.0.gather()).expect(VALID);
+        ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
+    }
+
     fn add(&self, metric: impl Collector + 'static) {
         self.0.register(Box::new(metric)).expect(VALID);
     }

@@ -3,12 +3,13 @@
 mod access;
 mod body;
 mod connections;
+mod encoding;
 mod intake;
 mod metrics;
 mod state;
 
 use axum::http::Uri;
-use axum::middleware::from_fn_with_state;
+use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::get;
 use axum::{Extension, Json, Router};
 
@@ -33,14 +34,17 @@ pub fn routers(lifecycle: &Handle) -> (Router, Router) {
         .fallback(async |uri: Uri| ApiError::NotFound(format!("there is no route {}", uri.path())))
         .method_not_allowed_fallback(async || ApiError::MethodNotAllowed)
         .layer(from_fn_with_state(Intake::new(), body::receive));
-    let public = shared.clone().layer(from_fn_with_state(lifecycle.clone(), access::guard)).layer(track.clone());
-    let private = shared.layer(Extension(Caller::Trusted)).layer(track);
+    let public = shared.clone().layer(from_fn_with_state(lifecycle.clone(), access::guard));
+    let public = public.layer(from_fn(api::word_errors)).layer(track.clone());
+    let private = shared.layer(Extension(Caller::Trusted)).layer(from_fn(api::word_errors)).layer(track);
     (public, private.merge(admin::routes(lifecycle.clone(), log)))
 }
 
 fn monitor_routes(lifecycle: Handle, log: RequestLog) -> Router {
     let recent = log.clone();
+    let (same_lifecycle, tally) = (lifecycle.clone(), log.tally.clone());
     Router::new()
+        .route("/metrics/prometheus", get(async move || metrics::as_llama_cpp(&same_lifecycle.status(), &tally)))
         .route("/metrics", get(async move || metrics::render(&lifecycle.status(), &log.tally)))
         .route("/api/requests", get(async move || Json(recent.newest_first())))
 }

@@ -17,7 +17,6 @@ use crate::setup::{Model, Setup};
 
 const LOCK_LIMIT: Duration = Duration::from_secs(30 * 60);
 const NEIGHBOUR_LIMIT: Duration = Duration::from_secs(2 * 60);
-const HOOK_LIMIT: Duration = Duration::from_secs(5 * 60);
 const POLL: Duration = Duration::from_millis(20);
 
 /// The right to start one engine. There is no other way to get one started.
@@ -42,7 +41,11 @@ pub async fn admit(setup: Arc<Setup>) -> Result<Admission, String> {
     .await?;
     if let Some(command) = &setup.settings.before_load {
         reporter.stage("running the before-load command");
-        run_hook(command).await.map_err(|problem| format!("the before-load command {problem}"))?;
+        let outcome = run_hook(command, setup.settings.before_load_timeout).await;
+        match outcome.map_err(|problem| format!("the before-load command {problem}")) {
+            Err(problem) if setup.settings.before_load_ignore_failure => tracing::warn!("{problem}; loading anyway"),
+            outcome => outcome?,
+        }
     }
     let promises = wait(&mut reporter, "an earlier engine to free its memory", NEIGHBOUR_LIMIT, || {
         let promise = |neighbour| match neighbour {
@@ -95,13 +98,13 @@ async fn wait<T>(
     Err(format!("waited {} s in vain for {what}", limit.as_secs()))
 }
 
-async fn run_hook(command: &str) -> Result<(), String> {
+async fn run_hook(command: &str, limit: Duration) -> Result<(), String> {
     let mut shell = users_command("/bin/sh");
     shell.args(["-c", command]).stdin(Stdio::null()).kill_on_drop(true);
-    match timeout(HOOK_LIMIT, shell.status()).await {
+    match timeout(limit, shell.status()).await {
         Ok(Ok(status)) if status.success() => Ok(()),
         Ok(Ok(status)) => Err(format!("failed with {status}")),
         Ok(Err(error)) => Err(format!("could not be run: {error}")),
-        Err(_) => Err(format!("did not end within {} s", HOOK_LIMIT.as_secs())),
+        Err(_) => Err(format!("did not end within {} s", limit.as_secs())),
     }
 }

@@ -90,6 +90,8 @@ impl Handle {
         let View { mut status, setup, .. } = self.view.borrow().clone();
         if let Some(model) = setup.known_model() {
             status.max_context = Some(model.max_context());
+            status.images = model.engine.vision.is_some();
+            status.reasoning = model.chat.template().is_some_and(|(_, reasons)| reasons);
             status.advice.clone_from(&model.advice);
         }
         status

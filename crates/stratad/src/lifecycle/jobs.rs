@@ -12,8 +12,8 @@ use crate::error::ApiError;
 use crate::service::Place;
 use crate::setup::Model;
 
-/// A reader that falls this many tokens behind loses its job. The engine never waits for one.
-const BUFFERED_TOKENS: usize = 16_384;
+/// A reader that falls this many events behind loses its job. The engine never waits for one.
+const BUFFERED_EVENTS: usize = 16_384;
 
 type Delivery = Result<(Instant, JobEvent), ApiError>;
 
@@ -30,7 +30,7 @@ pub struct Submission {
 impl Submission {
     /// The `place` in the queue is held until the job ends, however long its reader takes.
     pub fn new(model: Arc<Model>, job: Job, place: Arc<Place>) -> (Self, Inlet) {
-        let (outlet, inlet) = mpsc::channel(BUFFERED_TOKENS);
+        let (outlet, inlet) = mpsc::channel(BUFFERED_EVENTS);
         (Self { model, job: Box::new(job), outlet, place }, inlet)
     }
 
@@ -83,6 +83,7 @@ impl Jobs {
                 entry.counts.generated_tokens += 1;
                 self.totals.generated_tokens += 1;
             }
+            JobEvent::Read { .. } | JobEvent::Scored(_) | JobEvent::Drafted { .. } => {}
             JobEvent::Finished(_) | JobEvent::Failed(_) => {}
         }
         // The buffer's last place is kept for the job's end, so that there is always room to say what happened.

@@ -275,7 +275,7 @@ impl Supervisor {
             FromEngine::Heartbeat(beat) => engine.stats = Some(beat.stats),
             FromEngine::ExpertUse(counts) => engine.expert_use = counts.into(),
             FromEngine::Job(id, event) => {
-                let routine = matches!(event, JobEvent::Token { .. });
+                let routine = !matches!(event, JobEvent::Started { .. } | JobEvent::Finished(_) | JobEvent::Failed(_));
                 if self.jobs.deliver(id, event) {
                     engine.process.send(ToEngine::Cancel(id));
                 }
@@ -458,6 +458,8 @@ impl Supervisor {
             model: settings.served_name().into(),
             aliases: settings.aliases.clone(),
             max_context: None,
+            images: settings.vision || settings.mmproj.is_some(),
+            reasoning: false,
             advice: None,
             address: self.address.to_string(),
             api_key: !settings.api_key.is_empty(),

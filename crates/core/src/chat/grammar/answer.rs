@@ -29,8 +29,13 @@ pub(super) fn write(
     let mut tools = request.tools.clone();
     tools.sort_by_key(|tool| !tool.strict);
     let mut callable = Callable { syntax, tools: Vec::new(), is_single: request.is_single };
+    let mut free_arguments = None;
     for (number, tool) in tools.into_iter().enumerate() {
-        let arguments = rules.arguments(format!("t{number}x"), tool, call_body(syntax), allowance)?;
+        let arguments = if tool.strict || request.is_forced {
+            rules.arguments(format!("t{number}x"), tool, call_body(syntax), allowance)?
+        } else {
+            free_arguments.get_or_insert_with(|| call_body(syntax).any_arguments(&mut rules)).clone()
+        };
         callable.tools.push((&tool.name, arguments));
     }
 
@@ -70,7 +75,7 @@ pub(super) fn without_calls(syntax: &Syntax, framing: &Framing) -> String {
 }
 
 /// The start of an opening, far enough to tell it from the end of a text.
-fn trigger<'a>(opening: &'a Pattern, framing: &Framing) -> &'a str {
+pub(super) fn trigger<'a>(opening: &'a Pattern, framing: &Framing) -> &'a str {
     let shared = shared_start(&opening.text, &framing.text_end.text);
     let rest = &opening.text[shared..];
     let first = lexemes(rest.trim_start()).next().unwrap_or_default();

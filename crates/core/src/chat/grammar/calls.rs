@@ -1,9 +1,7 @@
 //! The rules for calls: their markup, and the body of one that is JSON.
 
-use serde_json::json;
-
 use super::shapes::Shapes;
-use super::{Rules, Spacing, any_of, json, literal};
+use super::{Rules, Spacing, any_of, literal};
 use crate::chat::Tool;
 use crate::chat::pattern::{MAX_WORD_BYTES, NAME, WORD};
 use crate::chat::schema::{Allowance, Fault};
@@ -69,10 +67,25 @@ pub(super) fn markup(before: &str, text: &str, after: &str) -> String {
     if before.is_empty() && after.is_empty() && !text.contains(WORD) {
         return literal(text);
     }
-    let word = format!("[A-Za-z0-9_-]{{1,{MAX_WORD_BYTES}}}");
-    let pattern = Vec::from_iter(text.split(WORD).map(regex::escape)).join(&word).replace('\n', r"\n");
-    format!("/{before}{}{after}/", pattern.replace('/', r"\/"))
+    format!("/{before}{}{after}/", pattern(text))
 }
+
+/// The same text as a regular expression in Lark.
+pub(super) fn pattern(text: &str) -> String {
+    let word = format!("[A-Za-z0-9_-]{{1,{MAX_WORD_BYTES}}}");
+    Vec::from_iter(text.split(WORD).map(regex::escape)).join(&word).replace('\n', r"\n").replace('/', r"\/")
+}
+
+/// llguidance's own JSON has fewer escapes than models use. The parser mends a wrong one, but only in a parameter's
+/// own string.
+const ANY_OBJECT: &str = r#"%lark {
+start: /\s{0,16}\{/ (KEY (LOOSE | value) ("," KEY (LOOSE | value))*)? /\s{0,64}\}/
+value: SCALAR | /\s{0,64}\[/ (value ("," value)*)? /\s{0,64}\]/ | /\s{0,64}\{/ (KEY value ("," KEY value)*)? /\s{0,64}\}/
+KEY: /\s{0,64}/ STRING / ?:/
+SCALAR: /\s{0,64}/ (STRING | /-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?|true|false|null/)
+STRING: /"([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})*"/
+LOOSE: /\s{0,64}"([^"\\\n]|\\.)*"/
+}"#;
 
 impl CallBody for Spacing {
     fn arguments(&self, rules: &mut Rules, shapes: &Shapes, allowance: &mut Allowance) -> Result<String, Fault> {
@@ -80,7 +93,7 @@ impl CallBody for Spacing {
     }
 
     fn any_arguments(&self, rules: &mut Rules) -> String {
-        rules.add(&json::rule_for(json!({ "type": "object" }), *self))
+        rules.add(ANY_OBJECT)
     }
 
     fn text_argument(&self, text: &str) -> String {

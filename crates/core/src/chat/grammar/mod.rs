@@ -3,6 +3,7 @@
 mod answer;
 mod calls;
 mod custom;
+mod free;
 mod json;
 mod limits;
 mod notation;
@@ -56,6 +57,8 @@ struct Request<'a> {
 pub(super) struct AnswerRules {
     text: String,
     is_promised: bool,
+    /// They allow any text, so the answer may also end within its reasoning.
+    pub is_free: bool,
 }
 
 /// One model's, so all are in one syntax.
@@ -66,7 +69,7 @@ pub(super) struct Grammars {
 }
 
 impl Grammars {
-    /// `None` if the answer is free.
+    /// `None` if there is nothing to hold the answer to.
     pub fn get(
         &self,
         conversation: &Conversation,
@@ -88,7 +91,8 @@ impl Grammars {
         };
         let is_promised = request.format.is_some() || request.tools.iter().any(|tool| tool.strict);
         if !is_promised && !request.is_forced {
-            return Ok(None);
+            let text = (!request.tools.is_empty()).then(|| free::write(&request.tools, syntax, framing));
+            return Ok(text.map(|text| Arc::new(AnswerRules { text, is_promised, is_free: true })));
         }
         let digest = Sha256::digest(serde_json::to_vec(&request).expect("its keys are strings")).into();
         if let Some(rules) = self.recall(digest) {
@@ -96,7 +100,7 @@ impl Grammars {
         }
         let mut allowance = Allowance::new(interest);
         let text = with_deep_stack(|| answer::write(&request, syntax, framing, &mut allowance))?;
-        let rules = Arc::new(AnswerRules { text, is_promised });
+        let rules = Arc::new(AnswerRules { text, is_promised, is_free: false });
         // What was loosened for lack of time may fare better at the next try.
         if allowance.check_time().is_ok() && rules.text.len() <= KEPT_BYTES {
             let mut kept = self.kept.lock().expect("no holder panics");
@@ -117,23 +121,26 @@ impl Grammars {
 impl AnswerRules {
     /// Any text in which the parser would find no call.
     pub fn without_calls(syntax: &Syntax, framing: &Framing) -> Self {
-        Self { text: answer::without_calls(syntax, framing), is_promised: false }
+        Self { text: answer::without_calls(syntax, framing), is_promised: false, is_free: false }
     }
 
     pub fn grammar(&self, opening: Opening, framing: &Framing) -> Grammar {
-        let start = &framing.reasoning_start.text;
-        let gap = if start.starts_with('\n') { "GAP?" } else { "" };
-        let reasoning = match opening {
+        let start = framing.reasoning_start.text.trim_start_matches('\n').trim_end();
+        let gap = if framing.reasoning_start.text.starts_with('\n') || self.is_free { r"/\n{0,2}/" } else { "" };
+        let thought = if self.is_free { "(ANY | thought answer)" } else { "thought GAP? answer" };
+        let mut lark = match opening {
+            // Lazy, or free text would swallow it.
             Opening::Either if !start.is_empty() => {
-                format!("({gap} {} thought GAP?)?", literal(start.trim_start_matches('\n').trim_end()))
+                format!("start: opened {thought} | answer\nopened[lazy]: {gap} {}\n", literal(start))
             }
-            Opening::Reasoning => "thought GAP?".into(),
-            Opening::Answer | Opening::Either => String::new(),
+            Opening::Reasoning => format!("start: {thought}\n"),
+            Opening::Answer | Opening::Either => "start: answer\n".into(),
         };
-        let thought = format!("thought[lazy]: ANY {}\n", literal(framing.reasoning_end.text.trim()));
-        let thought = if reasoning.is_empty() { "" } else { &thought };
-        let lark = format!("start: {reasoning} answer\n{thought}{TERMINALS}{}", self.text);
-        Grammar { lark, is_promised: self.is_promised }
+        if lark.contains("thought") {
+            lark += &format!("thought[lazy]: ANY {}\n", literal(framing.reasoning_end.text.trim()));
+        }
+        lark = lark + TERMINALS + &self.text;
+        Grammar { lark, is_promised: self.is_promised, is_free: self.is_free }
     }
 }
 

@@ -70,6 +70,8 @@ impl Writer<'_> {
         let mut choices = Vec::new();
         for option in self.shapes.options(id, allowance)? {
             option.spend(allowance)?;
+            // Here each listed item is a rule of its own, which takes three times the memory that it does in JSON.
+            allowance.spend(2 * option.first_items.len())?;
             if let Some(values) = option.limit("enum").next() {
                 choices.extend(list(values).iter().map(|value| self.constant(value)));
                 continue;

@@ -297,7 +297,7 @@ fn unchanged_tools_are_not_built_again_and_nothing_is_built_for_a_client_that_le
 fn a_grammar_that_cannot_be_followed_fails_a_promise_and_is_otherwise_lifted() {
     for lark in ["not a grammar", "start: \"a\" endless\nendless: endless"] {
         let follow = |is_promised| {
-            let mut constraint = start(&Grammar { lark: lark.into(), is_promised }, &[STOP])?;
+            let mut constraint = start(&Grammar { lark: lark.into(), is_promised, is_free: false }, &[STOP])?;
             let mut logits = [0.0; WIDTH];
             constraint.accept(Token::from(b'a'))?;
             constraint.mask(&mut logits).map(|()| logits)
@@ -309,7 +309,8 @@ fn a_grammar_that_cannot_be_followed_fails_a_promise_and_is_otherwise_lifted() {
 
 #[test]
 fn without_stop_tokens_a_finished_grammar_repeats_the_models_own() {
-    let mut constraint = start(&Grammar { lark: "start: \"a\"".into(), is_promised: true }, &[]).unwrap();
+    let mut constraint =
+        start(&Grammar { lark: "start: \"a\"".into(), is_promised: true, is_free: false }, &[]).unwrap();
     for expected in [Token::from(b'a'), STOP, STOP] {
         assert_eq!(allowed(&mut constraint), [expected]);
         constraint.accept(expected).unwrap();

@@ -34,6 +34,8 @@ pub enum Event {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Halt {
     StopString(String),
+    /// A line is indented less than it must be.
+    Dedent,
     /// The model started a second call where only one is allowed.
     SecondCall,
 }
@@ -88,6 +90,9 @@ pub struct OutputParser {
     called: bool,
     stop_strings: Vec<String>,
     stop_scanner: Scanner,
+    min_indent: usize,
+    /// The spaces of the last line, while it has nothing else.
+    indent: Option<String>,
     halt: Option<Halt>,
 }
 
@@ -101,6 +106,8 @@ impl OutputParser {
             called: false,
             stop_strings: Vec::new(),
             stop_scanner: Scanner::default(),
+            min_indent: 0,
+            indent: None,
             halt: None,
         }
     }
@@ -108,6 +115,11 @@ impl OutputParser {
     /// Stop strings apply to the answer's text, not to its reasoning or calls.
     pub fn stop_at(&mut self, strings: &[String]) {
         self.stop_strings = strings.iter().filter(|string| !string.is_empty()).cloned().collect();
+    }
+
+    /// Ends the text before a line that starts with fewer spaces or tabs than this.
+    pub fn stop_at_dedent(&mut self, min_indent: usize) {
+        self.min_indent = min_indent;
     }
 
     pub fn push(&mut self, token: Token, tokenizer: &Tokenizer) -> Vec<Event> {
@@ -136,10 +148,25 @@ impl OutputParser {
         let mut text = String::with_capacity(self.utf8.max_utf8_buffer_length(bytes.len()).unwrap_or_default());
         let _all_fits = self.utf8.decode_to_string(bytes, &mut text, false);
         let mut parsed = Events::default();
+        let mut is_dedented = false;
         for character in text.chars() {
+            match self.indent.take() {
+                Some(indent) if matches!(character, ' ' | '\t') => {
+                    self.indent = Some(format!("{indent}{character}"));
+                    continue;
+                }
+                Some(indent) if indent.len() < self.min_indent && !character.is_whitespace() => {
+                    is_dedented = true;
+                    break;
+                }
+                held => held.unwrap_or_default().chars().for_each(|space| self.parser.push(space, &mut parsed)),
+            }
             self.parser.push(character, &mut parsed);
+            self.indent = (character == '\n' && self.min_indent > 0).then(String::new);
         }
-        self.limit(parsed).0
+        let events = self.limit(parsed).0;
+        self.halt = self.halt.take().or(is_dedented.then_some(Halt::Dedent));
+        events
     }
 
     /// Applies the stop strings and the limit on calls.

@@ -6,8 +6,6 @@ use super::{Arguments, Events, Step};
 use crate::chat::pattern::{Match, longest};
 use crate::chat::syntax::{Parameter, Tagged};
 
-/// What Qwen writes after a value when it forgets the value's own closing tag.
-const EARLY_END: &str = "\n</function>\n</tool_call>";
 /// Between one tag and the next.
 const MAX_GAP_BYTES: usize = 256;
 
@@ -76,11 +74,10 @@ impl TaggedCall {
     /// A closing tag is part of the value unless the next tag follows.
     fn value_end(&self, parameter: &Parameter, text: &str, is_over: bool) -> Match {
         let is_on_own_line = parameter.end.text.starts_with('\n');
-        if is_on_own_line && text.starts_with(EARLY_END) {
-            return Match::Whole { length: 0, name: String::new() };
-        }
-        if is_on_own_line && !is_over && EARLY_END.starts_with(text) {
-            return Match::Undecided;
+        match self.syntax.early_end() {
+            Some(end) if text.starts_with(end) => return Match::Whole { length: 0, name: String::new() },
+            Some(end) if end.starts_with(text) && !is_over => return Match::Undecided,
+            _ => {}
         }
         let tag = if is_on_own_line { text.strip_prefix('\n').unwrap_or(text) } else { text };
         let length = match parameter.end.find(tag) {

@@ -161,6 +161,11 @@ impl Tagged {
         self.strings.iter().chain([&self.others])
     }
 
+    /// What Qwen writes after a value when it forgets the value's own closing tag.
+    pub fn early_end(&self) -> Option<&'static str> {
+        self.others.end.text.starts_with('\n').then_some("\n</function>\n</tool_call>")
+    }
+
     /// The starts of parameters, then the ends of the call.
     pub fn next_tags(&self) -> impl Iterator<Item = &Pattern> {
         self.parameters().map(|parameter| &parameter.start).chain(&self.ends)

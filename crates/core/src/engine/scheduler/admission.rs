@@ -22,7 +22,7 @@ impl Scheduler {
                 continue;
             }
             let sequence = &mut self.queue[index];
-            sequence.hit = self.cache.find(&sequence.path, sequence.tokens.len() - 1);
+            sequence.hit = self.cache.find(&sequence.path, sequence.reusable());
             self.queue[index].is_waiting = self.awaits_prefix(index);
             if self.queue[index].is_waiting {
                 index += 1;
@@ -50,7 +50,7 @@ impl Scheduler {
             if computed >= leader.prompt_tokens {
                 continue;
             }
-            let shared = waiting.path.shared_with(&leader.path).min(waiting.tokens.len() - 1);
+            let shared = waiting.path.shared_with(&leader.path).min(waiting.reusable());
             let mut meeting = shared - shared % PAGE_TOKENS;
             if is_recurrent {
                 let is_near = |len: &usize| *len <= shared && shared - *len < WORTHWHILE_TOKENS;
@@ -96,6 +96,9 @@ impl Scheduler {
         if !sequence.announced {
             sequence.announced = true;
             client.send(sequence.id, JobEvent::Started { cached_tokens: sequence.blocks.len });
+            if sequence.reports_progress {
+                client.send(sequence.id, JobEvent::Read { prompt_tokens: sequence.blocks.len });
+            }
         }
     }
 }

@@ -78,8 +78,15 @@ impl Scheduler {
             left = room();
         }
         let mut batch = Vec::new();
+        let mut spare_logit_rows = self.pool.runner.logit_rows().saturating_sub(order.len());
         for index in order {
-            let tokens = even_share(self.running[index].pending(), left);
+            let sequence = &self.running[index];
+            let mut tokens = even_share(sequence.pending(), left);
+            if sequence.is_scoring() {
+                let extra_rows = sequence.logit_rows(tokens).saturating_sub(1);
+                tokens -= extra_rows.saturating_sub(spare_logit_rows);
+                spare_logit_rows = spare_logit_rows.saturating_sub(extra_rows);
+            }
             left -= tokens;
             if tokens > 0 {
                 batch.push(Scheduled { index, tokens });
@@ -104,6 +111,7 @@ impl Scheduler {
     }
 
     fn forward(&mut self, batch: &[Scheduled], client: &mut impl Client) -> Result<ControlFlow<()>, DeviceError> {
+        let logit_rows = Vec::from_iter(batch.iter().map(|job| self.running[job.index].logit_rows(job.tokens)));
         for sequence in &mut self.running {
             sequence.tokens.extend(&sequence.drafts.tokens);
         }
@@ -111,7 +119,7 @@ impl Scheduler {
         let tables: Vec<_> = batch.iter().map(|job| self.running[job.index].blocks.page_ids()).collect();
         let saves: Vec<_> = batch.iter().map(|job| self.running[job.index].save_ids()).collect();
         let mut inputs = Vec::new();
-        for ((job, pages), saves) in batch.iter().zip(&tables).zip(&saves) {
+        for (place, job) in batch.iter().enumerate() {
             let sequence = &self.running[job.index];
             let drafted = sequence.drafts.tokens.len();
             let rows = job.tokens + drafted;
@@ -119,11 +127,11 @@ impl Scheduler {
                 tokens: &sequence.tokens[..sequence.blocks.len + rows],
                 computed: sequence.blocks.len,
                 images: &sequence.images,
-                pages,
+                pages: &tables[place],
                 state: sequence.blocks.state_id(),
-                saves,
+                saves: &saves[place],
                 is_tentative: drafted > 0,
-                logit_rows: if rows == sequence.pending() { 1 + drafted } else { 0 },
+                logit_rows: logit_rows[place] + drafted,
                 hidden_rows: if self.running.len() == 1 { self.speculator.hidden_rows(sequence, rows) } else { 0 },
             });
         }
@@ -143,12 +151,32 @@ impl Scheduler {
             let sequence = &mut self.running[index];
             let draft = std::mem::take(&mut sequence.drafts.tokens);
             let start = sequence.blocks.len;
-            let rows = if tokens == sequence.pending() { 1 + draft.len() } else { 0 };
+            let known_tokens = sequence.tokens.len();
+            let answer_rows = if tokens == sequence.pending() { 1 + draft.len() } else { 0 };
+            let rows = sequence.logit_rows(tokens) + draft.len();
             let rows = logits.split_off_mut(logits.len() - rows * vocab_size..).expect("it asked for them");
+            let (scored, rows) = rows.split_at_mut(rows.len() - answer_rows * vocab_size);
             sequence.blocks.len += tokens;
+            if sequence.reports_progress && start < sequence.prompt_tokens {
+                client.send(
+                    sequence.id,
+                    JobEvent::Read { prompt_tokens: sequence.blocks.len.min(sequence.prompt_tokens) },
+                );
+            }
+            if !scored.is_empty() {
+                match sequence.score(scored.chunks_exact(vocab_size)) {
+                    Ok(scores) => client.send(sequence.id, scores),
+                    Err(error) => {
+                        self.end(index, JobEvent::Failed(error), client);
+                        continue;
+                    }
+                }
+            }
             let end = sequence.answer(rows.chunks_exact_mut(vocab_size), &draft, |id, event| client.send(id, event));
             if !draft.is_empty() {
                 self.pool.runner.replay(sequence.blocks.len - start);
+                let accepted = (sequence.tokens.len() - known_tokens).saturating_sub(1);
+                client.send(sequence.id, JobEvent::Drafted { tokens: draft.len(), accepted });
             }
             self.speculator.verify(sequence, start + tokens + draft.len(), &outputs.hidden, attempt.take());
             match end {

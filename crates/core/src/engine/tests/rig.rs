@@ -85,6 +85,10 @@ impl Runner for Fake {
         if beside_answers { CHUNK / 8 } else { CHUNK }
     }
 
+    fn logit_rows(&self) -> usize {
+        8
+    }
+
     fn blocks(&self) -> &dyn Blocks {
         self
     }

@@ -42,7 +42,7 @@ fn message(field: &Field) -> Result<Message, ApiError> {
             let legacy = field.get("function_call").is_given().then(|| field.clone());
             let calls = field.get("tool_calls").items()?.chain(legacy).map(|each| call(&each));
             let calls = calls.collect::<Result<_, _>>()?;
-            Ok(Message::Assistant(Turn { reasoning, text: content::text(&body)?, calls }))
+            Ok(Message::Assistant(Turn { reasoning, text: content::earlier(&body)?, calls }))
         }
         _ => Err(role.must_be("\"system\", \"developer\", \"user\", \"assistant\" or \"tool\"")),
     }

@@ -1,37 +1,71 @@
 //! Anthropic's Messages.
 
+mod deferred;
 mod request;
 
 use axum::Json;
-use axum::extract::State;
-use axum::response::{IntoResponse, Response};
+use axum::extract::{Request, State};
+use axum::http::header;
+use axum::middleware::Next;
+use axum::response::Response;
 use serde_json::{Value, json};
 
+use super::MESSAGES;
 use super::field::{Field, read_body};
-use super::generation::{GenerationRequest, Input};
-use super::hints::with_defaults;
+use super::generation::GenerationRequest;
 use super::reply::{Dialect, Frames, Kind, Moment, Part, Reply, Status, merged};
-use super::run::End;
+use super::responses::Shelf;
+use super::run::{Cut, End};
 use crate::error::ApiError;
 use crate::http::Received;
 use crate::service::Service;
 
 pub struct Messages;
 
-pub async fn count_tokens(State(service): State<Service>, body: Received) -> Result<Json<Value>, Response> {
-    let model = service.model().await.map_err(Messages::refuse)?;
+pub async fn count_tokens(State(service): State<Service>, body: Received) -> Result<Json<Value>, ApiError> {
+    let model = service.model().await?;
     let lease = body.lease.clone();
     let count = lease.run(move |interest| {
-        let conversation = with_defaults(&read_body(&body, request::conversation)?, &model);
-        Ok(model.chat.count(&conversation, model.max_context(), interest)?)
+        let generation = read_body(&body, |request| GenerationRequest::of(request, request::conversation(request)?))?;
+        generation.count(&model, interest)
     });
-    Ok(Json(json!({ "input_tokens": count.await.map_err(Messages::refuse)? })))
+    Ok(Json(json!({ "input_tokens": count.await? })))
+}
+
+/// Middleware that gives Anthropic's clients every error in their own words, wherever it arose.
+pub async fn word_errors(request: Request, next: Next) -> Response {
+    let is_ours = request.uri().path().starts_with(MESSAGES) || request.headers().contains_key("anthropic-version");
+    let mut response = next.run(request).await;
+    if let Some(error) = response.extensions().get().filter(|_| is_ours) {
+        *response.body_mut() = error_body(error).to_string().into();
+        response.headers_mut().remove(header::CONTENT_LENGTH);
+    }
+    response
+}
+
+fn error_body(error: &ApiError) -> Value {
+    let mut body = error.body();
+    body["error"]["type"] = match error.status().as_u16() {
+        401 => "authentication_error",
+        403 => "permission_error",
+        404 => "not_found_error",
+        413 => "request_too_large",
+        429 => "rate_limit_error",
+        500.. => "api_error",
+        _ => "invalid_request_error",
+    }
+    .into();
+    // Claude Code compacts its history when it reads these words. The answer needs a place too.
+    if let ApiError::ContextLength { tokens, limit } = *error {
+        body["error"]["message"] =
+            format!("prompt is too long: {tokens} tokens > {} maximum", limit.min(tokens - 1)).into();
+    }
+    body
 }
 
 impl Dialect for Messages {
-    fn read(request: &Field) -> Result<(GenerationRequest, Self), ApiError> {
-        let mut generation =
-            GenerationRequest::read(request, Input::Conversation(request::conversation(request)?.into()))?;
+    fn read(request: &Field, _: Shelf) -> Result<(GenerationRequest, Self), ApiError> {
+        let mut generation = GenerationRequest::of(request, request::conversation(request)?)?;
         // In this API, 0 asks only for the prompt to be cached.
         if request.get("max_tokens").integer()? == Some(0) {
             generation.max_tokens = Some(0);
@@ -39,8 +73,8 @@ impl Dialect for Messages {
         Ok((generation, Self))
     }
 
-    fn whole(&self, reply: &Reply) -> String {
-        merged(message(reply), json!({ "timings": reply.timings() })).to_string()
+    fn whole(&self, replies: &[Reply]) -> String {
+        merged(message(&replies[0]), json!({ "timings": replies[0].timings() })).to_string()
     }
 
     fn stream(&mut self, moment: Moment, reply: &Reply, out: &mut Frames) {
@@ -67,17 +101,9 @@ impl Dialect for Messages {
                 out.named("message_delta", json!({ "delta": stop(reply), "usage": usage(reply), "timings": timings }));
                 out.named("message_stop", json!({ "timings": timings }));
             }
-            Moment::Failed(error) => out.named("error", error.body()),
+            Moment::Failed(error) => out.named("error", error_body(error)),
+            Moment::Progress(_) | Moment::AllEnded(_) => {}
         }
-    }
-
-    fn refuse(error: ApiError) -> Response {
-        let ApiError::ContextLength { tokens, limit } = error else { return error.into_response() };
-        let mut body = error.body();
-        // Claude Code compacts its history when it reads these words. The answer needs a place too.
-        body["error"]["message"] =
-            format!("prompt is too long: {tokens} tokens > {} maximum", limit.min(tokens - 1)).into();
-        error.respond(body)
     }
 }
 
@@ -114,7 +140,8 @@ fn stop(reply: &Reply) -> Value {
         None => (None, None),
         Some(End::Stop) => (Some("end_turn"), None),
         Some(End::StopString(string)) => (Some("stop_sequence"), Some(string)),
-        Some(End::Length) => (Some("max_tokens"), None),
+        Some(End::Cut(Cut::MaxTokens | Cut::Loop)) => (Some("max_tokens"), None),
+        Some(End::Cut(Cut::Context)) => (Some("model_context_window_exceeded"), None),
         Some(End::Calls) => (Some("tool_use"), None),
     };
     json!({ "stop_reason": reason, "stop_sequence": sequence })

@@ -1,28 +1,37 @@
-//! OpenAI's Responses, without stored state.
+//! OpenAI's Responses.
 
 mod request;
+pub mod routes;
 mod sealed;
+mod store;
 mod toolbox;
+
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 
+use self::store::Item;
+pub use self::store::{Shelf, Store};
 use self::toolbox::{Form, Toolbox};
 use super::field::Field;
-use super::generation::{GenerationRequest, Input};
+use super::generation::GenerationRequest;
 use super::reply::{Dialect, Frames, Kind, Moment, Part, Reply, Status, merged};
 use super::run::End;
 use crate::error::ApiError;
 
 /// The request's fields that a response repeats.
-const REPEATED: [&str; 8] = [
+const REPEATED: [&str; 11] = [
     "instructions",
     "max_output_tokens",
     "metadata",
     "parallel_tool_calls",
+    "previous_response_id",
+    "store",
     "temperature",
     "tool_choice",
     "tools",
     "top_p",
+    "truncation",
 ];
 
 pub struct Responses {
@@ -32,6 +41,8 @@ pub struct Responses {
     reasoning_as_summary: bool,
     seals_reasoning: bool,
     sent_events: usize,
+    /// Where the response is to be stored, and its input with all before that.
+    storing: Option<(Shelf, Vec<Arc<Item>>)>,
 }
 
 /// The names under which one kind of item is streamed.
@@ -69,14 +80,19 @@ const FUNCTION: Channel =
 const CUSTOM: Channel = Channel { id_prefix: "ctc", events: "custom_tool_call_input", whole: "input", part: None };
 
 impl Dialect for Responses {
-    fn read(request: &Field) -> Result<(GenerationRequest, Self), ApiError> {
+    fn read(request: &Field, shelf: Shelf) -> Result<(GenerationRequest, Self), ApiError> {
         let mut toolbox = Toolbox::default();
-        let generation = GenerationRequest::read(
-            request,
-            Input::Conversation(request::conversation(request, &mut toolbox)?.into()),
-        )?;
+        let mut history = (request.get("store").flag()? != Some(false)).then(Vec::new);
+        let conversation = request::conversation(request, &shelf, &mut toolbox, &mut history)?;
+        let mut generation = GenerationRequest::of(request, conversation)?;
+        let truncation = request.get("truncation");
+        generation.may_truncate = match truncation.text()? {
+            Some("auto") => true,
+            None | Some("disabled") => false,
+            Some(_) => return Err(truncation.must_be("\"auto\" or \"disabled\"")),
+        };
         let given = REPEATED.into_iter().filter(|&key| request.get(key).is_given());
-        let defaults = json!({ "parallel_tool_calls": true, "tool_choice": "auto", "tools": [], "store": false });
+        let defaults = json!({ "parallel_tool_calls": true, "tool_choice": "auto", "tools": [], "store": true });
         let summary = request.value["reasoning"]["summary"].as_str();
         let dialect = Self {
             toolbox,
@@ -84,15 +100,20 @@ impl Dialect for Responses {
             reasoning_as_summary: summary.is_some_and(|summary| summary != "none"),
             seals_reasoning: request.get("include").items()?.any(|item| item.value == "reasoning.encrypted_content"),
             sent_events: 0,
+            storing: history.map(|history| (shelf, history)),
         };
         Ok((generation, dialect))
     }
 
-    fn whole(&self, reply: &Reply) -> String {
-        merged(self.response(reply), json!({ "timings": reply.timings() })).to_string()
+    fn whole(&self, replies: &[Reply]) -> String {
+        self.store(&replies[0]);
+        merged(self.response(&replies[0]), json!({ "timings": replies[0].timings() })).to_string()
     }
 
     fn stream(&mut self, moment: Moment, reply: &Reply, out: &mut Frames) {
+        if matches!(moment, Moment::End) {
+            self.store(reply);
+        }
         for (name, mut fields) in self.events(moment, reply) {
             fields["sequence_number"] = self.sent_events.into();
             self.sent_events += 1;
@@ -102,6 +123,12 @@ impl Dialect for Responses {
 }
 
 impl Responses {
+    fn store(&self, reply: &Reply) {
+        let Some((shelf, input)) = &self.storing else { return };
+        let output = reply.parts.iter().map(|part| Item::new(&self.item(part)));
+        shelf.put(id(reply), self.response(reply).to_string(), input.iter().cloned().chain(output).collect());
+    }
+
     fn events(&self, moment: Moment, reply: &Reply) -> Vec<(String, Value)> {
         let about_all = |name: &str| (name.to_string(), json!({ "response": self.response(reply) }));
         let about_item = |stage, index, part| {
@@ -111,6 +138,7 @@ impl Responses {
             Moment::Open => vec![about_all("created"), about_all("in_progress")],
             // Codex's idle timer counts events, not comments.
             Moment::KeepAlive => vec![about_all("in_progress")],
+            Moment::Progress(_) | Moment::AllEnded(_) => Vec::new(),
             // Such a call has no events but its item's.
             Moment::Delta(_, part, _) if self.is_client_run(part) => Vec::new(),
             Moment::PartEnd(index, part) if self.is_client_run(part) => vec![about_item("done", index, part)],
@@ -131,7 +159,12 @@ impl Responses {
                 vec![(name, merged(fields, json!({ "timings": reply.timings() })))]
             }
             Moment::Failed(error) => {
-                let failure = json!({ "status": "failed", "error": error.body()["error"] });
+                let mut failure = json!({ "status": "failed", "error": error.body()["error"] });
+                // Here clients go by the code, and know only OpenAI's.
+                if error.status().is_server_error() {
+                    failure["error"]["code"] = "server_error".into();
+                    failure["error"]["cause"] = error.code().into();
+                }
                 vec![("failed".into(), json!({ "response": merged(self.response(reply), failure) }))]
             }
         }
@@ -171,14 +204,14 @@ impl Responses {
         });
         let finished = reply.parts.iter().filter(|part| part.status != Status::Growing);
         let response = json!({
-            "id": format!("resp_{}", reply.id),
+            "id": id(reply),
             "object": "response",
             "created_at": reply.created,
             "status": status(reply),
             "model": reply.model.name,
             "output": Vec::from_iter(finished.map(|part| self.item(part))),
             "error": null,
-            "incomplete_details": (reply.end == Some(End::Length)).then(|| json!({ "reason": "max_output_tokens" })),
+            "incomplete_details": reply.end.as_ref().is_some_and(End::is_cut).then(|| json!({ "reason": "max_output_tokens" })),
             "usage": usage,
         });
         merged(response, self.settings.clone())
@@ -243,10 +276,14 @@ impl Responses {
     }
 }
 
+fn id(reply: &Reply) -> String {
+    format!("resp_{}", reply.id)
+}
+
 fn status(reply: &Reply) -> &'static str {
     match reply.end {
         None => "in_progress",
-        Some(End::Length) => "incomplete",
+        Some(End::Cut(_)) => "incomplete",
         Some(End::Stop | End::StopString(_) | End::Calls) => "completed",
     }
 }

@@ -1,0 +1,71 @@
+//! llama.cpp's `/infill`, which editors use.
+
+use serde_json::{Value, json};
+use strata_core::chat::Gap;
+
+use super::field::Field;
+use super::generation::{GenerationRequest, Input};
+use super::reply::{Dialect, Frames, Kind, Moment, Reply, merged};
+use super::responses::Shelf;
+use super::run::End;
+use super::{INFILL, foreign};
+use crate::error::ApiError;
+
+const MAX_INDENT: usize = 1 << 16;
+
+pub struct Infill;
+
+impl Dialect for Infill {
+    fn read(request: &Field, _: Shelf) -> Result<(GenerationRequest, Self), ApiError> {
+        foreign::refuse(request, INFILL)?;
+        let mut gap = Gap {
+            prefix: request.get("input_prefix").string()?,
+            suffix: request.get("input_suffix").string()?,
+            start: request.get("prompt").string()?,
+            ..Gap::default()
+        };
+        for file in request.get("input_extra").items()? {
+            gap.files.push((file.get("filename").string()?, file.get("text").string()?));
+        }
+        let mut generation = GenerationRequest::read(request, vec![Input::Gap(gap)])?;
+        generation.min_indent = request.get("n_indent").count(MAX_INDENT)?.unwrap_or(0);
+        // Editors send their other files ahead of time this way.
+        if request.get("n_predict").integer()? == Some(0) {
+            generation.max_tokens = Some(0);
+        }
+        Ok((generation, Self))
+    }
+
+    fn whole(&self, replies: &[Reply]) -> String {
+        last(&replies[0].text(&Kind::Text), &replies[0]).to_string()
+    }
+
+    fn stream(&mut self, moment: Moment, reply: &Reply, out: &mut Frames) {
+        match moment {
+            Moment::Delta(_, _, text) => out.data(json!({ "content": text, "stop": false })),
+            Moment::End => out.data(last("", reply)),
+            Moment::KeepAlive => out.comment(),
+            Moment::Failed(error) => out.data(json!({ "error": error.body()["error"] })),
+            Moment::Open | Moment::Progress(_) | Moment::PartStart(..) | Moment::PartEnd(..) | Moment::AllEnded(_) => {}
+        }
+    }
+}
+
+fn last(content: &str, reply: &Reply) -> Value {
+    let stop = match &reply.end {
+        Some(End::StopString(word)) => json!({ "stop_type": "word", "stopping_word": word }),
+        Some(End::Cut(_)) => json!({ "stop_type": "limit", "stopping_word": "" }),
+        Some(End::Stop | End::Calls) | None => json!({ "stop_type": "eos", "stopping_word": "" }),
+    };
+    let fields = json!({
+        "content": content,
+        "stop": true,
+        "model": reply.model.name,
+        "tokens_evaluated": reply.usage.prompt_tokens,
+        "tokens_cached": reply.usage.cached_tokens,
+        "tokens_predicted": reply.usage.generated_tokens,
+        "truncated": false,
+        "timings": reply.timings(),
+    });
+    merged(fields, stop)
+}
