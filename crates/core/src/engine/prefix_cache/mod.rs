@@ -75,7 +75,14 @@ impl PrefixCache {
     pub fn insert_pages(&mut self, sequence: &mut Sequence) {
         sequence.path.extend(&sequence.tokens, &sequence.images);
         for page in sequence.path.pinned..sequence.blocks.len / PAGE_TOKENS {
-            self.pin(&mut sequence.path, sequence.blocks.pages[page].clone());
+            let block = &mut sequence.blocks.pages[page];
+            // Another running sequence has computed it too. A second copy would be held until both had ended.
+            if let Some(Node { contents: Contents::Device(theirs), users: 1.., .. }) =
+                self.tree.get(sequence.path.full_page(page))
+            {
+                *block = theirs.clone();
+            }
+            self.pin(&mut sequence.path, block.clone());
         }
     }
 

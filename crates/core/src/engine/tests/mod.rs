@@ -12,6 +12,7 @@ const BOTH: [bool; 2] = [false, true];
 
 #[test]
 fn every_job_gets_its_own_answer_whatever_else_happens() {
+    const SCORED_EVERY: usize = 5;
     for seed in 0..80 {
         let mut rng = Rng::with_seed(seed);
         let folder = tempfile::tempdir().unwrap();
@@ -30,7 +31,9 @@ fn every_job_gets_its_own_answer_whatever_else_happens() {
             prompt.extend(text(rng.u64(..), rng.usize(1..60)));
             let turn_ends = vec![prompt.len() / 2 + 1, prompt.len()];
             let reasoning_budget = rng.bool().then(|| rng.usize(..40));
-            let id = rig.submit(Job { turn_ends, max_tokens: rng.usize(1..70), reasoning_budget, ..job(&prompt) });
+            let max_tokens = rng.usize(1..70);
+            let scores_prompt = rig.jobs.len().is_multiple_of(SCORED_EVERY);
+            let id = rig.submit(Job { turn_ends, max_tokens, reasoning_budget, scores_prompt, ..job(&prompt) });
             for _ in 0..rng.usize(..50) {
                 rig.step();
                 rig.scheduler.cache.while_idle();
@@ -50,7 +53,12 @@ fn every_job_gets_its_own_answer_whatever_else_happens() {
             let answer: Vec<_> = events.iter().filter_map(token).collect();
             assert!(all[*prompt_tokens..].starts_with(&answer), "seed {seed}");
             match events.last() {
-                Some(JobEvent::Finished(Finish::MaxTokens)) => assert_eq!(events.len(), all.len() - prompt_tokens + 2),
+                Some(JobEvent::Finished(Finish::MaxTokens)) => {
+                    assert_eq!(answer.len(), all.len() - prompt_tokens, "seed {seed}");
+                    let count = |event: &JobEvent| if let JobEvent::Scored(scores) = event { scores.len() } else { 0 };
+                    let wanted = if (id as usize).is_multiple_of(SCORED_EVERY) { prompt_tokens - 1 } else { 0 };
+                    assert_eq!(events.iter().map(count).sum::<usize>(), wanted, "seed {seed}");
+                }
                 Some(JobEvent::Failed(JobError::OutOfMemory(_))) => {
                     assert!(all.len().div_ceil(PAGE_TOKENS) + 1 > shape.device_blocks, "seed {seed}: job {id} fits");
                 }
@@ -149,6 +157,22 @@ fn jobs_that_arrive_together_compute_their_common_start_once() {
         rig.finish();
         assert_eq!(rig.computed(), 640 + 3 * 50 + 20);
     }
+}
+
+#[test]
+fn pages_that_two_running_jobs_have_computed_are_held_once() {
+    let mut rig = Rig::new(Shape::ample(false));
+    let prompt = text(0, 20 * PAGE_TOKENS);
+    rig.submit(Job { max_tokens: 900, ..job(&prompt) });
+    for _ in 0..30 {
+        rig.step();
+    }
+    let scored = rig.submit(Job { max_tokens: 0, scores_prompt: true, ..job(&prompt) });
+    while !matches!(rig.events.by_job.get(&scored).and_then(|events| events.last()), Some(JobEvent::Finished(_))) {
+        rig.step();
+    }
+    let tokens = prompt.len() + rig.events.by_job[&0].len();
+    assert!(rig.scheduler.stats().kv_bytes as usize <= (tokens / PAGE_TOKENS + 2) * PAGE_BYTES);
 }
 
 #[test]
