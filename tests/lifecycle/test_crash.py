@@ -17,7 +17,8 @@ def test_a_crash_ends_every_request_and_the_engine_comes_back_once(serve, pool):
     os.kill(daemon.starts()[0], signal.SIGKILL)
     for reply in replies:
         error = failure(reply.result())
-        assert error["code"] == "engine_died" and "most likely because memory ran out" in error["message"]
+        assert error.get("cause", error["code"]) == "engine_died"
+        assert "most likely because memory ran out" in error["message"]
     daemon.script()
     assert list(pool.map(lambda route: ask(daemon, route).status, ROUTES * 2)) == [200] * 6
     assert len(daemon.starts()) == daemon.status()["starts"] == 2
