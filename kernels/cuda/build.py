@@ -25,9 +25,12 @@ AMPERE_SOURCES = ["matmul_int8.cu", "probes.cu"]
 def modules() -> dict[str, tuple[str, str]]:
     """Each module's source file, and the type that it is compiled for."""
     formats = re.findall(r"^struct (\w+) : (Blocks|Floats)<", (HERE / "formats.cuh").read_text(), re.MULTILINE)
+    plain = ["matvec", "matmul_exact", "rows", "recurrent", "routing", "select", "streams", "probes"]
+    kv_types = ["F32", "F16", "Int8"]
     return (
-        {name: (f"{name}.cu", "") for name in ["matvec", "rows", "recurrent", "routing", "select", "probes"]}
-        | {name: ("kv.cu", name) for name in ["KvF32", "KvF16", "KvInt8"]}
+        {name: (f"{name}.cu", "") for name in plain}
+        | {f"Kv{name}": ("kv.cu", f"Kv{name}") for name in kv_types}
+        | {f"Latent{name}": ("latent.cu", f"Kv{name}") for name in kv_types}
         | {name: ("matmul_int8.cu" if kind == "Blocks" else "matmul_float.cu", name) for name, kind in formats}
     )
 

@@ -25,12 +25,30 @@ struct RoutedExpert {
 
 DEVICE u32 thread_number() { return blockIdx.x * blockDim.x + threadIdx.x; }
 DEVICE float sigmoid(float x) { return 1.0f / (1.0f + __expf(-x)); }
-DEVICE float activation(float x, bool is_silu) { return sigmoid(x) * (is_silu ? x : 1); }
+DEVICE float silu(float x) { return sigmoid(x) * x; }
+DEVICE float softplus(float x) { return x > 20 ? x : log1pf(__expf(x)); }
+// What GELU, in its tanh form, takes the sigmoid of.
+DEVICE float gelu_logit(float x) { return 1.5957692f * (x + 0.044715f * x * x * x); }
+// Bits that sort as the numbers do.
+DEVICE u32 sortable(float x) { return __float_as_uint(x) >> 31 ? ~__float_as_uint(x) : __float_as_uint(x) | 1u << 31; }
 DEVICE float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
 
 DEVICE float4 times(float4 x, float factor) { return {x.x * factor, x.y * factor, x.z * factor, x.w * factor}; }
 DEVICE float4 times(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
 DEVICE float largest_size(float4 x) { return fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), fmaxf(fabsf(x.z), fabsf(x.w))); }
+
+// The formulas are those of src/ops.rs.
+struct Activation {
+    enum Kind : u32 { SIGMOID, SILU, GELU, RELU, CLAMPED_SILU, OFFSET_SILU } kind;
+    float limit;
+
+    DEVICE float operator()(float x, float gate) const {
+        if (kind == RELU) return x * fmaxf(gate, 0);
+        if (kind >= CLAMPED_SILU) x = fabsf(x) > limit ? copysignf(limit, x) : x, gate = fminf(gate, limit);
+        const float logit = kind == GELU ? gelu_logit(gate) : kind == OFFSET_SILU ? 1.702f * gate : gate;
+        return (kind == OFFSET_SILU ? x + 1 : x) * (sigmoid(logit) * (kind == SIGMOID ? 1 : gate));
+    }
+};
 
 // Limits a value to what f16 holds. A NaN stays one.
 DEVICE float saturate(float x) { return fabsf(x) > 65504 ? copysignf(65504, x) : x; }

@@ -32,7 +32,7 @@ struct Int8Row {
 // What a block computes.
 struct Share {
     const u8* weights;
-    u32 first_output, tokens, first_row, end_row;
+    u32 matrix, first_output, tokens, first_row, end_row;
     // To mix streams, a block needs the same rows of each. So it counts the rows with the streams interleaved.
     u32 streams, stream_rows;
 
@@ -123,7 +123,7 @@ template <class F, u32 T> DEVICE void multiply_rows(const Product& p, const Shar
         for (u32 t = 0; t < T; t++) {
             const float sum = threads_sum(sums[t], p.row_threads);
             if (lane == 0 && t < tokens && top + own_row < share.end_row) {
-                p.y[u64(share.first_output + t) * p.rows + number] = sum;
+                p.y[u64(share.first_output + t) * p.rows + number] = sum + p.bias(share.matrix, number);
             }
         }
     }
@@ -136,12 +136,9 @@ KERNEL(matvec, MATVEC_THREADS, 3, const __grid_constant__ Products all) {
     const Product& p = all.products[which];
     const u32 tiles = (p.outputs + p.tile - 1) / p.tile, first = block % tiles * p.tile;
     const u32 top = block / tiles * p.block_rows, streams = p.step.kind == MIX ? p.step.streams : 1;
-    Share share = {p.weights, first,           min(p.tile, p.outputs - first), top, min(top + p.block_rows, p.rows),
-                   streams,   p.rows / streams};
-    if (p.table) {
-        const u32 expert = p.routed[first].expert;
-        share.weights = p.first_expert <= expert && expert < p.end_expert ? p.table[expert] : nullptr;
-    }
+    const u32 matrix = p.matrix_of(first), tokens = min(p.tile, p.outputs - first),
+              end = min(top + p.block_rows, p.rows);
+    const Share share = {p.matrix(matrix), matrix, first, tokens, top, end, streams, p.rows / streams};
     if (!share.weights) return;
 
     stage_grid(p);

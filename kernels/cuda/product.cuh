@@ -11,15 +11,15 @@ struct Input {
     const float *norm_weights, *gates;
     // Null, or where the normed rows are also wanted.
     float* normed;
-    u32 cols, norm_size, norm_period, is_silu;
+    u32 cols, norm_size, norm_period;
     float epsilon;
-    u32 unused;
+    Activation activation;
 
     DEVICE float4 gated(float4 values, u64 at) const {
         if (!gates) return values;
         const float4 g = load<float4>(gates + at);
-        const auto gate = [&](float value) { return activation(value, is_silu); };
-        return times(values, float4{gate(g.x), gate(g.y), gate(g.z), gate(g.w)});
+        return {activation(values.x, g.x), activation(values.y, g.y), activation(values.z, g.z),
+                activation(values.w, g.w)};
     }
 };
 
@@ -29,6 +29,8 @@ struct Product {
     const u8* weights;
     // For each expert its matrix, or null if that is not in VRAM.
     const u8* const* table;
+    // Null, or [expert][row].
+    const float* biases;
     const RoutedExpert* routed;
     // For `matmul`, as [expert][1 + max_members]: how many entries of `routed` name the expert, and which.
     const u32* members;
@@ -47,7 +49,19 @@ struct Product {
     // The outputs that share a block. For `matvec` also the rows that do, the threads that share a row, and the number
     // of the first block that is for the next product.
     u32 tile, block_rows, row_threads, end_block;
+    // `weights` is so many matrices, and output n is for matrix n % groups.
+    u32 groups, group_bytes;
 
+    // Its expert or its group.
+    DEVICE u32 matrix_of(u32 output) const { return table ? routed[output].expert : output % groups; }
+
+    // Null if the launch is not for it.
+    DEVICE const u8* matrix(u32 number) const {
+        if (!table) return weights + u64(number) * group_bytes;
+        return first_expert <= number && number < end_expert ? table[number] : nullptr;
+    }
+
+    DEVICE float bias(u32 matrix, u32 row) const { return biases ? load<float>(biases + matrix * rows + row) : 0; }
     DEVICE u64 input_start(u32 output) const { return u64(output / outputs_per_input) * input.cols; }
 };
 

@@ -68,7 +68,7 @@ KERNEL(add_bias, 256, 1, float* x, const float* bias, u32 width, u32 gelu) {
     constexpr u32 TANH = 1, ERF = 2;
     EACH_COLUMN(width);
     float v = x[at] + bias[col];
-    if (gelu == TANH) v *= sigmoid(1.5957692f * (v + 0.044715f * v * v * v));
+    if (gelu == TANH) v *= sigmoid(gelu_logit(v));
     if (gelu == ERF) {
         const float t = 1 / (1 + 0.2316419f * fabsf(v));
         const float series = 0.2548296f + t * (-0.28449672f + t * (1.4214138f + t * (-1.4531521f + t * 1.0614054f)));
@@ -81,6 +81,12 @@ KERNEL(add_bias, 256, 1, float* x, const float* bias, u32 width, u32 gelu) {
 KERNEL(resize_heads, 256, 1, float* y, const float* x, u32 width, u32 from, u32 to) {
     EACH_COLUMN(width);
     y[at] = col % to < from ? x[at / to * from + col % to] : 0;
+}
+
+// Each head of `x` goes to the start of a wider one of `y`.
+KERNEL(place_heads, 256, 1, float* y, const float* x, u32 width, u32 x_dim, u32 y_dim) {
+    EACH_COLUMN(width);
+    y[at / x_dim * y_dim + col % x_dim] = x[at];
 }
 
 // A column is one pair of one head.
@@ -102,7 +108,7 @@ struct Heads {
 };
 
 // `rms_norm` and then `rope`, on queries and keys together. Blocks of one warp: [row][head].
-KERNEL(norm_rope, 32, 1, Heads queries, Heads keys, u32 dim, u32 interleaved) {
+KERNEL(norm_rope, 32, 1, Heads queries, Heads keys, u32 dim, u32 offset, u32 interleaved) {
     const bool is_key = blockIdx.x >= queries.heads;
     const Heads own = is_key ? keys : queries;
     const u64 start = (u64(blockIdx.y) * own.heads + blockIdx.x - is_key * queries.heads) * dim;
@@ -113,9 +119,9 @@ KERNEL(norm_rope, 32, 1, Heads queries, Heads keys, u32 dim, u32 interleaved) {
     const auto normed = [&](u32 i) { return x[i] * factor * own.weights[i]; };
     for (u32 i = threadIdx.x; i < dim; i += 32) {
         float value = normed(i);
-        if (i < 2 * own.pairs) {
-            const u32 pair = interleaved ? i / 2 : i % own.pairs, distance = interleaved ? 1 : own.pairs;
-            const bool is_second = interleaved ? i % 2 : i >= own.pairs;
+        if (const u32 turned = i - offset; turned < 2 * own.pairs) {
+            const u32 pair = interleaved ? turned / 2 : turned % own.pairs, distance = interleaved ? 1 : own.pairs;
+            const bool is_second = interleaved ? turned % 2 : turned >= own.pairs;
             const float other = is_second ? normed(i - distance) : -normed(i + distance);
             value = value * angles[pair] + other * angles[own.pairs + pair];
         }
@@ -131,4 +137,22 @@ KERNEL(match_streams, 256, 1, float* y, const float* keys, const float* queries,
     score = threads_sum(score, 256) * rsqrtf(width);
     const float factor = sigmoid(copysignf(sqrtf(fabsf(score)), score));
     for (u32 i = threadIdx.x; i < width; i += 256) y[start + i] = factor * values[u64(blockIdx.y) * width + i];
+}
+
+// Merges attention's partial softmaxes. A block for each head of each row, with a thread for each element.
+KERNEL(merge_splits, 512, 1, float* out, const float* partials, u32 splits) {
+    __shared__ float2 ends[256];
+    const u32 dim = blockDim.x;
+    partials += u64(blockIdx.x) * splits * (dim + 2);
+    for (u32 i = threadIdx.x; i < splits; i += dim) ends[i] = load<float2>(partials + i * (dim + 2) + dim);
+    __syncthreads();
+    float highest = LOWEST, total = 0, sum = 0;
+    for (u32 i = 0; i < splits; i++) highest = fmaxf(highest, ends[i].x);
+#pragma unroll 8
+    for (u32 i = 0; i < splits; i++) {
+        const float weight = __expf(ends[i].x - highest);
+        total += weight * ends[i].y;
+        sum += weight * load<float>(partials + i * (dim + 2) + threadIdx.x);
+    }
+    out[u64(blockIdx.x) * dim + threadIdx.x] = sum / total;
 }

@@ -17,9 +17,10 @@ KERNEL(store_index_keys, 32, 1, const float4* keys, const Row* rows, u32 offset,
     for (u32 i = threadIdx.x; i < quads; i += 32) key[i * PAGE_BLOCKS] = keys[blockIdx.x * quads + i];
 }
 
-// Blocks: [8 rows][128 key blocks]. `scores` has a row of `stride` for each row from `first` to `end`.
-KERNEL(score_blocks, 128, 4, float* scores, const float4* queries, const Row* rows, u32 first, u32 end, u32 stride,
-       u32 offset, u32 heads, u32 quads) {
+// Blocks: [8 rows][128 key blocks]. `scores` has a row of `stride` for each row from `first` to `end`. `weights` may be
+// null.
+KERNEL(score_blocks, 128, 4, u32* scores, const float4* queries, const float* weights, const Row* rows, u32 first,
+       u32 end, u32 stride, u32 offset, u32 heads, u32 quads) {
     const u32 block = thread_number(), tile_end = min(end, first + (blockIdx.y + 1) * SCORE_ROWS);
     for (u32 top = first + blockIdx.y * SCORE_ROWS; top < tile_end; top = rows[top].end) {
         const u32 count = min(tile_end, rows[top].end) - top;
@@ -37,11 +38,14 @@ KERNEL(score_blocks, 128, 4, float* scores, const float4* queries, const Row* ro
                 }
             }
 #pragma unroll
-            for (u32 r = 0; r < SCORE_ROWS; r++) totals[r] += fmaxf(sums[r], 0);
+            for (u32 r = 0; r < SCORE_ROWS; r++) {
+                if (r < count)
+                    totals[r] += (weights ? load<float>(weights + (top + r) * heads + head) : 1) * fmaxf(sums[r], 0);
+            }
         }
 #pragma unroll
         for (u32 r = 0; r < SCORE_ROWS; r++) {
-            if (r < count) scores[u64(top + r - first) * stride + block] = totals[r];
+            if (r < count) scores[u64(top + r - first) * stride + block] = sortable(totals[r]);
         }
     }
 }
@@ -60,7 +64,7 @@ DEVICE u32 sum_before(u32 value, u32* values) {
     return sum;
 }
 
-// A block for each row. Scores are not negative, so their bits sort as they do. A tie goes to the earlier block.
+// A block for each row. A tie goes to the earlier block.
 KERNEL(choose_blocks, CHOOSE_THREADS, 1, u32* selection, const u32* scores, const Row* rows, u32 first, u32 stride,
        u32 budget) {
     __shared__ u32 counts[CHOOSE_THREADS], found[2];

@@ -10,9 +10,12 @@ enum StepKind : u32 {
     ADD,
     // Each of the streams of `out` gets y, by its gate in `operand`.
     INJECT,
-    // `y = silu(factor * y)`
+    // Functions of y and `factor`, as in src/ops.rs.
+    SCALE,
     SILU,
-    // `y *= activation(operand)`, with a gate for each value or one for the row.
+    SOFT_CAP,
+    RELU_SQUARED,
+    // `y = activation(y, operand)`, with a gate for each value or one for the row.
     GATE,
     ROW_GATE,
     // `out` is the mean over the streams of `sigmoid(y) * operand`.
@@ -28,7 +31,8 @@ struct Step {
     StepKind kind;
     u32 streams;
     float factor;
-    u32 is_silu, state_offset, taps, dilation, unused;
+    Activation activation;
+    u32 state_offset, taps, dilation;
 };
 
 // A channel's remembered inputs, followed by the new ones.
@@ -58,7 +62,7 @@ DEVICE void convolve(const Step& step, const float* x, u32 width, u32 number, u3
         for (u32 tap = 0; tap < step.taps; tap++) {
             sum += step.operand[tap * width + channel] * inputs[token + tap * step.dilation];
         }
-        step.out[u64(row.first + token) * width + channel] = step.is_silu ? activation(sum, true) : sum;
+        step.out[u64(row.first + token) * width + channel] = step.activation.kind == Activation::SILU ? silu(sum) : sum;
         if (float* saved = step.rows[row.first + token].saved_state) inputs.save(saved + offset, token + 1);
     }
     if (own == 0 && !row.is_tentative) inputs.save(row.state + offset, count);
@@ -68,9 +72,12 @@ DEVICE void convolve(const Step& step, const float* x, u32 width, u32 number, u3
 DEVICE void take_step(const Step& step, float* y, u32 width, u32 row, u32 col) {
     const u64 at = u64(row) * width + col;
     if (step.kind == ADD) step.out[at] += step.factor * y[at];
-    if (step.kind == SILU) y[at] = activation(step.factor * y[at], true);
-    if (step.kind == GATE) y[at] *= activation(step.operand[at], step.is_silu);
-    if (step.kind == ROW_GATE) y[at] *= activation(step.operand[row], step.is_silu);
+    if (step.kind == SCALE) y[at] *= step.factor;
+    if (step.kind == SILU) y[at] = silu(step.factor * y[at]);
+    if (step.kind == SOFT_CAP) y[at] = step.factor * (2 * sigmoid(2 / step.factor * y[at]) - 1);
+    if (step.kind == RELU_SQUARED) y[at] *= fmaxf(y[at], 0);
+    if (step.kind == GATE) y[at] = step.activation(y[at], step.operand[at]);
+    if (step.kind == ROW_GATE) y[at] *= step.activation(1, step.operand[row]);
     if (step.kind == CONVOLVE) convolve(step, y, width, row, col);
     if (step.kind == INJECT) {
         const float value = y[at];

@@ -5,6 +5,9 @@ use std::ops::Range;
 use crate::BlockId;
 
 pub const PAGE_TOKENS: usize = 32;
+/// A window is a ring with room for this many more tokens. So they can be stored before they attend, and a draft can be
+/// taken back. A longer pass goes in slices.
+pub(crate) const WINDOW_SLACK: usize = 64;
 
 /// Consecutive tokens of one sequence.
 #[derive(Debug, Clone)]
@@ -24,6 +27,15 @@ pub(crate) struct Run {
 impl Run {
     pub fn position_of(&self, row: usize) -> usize {
         self.position + row - self.rows.start
+    }
+
+    pub fn state(&self) -> BlockId {
+        self.state.expect("the sequences of a model with a state have one")
+    }
+
+    /// Those of its rows that are among these.
+    pub fn rows_in(&self, slice: &Range<usize>) -> Range<usize> {
+        self.rows.start.max(slice.start)..self.rows.end.min(slice.end)
     }
 
     /// The position of the latest token that the row attends to.
@@ -93,6 +105,26 @@ impl Batch {
 
     pub(crate) fn run_of(&self, row: usize) -> &Run {
         &self.runs[self.runs.partition_point(|run| run.rows.end <= row)]
+    }
+
+    /// The rows that are stored, and then attend, together.
+    pub(crate) fn slices(&self, has_window: bool) -> impl Iterator<Item = Range<usize>> {
+        let rows = self.rows();
+        let len = if has_window { WINDOW_SLACK } else { rows };
+        (0..rows).step_by(len).map(move |start| start..rows.min(start + len))
+    }
+
+    /// The states that are saved after one of these rows, each with the block for that.
+    pub(crate) fn saves_in(&self, slice: &Range<usize>) -> Vec<[BlockId; 2]> {
+        let mut saves = Vec::new();
+        for run in &self.runs {
+            for (row, saved) in &run.saves {
+                if slice.contains(row) {
+                    saves.push([run.state(), *saved]);
+                }
+            }
+        }
+        saves
     }
 
     /// The state that a tentative batch has left as it was.

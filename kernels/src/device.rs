@@ -1,62 +1,14 @@
 //! The operations that layers are written in, once for every device.
 
-use crate::{Batch, BlockId, BlockKind, CacheId, Matrix};
+use crate::{
+    Activation, Batch, BlockId, BlockKind, CacheId, Convolution, Function, Gelu, Matrix, Pooling, Recurrence, Rope,
+    Sinkhorn,
+};
 
 /// A fault of the device or its driver. Nothing that was computed on it can be trusted afterwards.
 #[derive(Debug, Clone, thiserror::Error)]
 #[error("{0}")]
 pub struct DeviceError(pub String);
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Activation {
-    Silu,
-    Sigmoid,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Gelu {
-    Tanh = 1,
-    Erf = 2,
-}
-
-/// Rotates the start of each head, by a row of cosines followed by as many sines.
-#[derive(Debug, Clone, Copy)]
-pub struct Rope {
-    pub head_dim: usize,
-    /// Pairs element `2i` with `2i + 1`, and not `i` with `i + pairs`.
-    pub interleaved: bool,
-}
-
-/// A causal convolution of each channel by itself. Its weights are `[kernel][channels]`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Convolution {
-    pub kernel: usize,
-    pub dilation: usize,
-    pub silu: bool,
-}
-
-impl Convolution {
-    /// How many of the latest inputs its state keeps.
-    pub fn history(&self) -> usize {
-        (self.kernel - 1) * self.dilation
-    }
-}
-
-/// The gated delta rule (Yang, Kautz and Hatamizadeh, 2024). Value head `h` uses key head `h % key_heads`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct DeltaRule {
-    pub key_heads: usize,
-    pub value_heads: usize,
-    pub key_dim: usize,
-    pub value_dim: usize,
-}
-
-impl DeltaRule {
-    /// A `key_dim` by `value_dim` matrix for each value head.
-    pub fn state_floats(&self) -> usize {
-        self.value_heads * self.value_dim * self.key_dim
-    }
-}
 
 /// An RMS norm of each `size` values. The weights repeat along the row.
 pub struct Norm<'a, D: Device> {
@@ -70,6 +22,37 @@ pub struct Heads<'a, D: Device> {
     pub x: &'a D::Buffer,
     pub norm: Norm<'a, D>,
     pub angles: &'a D::Buffer,
+}
+
+/// How attention weighs a row's context.
+pub struct Softmax<'a, D: Device> {
+    pub scale: f32,
+    /// For each query head, a score that takes part without a value.
+    pub sinks: Option<&'a D::Vector>,
+    /// `None` selects everything.
+    pub selection: Option<&'a D::Selection>,
+}
+
+impl<D: Device> Softmax<'_, D> {
+    pub fn scaled(scale: f32) -> Self {
+        Self { scale, sinks: None, selection: None }
+    }
+}
+
+/// A cache of latents, and a row to add to it for each token. One that compresses takes the row that ends each block.
+pub struct Latents<'a, D: Device> {
+    pub cache: CacheId,
+    pub rows: &'a D::Buffer,
+}
+
+/// See [`Rule`](crate::Rule).
+pub struct RecurrenceInputs<'a, D: Device> {
+    pub qkv: &'a D::Buffer,
+    pub alpha: &'a D::Buffer,
+    pub beta: Option<&'a D::Buffer>,
+    pub rate: &'a D::Vector,
+    pub bias: &'a D::Vector,
+    pub skip: Option<&'a D::Vector>,
 }
 
 /// Fills one row of a buffer, given its number.
@@ -117,6 +100,8 @@ pub trait Device: Sized {
     fn linears<const N: usize>(&self, weights: [&Self::Matrix; N], x: &Self::Buffer) -> [Self::Buffer; N] {
         weights.map(|weights| self.linear(weights, x))
     }
+    /// The matrix is several on top of each other, and a row of `x` has an input for each.
+    fn grouped_linear(&self, weights: &Self::Matrix, x: &Self::Buffer) -> Self::Buffer;
     /// The normed rows, and the matrix times them.
     fn normed_linear(&self, weights: &Self::Matrix, x: &Self::Buffer, norm: Norm<Self>) -> [Self::Buffer; 2] {
         let normed = self.rms_norm(x, norm);
@@ -144,8 +129,9 @@ pub trait Device: Sized {
     fn add(&self, x: &mut Self::Buffer, y: &Self::Buffer, factor: f32);
     /// `x *= activation(gates)`, with a gate for each value or one for the row.
     fn gate(&self, x: &mut Self::Buffer, gates: &Self::Buffer, activation: Activation);
-    /// `x = silu(factor * x)`
-    fn silu(&self, x: &mut Self::Buffer, factor: f32);
+    fn apply(&self, x: &mut Self::Buffer, function: Function);
+    /// Each part has `heads` heads in a row. A head of the result has those of all parts.
+    fn concat(&self, parts: &[&Self::Buffer], heads: usize) -> Self::Buffer;
     fn rope(&self, x: &mut Self::Buffer, angles: &Self::Buffer, rope: Rope);
     fn norm_rope(&self, queries_keys: [Heads<Self>; 2], rope: Rope) -> [Self::Buffer; 2] {
         queries_keys.map(|heads| {
@@ -162,21 +148,25 @@ pub trait Device: Sized {
     /// Cuts each head of `from` values to `to`, or fills it up with zeros.
     fn resize_heads(&self, x: &Self::Buffer, from: usize, to: usize) -> Self::Buffer;
 
-    /// Stores the keys and values in the pages, and attends causally unless the batch is an image.
-    fn attend(
+    /// Stores the keys and values in their cache, and attends causally unless the batch is an image.
+    fn attend(&self, cache: CacheId, qkv: [&Self::Buffer; 3], softmax: Softmax<Self>) -> Self::Buffer;
+    /// Stores latents in a window, in pages or in both, and attends to all of them in one softmax. A latent is the key
+    /// for every query head, and its first `value_dim` elements are the value. A selection applies to the pages.
+    fn attend_latents(
         &self,
-        cache: CacheId,
-        qkv: [&Self::Buffer; 3],
-        scale: f32,
-        selection: Option<&Self::Selection>,
+        window: Option<Latents<Self>>,
+        paged: Option<Latents<Self>>,
+        queries: &Self::Buffer,
+        value_dim: usize,
+        softmax: Softmax<Self>,
     ) -> Self::Buffer;
     /// Stores the index key of each row that completes a block. Then selects for each row the `budget` complete blocks
-    /// with the highest `Σ relu(query head · key)`, and the incomplete one. `None` selects everything.
+    /// with the highest `Σ weight * relu(query head · key)`, and the incomplete one. `None` selects everything.
     fn select(
         &self,
         cache: CacheId,
-        queries: &Self::Buffer,
-        keys: &Self::Buffer,
+        queries_keys: [&Self::Buffer; 2],
+        weights: Option<&Self::Buffer>,
         budget: usize,
     ) -> Option<Self::Selection>;
 
@@ -187,16 +177,10 @@ pub trait Device: Sized {
         weights: &Self::Vector,
         convolution: Convolution,
     ) -> Self::Buffer;
-    /// `qkv` holds queries and keys that are not yet normalized. A head decays by
-    /// `exp(rate * softplus(alpha + bias))`, and writes with the strength `sigmoid(beta)`.
-    fn delta_rule(
-        &self,
-        state: CacheId,
-        qkv: &Self::Buffer,
-        alpha_beta: [&Self::Buffer; 2],
-        rate_bias: [&Self::Vector; 2],
-        rule: DeltaRule,
-    ) -> Self::Buffer;
+    /// A row of `x` is values and then their gates, to which `bias` adds a row for each place in a block. Rows that end
+    /// no block give zeros.
+    fn pool_blocks(&self, state: CacheId, x: &Self::Buffer, bias: &Self::Vector, pooling: Pooling) -> Self::Buffer;
+    fn recur(&self, state: CacheId, inputs: RecurrenceInputs<Self>, recurrence: Recurrence) -> Self::Buffer;
 
     /// Each row, `streams` times over.
     fn repeat(&self, x: &Self::Buffer, streams: usize) -> Self::Buffer;
@@ -206,4 +190,11 @@ pub trait Device: Sized {
     fn inject(&self, x: &mut Self::Buffer, y: &Self::Buffer, gates: &Self::Buffer);
     /// For each stream: `sigmoid(signed square root of (key · query / √width)) * value`.
     fn match_streams(&self, keys: &Self::Buffer, queries: &Self::Buffer, value: &Self::Buffer) -> Self::Buffer;
+    /// Turns logits into [`STREAM_WEIGHTS`](crate::STREAM_WEIGHTS), or into only those that read. Each of the three kinds
+    /// has a scale, and each logit a base.
+    fn weigh_streams(&self, logits: &mut Self::Buffer, scales_bases: [&Self::Vector; 2], sinkhorn: Sinkhorn);
+    /// The streams' weighted sum.
+    fn read_streams(&self, x: &Self::Buffer, weights: &Self::Buffer) -> Self::Buffer;
+    /// Mixes the streams with each other, and adds to each its share of `y`.
+    fn write_streams(&self, x: &mut Self::Buffer, y: &Self::Buffer, weights: &Self::Buffer);
 }

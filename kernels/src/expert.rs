@@ -1,18 +1,28 @@
-//! The experts of a mixture, and the routing of tokens to them.
+//! The experts of a mixture.
 
-use crate::Matrix;
+use std::sync::Arc;
 
-/// `down · (silu(gate · x) * (up · x))`
+use crate::{Activation, Matrix};
+
+/// `down · activation(up · x, gate · x)`
 #[derive(Clone)]
 pub struct Expert {
-    pub gate: Matrix,
+    /// Without one, the output of `up` is its own gate.
+    pub gate: Option<Matrix>,
     pub up: Matrix,
     pub down: Matrix,
+    /// For the outputs of gate, up and down.
+    pub biases: Option<Arc<[Vec<f32>; 3]>>,
+    pub activation: Activation,
 }
 
 impl Expert {
-    pub fn matrices(&self) -> [&Matrix; 3] {
-        [&self.gate, &self.up, &self.down]
+    pub fn swiglu([gate, up, down]: [Matrix; 3]) -> Self {
+        Self { gate: Some(gate), up, down, biases: None, activation: Activation::Silu }
+    }
+
+    pub fn matrices(&self) -> [Option<&Matrix>; 3] {
+        [self.gate.as_ref(), Some(&self.up), Some(&self.down)]
     }
 }
 
@@ -34,20 +44,4 @@ impl ExpertSource for Vec<Vec<Expert>> {
     fn fetch(&self, experts: &[ExpertId]) -> Vec<Expert> {
         experts.iter().map(|id| self[id.layer][id.index].clone()).collect()
     }
-}
-
-/// Each token goes to the `top_k` experts with the highest logits, weighted by a softmax.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Routing {
-    pub top_k: usize,
-    /// The softmax is over the chosen experts, and not over all.
-    pub normalize: bool,
-}
-
-/// One of a token's experts.
-#[derive(Debug, Clone, Copy, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-pub struct RoutedExpert {
-    pub expert: u32,
-    pub weight: f32,
 }

@@ -10,16 +10,22 @@ mod expert;
 pub mod gpu;
 mod matrix;
 mod memory;
+mod ops;
 mod quant;
+mod routing;
 mod simd;
 mod slabs;
 
 pub use batch::{Batch, PAGE_TOKENS};
 pub use cache::{BlockKind, CacheId, CacheLayout, CacheSpec, INDEX_BLOCK, KvType};
-pub use device::{Activation, Convolution, DeltaRule, Device, DeviceError, Fill, Gelu, Heads, Norm, Rope};
-pub use expert::{Expert, ExpertId, ExpertSource, RoutedExpert, Routing};
-pub use matrix::{Matrix, Packing};
+pub use device::{Device, DeviceError, Fill, Heads, Latents, Norm, RecurrenceInputs, Softmax};
+pub use expert::{Expert, ExpertId, ExpertSource};
+pub use matrix::{Matrix, Packing, Precision};
 pub use memory::{Arena, Bytes};
+pub use ops::{
+    Activation, Convolution, Function, Gelu, MIXED_STREAMS, Pooling, Recurrence, Rope, Rule, STREAM_WEIGHTS, Sinkhorn,
+};
 pub use quant::Format;
+pub use routing::{ChoiceBias, RoutedExpert, Router, Routing, Scoring};
 pub use simd::Isa;
 pub use slabs::BlockId;

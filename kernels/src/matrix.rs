@@ -9,6 +9,21 @@ use crate::{Bytes, Format, Isa};
 /// The most rows that are packed together.
 const BAND_ROWS: usize = 1024;
 
+/// How the input of a quantized matrix meets it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Precision {
+    /// Rounded, with a scale for each 32 values.
+    Int8,
+    /// As it is, which is many times slower.
+    F32,
+}
+
+impl Precision {
+    pub(crate) fn rounds_for(self, format: Format) -> bool {
+        self == Self::Int8 && !format.is_float()
+    }
+}
+
 /// The order of a matrix's bytes that one instruction set reads fastest. No GPU can read it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Packing {

@@ -2,7 +2,7 @@
 
 import pytest
 from harness import MODELS
-from harness.engine import FAMILIES, TOLERANCE, cases, complete, distance, random_tokens
+from harness.engine import FAMILIES, TOLERANCE, UNROUNDED, cases, complete, distance, random_tokens
 
 from .dialects import CHAT, COMPLETIONS, ask, openai_sdk
 from .replay import IM_END, Replay, edit_json
@@ -11,7 +11,7 @@ from .test_requests import refusal
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_echoed_prompts_scores_match_transformers_even_if_it_is_cached(serve, family):
-    daemon = serve(MODELS / family, "--kv=f32")
+    daemon = serve(MODELS / family, *UNROUNDED)
     for case in cases(MODELS / family):
         prompt = case["prompt"] + case["tokens"]
         complete(daemon, prompt)

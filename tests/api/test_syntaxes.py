@@ -10,7 +10,7 @@ import pytest
 from harness.llama_cpp import published
 from llguidance import LLMatcher, LLTokenizer
 
-from .dialects import CHAT, MESSAGES
+from .dialects import CHAT, CLIENTS, MESSAGES, Answer
 from .replay import edit_json
 
 # By the name that the log gives their syntax.
@@ -48,6 +48,8 @@ UNKNOWN = [
     "fireworks-ai-llama-3-firefunction-v2",
     "meetkai-functionary-medium-v3.2",
 ]
+OF_FAMILIES = """Qwen3.5-4B Qwen3-Coder openai-gpt-oss-120b GLM-4.7-Flash google-gemma-4-31B-it MiniMax-M2
+    NVIDIA-Nemotron-3-Nano-30B-A3B-BF16 Mistral-Small-3.2-24B-Instruct-2506 deepseek-ai-DeepSeek-V4 Kimi-K2-Thinking"""
 # They only describe their calls.
 NO_CALLS = ["LFM2-8B-A1B", "ibm-granite-granite-3.3-2B-Instruct"]
 
@@ -221,6 +223,21 @@ def test_a_templates_own_turns_come_back(load, name):
     for choice in {"tool_choice": "required"}, {"tools": strict}:
         assert model.admits(written, **choice)
         assert not model.admits(written.replace("1234", "1235"), **choice)
+
+
+@pytest.mark.parametrize("name", OF_FAMILIES.split())
+def test_an_agent_of_each_family_calls_a_tool_and_answers_in_every_api(load, name):
+    model = load(name, lambda source: "{%- set enable_thinking = true -%}{%- set thinking = true -%}" + source)
+    calls, calling = model.calls()
+    answering = model.writes(turn(TEXT))
+    for kind in CLIENTS:
+        client = kind(model.replay.daemon.url, stream=True, tools=[each["function"] for each in TOOLS])
+        client.say(QUESTION["content"])
+        model.replay.says(calling)
+        assert client.answer() == Answer(reasoning_in(calling), "", calls, "calls")
+        client.return_results(*["Done."] * len(calls))
+        model.replay.says(answering)
+        assert client.answer() == Answer(reasoning_in(answering), TEXT, [], "stop")
 
 
 @pytest.mark.parametrize("name", UNKNOWN)

@@ -74,7 +74,7 @@ def parse(lines: list[str]) -> list[Pass]:
         if kind == "result" and latest.held:
             latest.result_bytes = int(details[0])
             passes.append(Pass())
-        elif len(passes) > 1 and (kind == "result" or "replay_delta_rules" in details):
+        elif len(passes) > 1 and (kind == "result" or "replay_recurrences" in details):
             passes[-2].kernels += latest.kernels
             latest.kernels = 0
     return passes

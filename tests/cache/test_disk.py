@@ -9,7 +9,7 @@ import stat
 
 import pytest
 from harness import BIN, MODELS, wait_for
-from harness.engine import run
+from harness.engine import FAMILIES, run
 from vision.asking import CHAT, user
 from vision.pictures import saved as encoded
 from vision.pictures import sign
@@ -70,6 +70,15 @@ def test_a_conversation_outlives_its_engine(serve, keep, family, ending):
     answer = ask(daemon, next_turn(opening(700)))
     assert answer.cached >= known - SLACK
     assert answer.scores == ask(serve(MODELS / family, "--device=cpu"), next_turn(opening(700))).scores
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_kind_of_cache_comes_back_from_disk(serve, keep, family):
+    messages = opening(1100)
+    saved(keep, MODELS / family, messages)
+    answer = ask(keep(MODELS / family), next_turn(messages))
+    assert answer.cached >= 1100 - SLACK
+    assert answer.scores == ask(serve(MODELS / family, "--device=cpu"), next_turn(messages)).scores
 
 
 def test_prompts_are_kept_by_default_in_private_files_and_not_with_a_budget_of_0(launch, tmp_path):

@@ -4,24 +4,39 @@ from __future__ import annotations
 
 import argparse
 import io
+import lzma
 import os
 import subprocess
 import sys
 import tarfile
 from pathlib import Path
+from typing import Any
 
 from harness import BIN, MODELS, ROOT, TESTS
 from harness.engine import FAMILIES
 
 PROGRAMS = ["stratad", "strata", "strata-lab"]
 MAX_BYTES = 30 << 20
+PAYLOAD = "payload.tar.xz"
+# A dictionary this large finds what the three programs share, which gzip's cannot.
+FILTERS: list[dict[str, Any]] = [{"id": lzma.FILTER_LZMA2, "preset": 1, "dict_size": 64 << 20}]
 
 
-def contents() -> dict[str, Path]:
-    files = [TESTS / "gpu", *(TESTS / "card").glob("*.py")]
-    files += [TESTS / "harness" / name for name in ("__init__.py", "daemon.py", "engine.py")]
-    files += [MODELS / family / name for family in FAMILIES for name in ("model.gguf", "reference.json")]
-    return {str(file.relative_to(TESTS)): file for file in files} | {f"bin/{name}": BIN / name for name in PROGRAMS}
+def scripts() -> list[Path]:
+    harness = [TESTS / "harness" / name for name in ("__init__.py", "daemon.py", "engine.py")]
+    return [TESTS / "gpu", *(TESTS / "card").glob("*.py"), *harness]
+
+
+def payload() -> bytes:
+    """The programs and the models, which `gpu` unpacks when it first runs."""
+    data = io.BytesIO()
+    with tarfile.open(fileobj=data, mode="w", dereference=True) as archive:
+        for name in PROGRAMS:
+            archive.add(BIN / name, f"bin/{name}", filter=anonymous)
+        for family in FAMILIES:
+            for file in MODELS / family / "model.gguf", MODELS / family / "reference.json":
+                archive.add(file, file.relative_to(TESTS), filter=anonymous)
+    return lzma.compress(data.getvalue(), filters=FILTERS)
 
 
 def commit() -> str:
@@ -53,17 +68,14 @@ def main(words: list[str]) -> int:
     file = parser.parse_args(words).file
     try:
         build()
-        files = contents()
-        missing = [str(path) for path in files.values() if not path.exists()]
-        if missing:
-            sys.exit(f"cannot pack without {', '.join(missing)}")
-        with tarfile.open(file, "w:gz", compresslevel=6, dereference=True) as archive:
-            for name, path in files.items():
-                archive.add(path, name, filter=anonymous)
-            text = commit().encode()
-            member = tarfile.TarInfo("commit")
-            member.size = len(text)
-            archive.addfile(member, io.BytesIO(text))
+        made = {"commit": commit().encode(), PAYLOAD: payload()}
+        with tarfile.open(file, "w:gz", compresslevel=1, dereference=True) as archive:
+            for script in scripts():
+                archive.add(script, script.relative_to(TESTS), filter=anonymous)
+            for name, data in made.items():
+                member = tarfile.TarInfo(name)
+                member.size = len(data)
+                archive.addfile(member, io.BytesIO(data))
     except (OSError, subprocess.CalledProcessError) as error:
         sys.exit(f"cannot pack {file}: {error}")
     size = file.stat().st_size

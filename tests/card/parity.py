@@ -17,6 +17,7 @@ from harness import MODELS, Daemon
 from harness.engine import (
     FAMILIES,
     TOLERANCE,
+    UNROUNDED,
     Top,
     along,
     cases,
@@ -93,7 +94,7 @@ def on_gpu(settings: Settings, model: Path, kv: str, ask: Callable[[Daemon], lis
 
 
 def tiny(family: str, cache: str, settings: Settings) -> Outcome:
-    flags = (*settings.gpu_flags, "--kv=f32", f"--expert-cache={cache}")
+    flags = (*settings.gpu_flags, *UNROUNDED, f"--expert-cache={cache}")
     with serve(MODELS / family / "model.gguf", *flags) as daemon, ThreadPoolExecutor() as pool:
         return Outcome(max(pool.map(partial(error, daemon), cases(MODELS / family))), TOLERANCE)
 

@@ -37,7 +37,7 @@ def test_a_fault_in_any_kernel_of_a_quantized_model_ends_the_load(serve, tmp_pat
     model = tmp_path / "m.gguf"
     run("strata-lab", "generate", "flash-next", model, "--small", "--layers=4")
     used, _ = used_and_checked(serve, tmp_path / "trace", model, "--kv=int8")
-    assert {"select choose_blocks", "recurrent delta_rule", "routing list_members", "IQ3_S matmul"} <= used
+    assert {"select choose_blocks", "recurrent recur", "routing list_members", "IQ3_S matmul"} <= used
     assert_each_is_caught(used, model, "--kv=int8")
 
 

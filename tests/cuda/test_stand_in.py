@@ -41,7 +41,7 @@ def test_the_largest_weights_of_the_cases_for_a_real_card_fit_their_memory():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_parity_with_a_cache_that_must_evict(serve, family):
-    daemon = serve(MODELS / family / "model.gguf", *CUDA, "--expert-cache", "6", env=driver())
+    daemon = serve(MODELS / family / "model.gguf", *CUDA, "--activations=f32", "--expert-cache", "6", env=driver())
     assert parity(daemon, MODELS / family) < TOLERANCE
     gpu = gpu_stats(daemon, after_requests)
     if gpu["total_experts"]:

@@ -8,10 +8,10 @@ import gguf
 import numpy as np
 import pytest
 from harness import MODELS
-from harness.engine import TOLERANCE, cases, error, run
+from harness.engine import TOLERANCE, UNROUNDED, cases, error, run
 from harness.files import rewrite, with_settings
 
-EXACT = ("--device", "cpu", "--kv", "f32")
+EXACT = ("--device", "cpu", *UNROUNDED)
 YARN = json.loads((MODELS / "qwen3/yarn.json").read_text())
 MISTRAL = {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
 PUBLISHED_NOISE = {
@@ -49,8 +49,16 @@ def test_settings_without_effect_are_accepted(serve, tmp_path, family, settings)
 @pytest.mark.parametrize(
     ("family", "settings", "name"),
     [
-        ("llama", MISTRAL | {"sliding_window": 24}, "sliding_window"),
-        ("llama", MISTRAL | {"max_position_embeddings": 8192}, "sliding_window"),
+        ("llama", {"sliding_window": 24}, "sliding_window"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ("gpt_oss", {"swiglu_limit": 5.0}, "swiglu_limit"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma4", {"hidden_size_per_layer_input": 256}, "hidden_size_per_layer_input"),
+        ("gemma4", {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+        ("minimax_m2", {"attn_type_list": [0, 1]}, "attn_type_list"),
+        ("nemotron_h", {"hybrid_override_pattern": "MEM*-"}, "hybrid_override_pattern"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek_v3", {"rope_interleave": False}, "rope_interleave"),
         ("llama", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act"),
         ("llama", {"is_causal": False}, "is_causal"),

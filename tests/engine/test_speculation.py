@@ -2,7 +2,7 @@
 
 import pytest
 from harness import MODELS
-from harness.engine import chosen, complete, random_tokens, tops
+from harness.engine import FAMILIES, chosen, complete, random_tokens, tops
 
 # With so few tokens to choose from, guesses are often right and often wrong.
 FEW = {"logit_bias": {"10": 30, "11": 27, "12": 27}}
@@ -42,6 +42,9 @@ def without_and_with(serve, family, *flags):
         ("qwen3_5_moe", "--speculate=mtp --mtp=1"),
         ("qwen4_exp", "--speculate=mtp --mtp=3"),
         ("qwen4_exp", ""),
+        ("qwen3_next", "--mtp=3"),
+        ("qwen3_5", "--mtp=2"),
+        *((family, "--speculate=lookup") for family in FAMILIES if not family.startswith(("qwen", "granite"))),
     ],
 )
 def test_greedy_and_seeded_answers_are_the_same_as_without(serve, family, flags):

@@ -8,9 +8,10 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from .daemon import BIN, Daemon
+from .daemon import BIN, MODELS, Daemon
 
-FAMILIES = ["llama", "granitemoe", "qwen3", "qwen3_moe", "qwen3_5_moe", "qwen4_exp"]
+FAMILIES = sorted(folder.name for folder in MODELS.iterdir())
+UNROUNDED = ("--kv", "f32", "--activations", "f32")
 TOLERANCE = 2e-3
 """Rounding moves a tiny model's log-probabilities by under 1e-4, and a mistake in any layer by more than 0.2."""
 

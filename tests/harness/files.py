@@ -30,16 +30,17 @@ def rewrite(
     keys: dict[str, Any] | None = None,
     **options: Any,
 ) -> Path:
-    """Writes a fixture again with the `gguf` package, and returns the first file."""
+    """Writes a fixture again with the `gguf` package, and returns the first file. A key of `None` is left out."""
     source = gguf.GGUFReader(MODELS / family / "model.gguf")
     writer = gguf.GGUFWriter(path, architecture or source.fields["general.architecture"].contents(), **options)
     for name, field in source.fields.items():
         if not name.startswith(("GGUF.", "general.")) and name not in (keys or {}):
             writer.add_key_value(name, field.contents(), *field.types)
     for name, value in (keys or {}).items():
-        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-        writer.add_key_value(name, value, kind)
-    tensors = {tensor.name: tensor.data for tensor in source.tensors}
+        if value is not None:
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(name, value, kind)
+    tensors = {tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in source.tensors}
     change(tensors)
     for name, data in tensors.items():
         writer.add_tensor(name, data)

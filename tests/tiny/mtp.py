@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from transformers.modeling_layers import MtpModel
 
 from .reference import load
+from .weights import Tensors
 
 DRAFTS = 6
 NAMES = {
@@ -29,6 +30,18 @@ def rename(stored: str) -> str:
     return name
 
 
+def join_experts(tensors: Tensors, count: int) -> None:
+    """Where a checkpoint has tensors for each expert, transformers holds two for all."""
+    stem = "mtp.layers.0.mlp.experts"
+    if f"{stem}.0.up_proj.weight" not in tensors:
+        return
+    for joined in "gate_up", "down":
+        stacks = []
+        for part in joined.split("_"):
+            stacks.append(torch.stack([tensors.pop(f"{stem}.{number}.{part}_proj.weight") for number in range(count)]))
+        tensors[f"{stem}.{joined}_proj"] = torch.cat(stacks, dim=1)
+
+
 def record(folder: Path, prompt: list[int]) -> dict[str, Any]:
     model = load(folder)
     config = model.config.get_text_config()
@@ -36,6 +49,7 @@ def record(folder: Path, prompt: list[int]) -> dict[str, Any]:
     config.mtp_layer_types = config.layer_types[-1:]
     mtp = MtpModel(model, 1).eval()
     stored = load_file(folder / "model.safetensors")
+    join_experts(stored, getattr(config, "num_experts", 0))
     mtp.layers[0].load_state_dict({rename(name): stored[name] for name in stored if name.startswith("mtp.")})
 
     decoder = model.get_decoder()
@@ -52,7 +66,9 @@ def record(folder: Path, prompt: list[int]) -> dict[str, Any]:
         steps = []
         # Each draft goes on from the layer's own hidden state, and the token that it has just guessed.
         for _ in range(DRAFTS):
-            positions = torch.arange(1, following.shape[1] + 1).expand(1, 1, -1)
+            positions = torch.arange(1, following.shape[1] + 1).unsqueeze(0)
+            if "mrope_section" in config.rope_parameters:
+                positions = positions.unsqueeze(0)
             output = mtp.forward_layer(0, hidden, positions, None, following)
             steps.append(mtp.shared_head(output)[0])
             hidden = torch.cat([hidden, (streams[-1] if has_streams else output)[:, -1:]], dim=1)

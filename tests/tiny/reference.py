@@ -26,7 +26,8 @@ class NearTies(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        if function in (torch.topk, torch.Tensor.topk):
+        # Not the best experts within each group, which only give that group its score.
+        if function in (torch.topk, torch.Tensor.topk) and (args[0].ndim == 2 or len(args[0]) == 1):
             self.look_at(args[0].flatten(0, -2), result[0].shape[-1])
         return result
 
@@ -42,6 +43,8 @@ def load(folder: Path, **settings: Any) -> Any:
     stored = json.loads((folder / "config.json").read_text())
     stored.get("text_config", stored).update(settings)
     config = transformers.AutoConfig.for_model(**stored)
+    if hasattr(config, "quantization_config"):
+        config.quantization_config["dequantize"] = True
     model, problems = getattr(transformers, config.architectures[0]).from_pretrained(
         folder,
         config=config,
@@ -51,7 +54,7 @@ def load(folder: Path, **settings: Any) -> Any:
         output_loading_info=True,
     )
     assert not any(problems.values()), problems
-    return model
+    return model.float()
 
 
 def likeliest(logits: torch.Tensor) -> dict[int, float]:
@@ -112,6 +115,13 @@ def record(folder: Path, random: Random) -> dict[str, Any]:
 def record_yarn(folder: Path, prompt: list[int]) -> Case:
     case, _ = answer(load(folder, rope_parameters=dict(YARN)), prompt, 8)
     return {"rope_parameters": YARN} | case
+
+
+def record_scalar(folder: Path, prompt: list[int]) -> Case:
+    """A scale of the scores that does not follow from the heads' size."""
+    settings = {"query_pre_attn_scalar": 12}
+    case, _ = answer(load(folder, **settings), prompt, 8)
+    return {"settings": settings} | case
 
 
 def record_long(folder: Path) -> Case:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.core_model_loading import revert_weight_conversion
 
 Tensors = dict[str, torch.Tensor]
 
@@ -14,19 +15,34 @@ GAINS = {
     r"[qk]_proj|mlp\.gate\.|router|shared_expert_gate": 1.5,
 }
 """A matrix's deviation is its gain, or 1, over the root of its fan-in."""
-NORMS_STORED_MINUS_ONE = ("qwen3_5_moe", "qwen4_exp")
-GRANITE_NAMES = {
-    "experts.gate_up_proj": "input_linear.weight",
-    "experts.down_proj": "output_linear.weight",
-    "router.": "router.layer.",
+GEMMA_GAINS = {"embed_tokens": 0.5, r"model\.norm": 2.0}
+FAMILY_GAINS = {
+    "gemma3_text": GEMMA_GAINS,
+    "gemma4_text": GEMMA_GAINS | {"k_norm": 0.06, r"router\.scale": 6.0, "layer_scalar": 0.8},
+    "gpt_oss": {"gate_up_proj$": 4.0, "down_proj$": 0.1},
+    "nemotron_h": {"embeddings": 3.0, r"mixer\.gate\.weight": 1.5, "down_proj": 0.4},
+    "deepseek_v4": {"^embed|^head": 3.0, r"ffn\.gate\.weight": 1.5, r"ffn\.gate\.bias": 0.3},
 }
+"""Further factors, so that clamps bite while softmaxes and routers stay undecided."""
+NORMS_STORED_MINUS_ONE = ("qwen3_next", "qwen3_5", "qwen3_5_moe", "qwen4_exp")
+DEEPSEEK_V4_NAMES = {
+    r"^model\.": "",
+    "^embed_tokens": "embed",
+    r"^hc_head\.hc": "hc_head",
+    r"\.attn\.norm": ".attn.kv_norm",
+}
+"""What transformers does not name back."""
 
 
 def draw(config: Any) -> Tensors:
     shapes = published(config)
     if has_mtp_layer(config):
         shapes |= mtp_layer(config, shapes)
-    return {name: random_like(config.model_type, name, shapes[name]) for name in sorted(shapes)}
+    tensors = {name: random_like(config.model_type, name, shapes[name]) for name in sorted(shapes)}
+    for name, table in tensors.items():
+        if name.endswith("tid2eid"):
+            tensors[name] = torch.rand(len(table), config.n_routed_experts).argsort()[:, : table.shape[1]].clone()
+    return tensors
 
 
 def has_mtp_layer(config: Any) -> bool:
@@ -36,28 +52,20 @@ def has_mtp_layer(config: Any) -> bool:
 def published(config: Any) -> Tensors:
     """The tensors as checkpoints name and split them, which is not always as transformers holds them."""
     model = getattr(transformers, config.architectures[0])(config)
-    tensors: Tensors = {}
-    for name, tensor in model.state_dict().items():
-        if config.model_type == "granitemoe":
-            for held, stored in GRANITE_NAMES.items():
-                name = name.replace(held, stored)
-        if config.model_type == "qwen3_moe" and ".experts." in name:
-            tensors |= each_expert(name, tensor)
-        elif name.endswith("ngram_embedding.weight"):
-            for number, shard in enumerate(tensor.chunk(config.get_text_config().split_ngram_parts)):
-                tensors[name.replace(".weight", f".shard_{number}.weight")] = shard
-        elif name != "lm_head.weight" or not config.tie_word_embeddings:
-            tensors[name] = tensor
-    return tensors
-
-
-def each_expert(name: str, fused: torch.Tensor) -> Tensors:
-    stem, _, projections = name.removesuffix("_proj").rpartition(".")
-    names = projections.split("_")
-    tensors: Tensors = {}
-    for projection, stack in zip(names, fused.chunk(len(names), dim=1), strict=True):
-        for number, expert in enumerate(stack):
-            tensors[f"{stem}.{number}.{projection}_proj.weight"] = expert
+    tensors: Tensors = model.state_dict()
+    if config.tie_word_embeddings:
+        del tensors["lm_head.weight"]
+    # These are published with their experts joined, as transformers holds them.
+    if config.model_type not in ("qwen3_5_moe", "qwen4_exp"):
+        tensors = revert_weight_conversion(model, tensors)
+    for name in [name for name in tensors if name.endswith("ngram_embedding.weight")]:
+        for number, shard in enumerate(tensors.pop(name).chunk(config.get_text_config().split_ngram_parts)):
+            tensors[name.replace(".weight", f".shard_{number}.weight")] = shard
+    if config.model_type == "deepseek_v4":
+        for held, stored in DEEPSEEK_V4_NAMES.items():
+            tensors = {re.sub(held, stored, name): tensor for name, tensor in tensors.items()}
+    if config.model_type == "gpt_oss":
+        tensors = {name: tensor.mT if tensor.ndim == 3 else tensor for name, tensor in tensors.items()}
     return tensors
 
 
@@ -67,7 +75,7 @@ def mtp_layer(config: Any, model: Tensors) -> Tensors:
     last_layer = f"layers.{text.num_hidden_layers - 1}."
     tensors: Tensors = {}
     for name, tensor in model.items():
-        inner = name.removeprefix("model.language_model.")
+        inner = name.removeprefix("model.").removeprefix("language_model.")
         if inner.startswith((last_layer, "norm", "hyper")):
             tensors["mtp." + inner.replace(last_layer, "layers.0.")] = tensor
 
@@ -86,9 +94,20 @@ def random_like(model_type: str, name: str, like: torch.Tensor) -> torch.Tensor:
     if not like.is_floating_point():
         return like
     values = torch.randn(like.shape)
-    if name.endswith("A_log"):
+    if name.endswith("self_attn.dt_bias"):
+        # The channels then remember from one token to hundreds.
+        values = -8 * torch.rand(like.shape)
+    elif name.endswith("self_attn.A_log"):
+        values *= 0.4
+    elif name.endswith("A_log"):
         # The heads then remember from one token to hundreds.
         values = torch.linspace(-5.5, 0, len(like))[torch.randperm(len(like))]
+    elif name.endswith(("sinks", "attn_sink")):
+        values += 3
+    elif name.endswith(("_base", "ape")):
+        values *= 1.5
+    elif name.endswith("e_score_correction_bias"):
+        values *= 0.15
     elif name.endswith("bias"):
         values *= 0.5
     elif like.ndim == 1:
@@ -97,6 +116,11 @@ def random_like(model_type: str, name: str, like: torch.Tensor) -> torch.Tensor:
         fan_in = like[0].numel() if "patch_embed" in name else like.shape[-1]
         gain = next((gain for pattern, gain in GAINS.items() if re.search(pattern, name)), 1.0)
         values *= gain / fan_in**0.5
+    for pattern, gain in FAMILY_GAINS.get(model_type, {}).items():
+        if re.search(pattern, name):
+            values *= gain
+    if model_type == "gemma3_text" and "norm" in name:
+        values -= 1
     return values.bfloat16()
 
 

@@ -67,7 +67,7 @@ def load(name: str | Path) -> Any:
 
 def main() -> None:
     cases = {}
-    for family in ["qwen3_5_moe", "qwen4_exp"]:
+    for family in ["qwen3_5", "qwen3_5_moe", "qwen4_exp"]:
         folder = HERE.parent / "fixtures/models" / family
         model = load(folder)
         with NoTies():

@@ -16,7 +16,7 @@ from .asking import distance, parity, scored, send, user
 from .pictures import QWEN_CASES, SMOLVLM, SMOLVLM_CASES, mosaic, saved, sign
 
 QWEN = MODELS / "qwen3_5_moe"
-FAMILIES = ["qwen3_5_moe", "qwen4_exp"]
+FAMILIES = ["qwen3_5", "qwen3_5_moe", "qwen4_exp"]
 EXACT = ("--vision", "--kv", "f32")
 
 

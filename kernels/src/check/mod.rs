@@ -1,90 +1,34 @@
 //! Runs the same operation on the GPU and on the CPU, and compares.
 
+mod attention;
 mod experts;
+mod operation;
 mod trial;
 
 use std::sync::Arc;
 
-use trial::{CHANNELS, FUSED_CONVOLUTION, FUSED_WIDTH, Trial};
+pub use operation::{Attention, Context, LatentAttention, Mixture, Operation, Sparse};
+use trial::Trial;
 
 use crate::cpu::{Cpu, Pool};
 use crate::gpu::{Card, Gpu, Missing, VramBudget, padded};
-use crate::{BlockKind, CacheLayout, CacheSpec, Convolution, DeltaRule, DeviceError, Format, Isa, KvType, Routing};
+use crate::{BlockKind, CacheLayout, CacheSpec, DeviceError, Isa, KvType, Precision};
 
 /// A prompt, a few tokens, one token of each sequence until that is a graph, and one token alone.
 const PASSES: [[usize; 2]; 6] = [[37, 3], [5, 1], [1, 1], [1, 1], [1, 1], [1, 0]];
 /// For recurrent operations, where the first sequence goes on from its middle token if it has several: from a saved state
 /// beside the second, and by a replay when alone.
 const RECURRENT_PASSES: [[usize; 2]; 8] = [[37, 11], [3, 1], [1, 1], [1, 1], [1, 1], [4, 0], [2, 0], [1, 1]];
+/// The same for a window, which the first pass crosses in slices, and which wraps around in the second.
+const WINDOW_PASSES: [[usize; 2]; 6] = [[70, 11], [66, 1], [1, 1], [4, 0], [2, 0], [1, 1]];
 /// Less than most cases send and fetch, so that they do it in pieces.
 const STAGING_BYTES: usize = 32 << 10;
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Operation {
-    Linear {
-        format: Format,
-        rows: usize,
-        cols: usize,
-    },
-    /// Norms, gates, rope, sums and picks of rows.
-    Rows {
-        width: usize,
-    },
-    HyperConnection {
-        width: usize,
-    },
-    /// Products with what a GPU does in the same launch: norms and gates before them, and each kind of step after.
-    Fused {
-        format: Format,
-    },
-    Attention(Attention),
-    Convolution(Convolution),
-    DeltaRule(DeltaRule),
-    Experts(Mixture),
-    /// What a vision encoder does, with heads of `head_dim` before they are padded. A pass has an even number of rows.
-    Image {
-        heads: usize,
-        head_dim: usize,
-    },
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Attention {
-    pub kv_heads: usize,
-    pub head_dim: usize,
-    /// Query heads for each KV head.
-    pub group: usize,
-    pub sparse: Option<Sparse>,
-    /// Several warps may share a context.
-    pub split: bool,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Sparse {
-    pub index_dim: usize,
-    pub budget_blocks: usize,
-}
-
-/// Two layers of small experts.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Mixture {
-    /// Of gate, up and down.
-    pub formats: [Format; 3],
-    pub count: usize,
-    pub routing: Routing,
-    pub cached: usize,
-    pub missing: Missing,
-}
-
-impl Mixture {
-    /// The second layer goes through the stream buffers that the first has used.
-    pub const STREAMED: Missing = Missing::Streamed { layers: experts::LAYERS };
-}
 
 #[derive(Debug, Clone)]
 pub struct Case {
     pub operation: Operation,
     pub kv_type: KvType,
+    pub precision: Precision,
     /// Two sequences grow by these numbers of tokens, pass after pass.
     pub passes: Vec<[usize; 2]>,
     /// The size of the inputs to products and to attention.
@@ -97,11 +41,12 @@ impl Case {
         let passes = match operation {
             Operation::Image { .. } => vec![[40, 0]],
             Operation::Experts(mixture) if mixture.missing != Missing::OnCpu => vec![PASSES[0]],
-            Operation::Convolution(_) | Operation::DeltaRule(_) => RECURRENT_PASSES.to_vec(),
+            _ if operation.context().is_some() && operation.goes_back() => WINDOW_PASSES.to_vec(),
+            _ if operation.goes_back() => RECURRENT_PASSES.to_vec(),
             Operation::Fused { .. } => vec![PASSES[0], PASSES[1], [2, 1], [1, 0]],
             _ => PASSES.to_vec(),
         };
-        Self { operation, kv_type, passes, magnitude: 1.0 }
+        Self { operation, kv_type, precision: Precision::Int8, passes, magnitude: 1.0 }
     }
 
     /// The largest distance between the results of a pass, as a share of their length. Fails past [`Case::limit`].
@@ -110,16 +55,16 @@ impl Case {
         let mut layout = CacheLayout::new(self.kv_type);
         layout.add(CacheSpec::Kv { heads: 1, dim: 32 });
         let mut caches = Vec::new();
-        for spec in self.caches() {
-            if let CacheSpec::State { .. } = spec {
+        for spec in self.operation.caches() {
+            if spec.is_in_state() {
                 layout.add(CacheSpec::State { floats: 16 });
             }
             caches.push(layout.add(spec));
         }
         let pool = Pool::new(1).map_err(|error| DeviceError(error.to_string()))?;
-        let cpu = Cpu::new(Isa::available()[0], pool, layout, usize::MAX);
+        let cpu = Cpu::new(Isa::available()[0], pool, layout, usize::MAX).with_precision(self.precision);
         let mut gpu = Gpu::new(card, cpu, self.budget(card))?;
-        if let Operation::Attention(Attention { split: false, .. }) = self.operation {
+        if self.operation.context().is_some_and(|context| !context.split) {
             gpu.max_splits = 1;
         }
         let state_bytes = layout.bytes(BlockKind::State);
@@ -147,52 +92,22 @@ impl Case {
             // What lies between two products is rounded to int8, and a value near a half can go either way.
             Operation::Fused { format } if !format.is_float() => 2e-2,
             Operation::Experts(mixture) if !mixture.formats.iter().all(|format| format.is_float()) => 2e-2,
-            Operation::Attention(_) | Operation::Image { .. } if self.kv_type != KvType::F32 => 3e-3,
+            Operation::Attention(_) | Operation::LatentAttention(_) | Operation::Image { .. }
+                if self.kv_type != KvType::F32 =>
+            {
+                3e-3
+            }
             // Tensor cores round their sums toward zero, which adds up along a row.
             _ => 1e-4,
         }
     }
 
-    fn caches(&self) -> Vec<CacheSpec> {
-        match self.operation {
-            Operation::Attention(attention) => {
-                let mut caches = vec![CacheSpec::Kv { heads: attention.kv_heads, dim: attention.head_dim }];
-                caches.extend(attention.sparse.map(|sparse| CacheSpec::IndexKeys { dim: sparse.index_dim }));
-                caches
-            }
-            Operation::Image { heads, head_dim } => vec![CacheSpec::Kv { heads, dim: head_dim.next_multiple_of(32) }],
-            Operation::Convolution(convolution) => vec![CacheSpec::State { floats: convolution.history() * CHANNELS }],
-            Operation::Fused { .. } => vec![CacheSpec::State { floats: FUSED_CONVOLUTION.history() * FUSED_WIDTH }],
-            Operation::DeltaRule(rule) => vec![CacheSpec::State { floats: rule.state_floats() }],
-            Operation::Linear { .. }
-            | Operation::Rows { .. }
-            | Operation::HyperConnection { .. }
-            | Operation::Experts(_) => Vec::new(),
-        }
-    }
-
     fn budget(&self, card: &Card) -> VramBudget {
-        let (weights, row_floats) = match self.operation {
-            Operation::Linear { format, rows, cols } => (rows * format.bytes(cols), rows + cols),
-            Operation::Rows { width } | Operation::HyperConnection { width } => (16 * width, 24 * width),
-            Operation::Fused { format } => (10 * FUSED_WIDTH * (format.bytes(FUSED_WIDTH) + 8), 24 * FUSED_WIDTH),
-            Operation::Attention(Attention { kv_heads, head_dim, group, sparse, .. }) => {
-                (0, 2 * (group + 1) * kv_heads * head_dim + 3 * sparse.map_or(0, |sparse| sparse.index_dim))
-            }
-            Operation::Convolution(convolution) => (4 * convolution.kernel * CHANNELS, 2 * CHANNELS),
-            Operation::DeltaRule(rule) => {
-                (8 * rule.value_heads, 2 * rule.value_heads * (rule.key_dim + rule.value_dim))
-            }
-            Operation::Experts(mixture) => (0, 4 * (mixture.routing.top_k + 1) * mixture.width() + 2 * mixture.count),
-            Operation::Image { heads, head_dim } => {
-                let width = heads * head_dim.next_multiple_of(32);
-                (16 * width, 8 * width)
-            }
-        };
+        let (weights, row_floats) = self.operation.sizes();
         let rows = self.passes.iter().map(|[first, second]| first + second).max().unwrap_or(0);
         let context = self.passes.as_flattened().iter().sum();
         VramBudget {
-            weights: weights + 8 * padded(0),
+            weights: weights + 10 * padded(0),
             workspace: 8 * rows * row_floats + Gpu::own_workspace_bytes(rows, 2, context, 0),
             graphs: 64 * card.limits().graph_node_bytes,
             staging: STAGING_BYTES,
@@ -204,10 +119,14 @@ impl std::fmt::Display for Case {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self.operation {
             Operation::Attention(attention) => write!(f, "{attention:?}")?,
+            Operation::LatentAttention(attention) => write!(f, "{attention:?}")?,
             other => write!(f, "{other:?}")?,
         }
-        if let Operation::Attention(_) | Operation::Image { .. } = self.operation {
+        if let Operation::Attention(_) | Operation::LatentAttention(_) | Operation::Image { .. } = self.operation {
             write!(f, " on {:?} heads", self.kv_type)?;
+        }
+        if self.precision == Precision::F32 {
+            write!(f, " without rounding")?;
         }
         if self.magnitude != 1.0 {
             write!(f, " on values up to {:e}", self.magnitude)?;

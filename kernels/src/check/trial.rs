@@ -3,10 +3,11 @@
 use fastrand::Rng;
 
 use super::experts::MoeDevice;
-use super::{Attention, Case, Operation};
+use super::{Case, Mixture, Operation};
 use crate::{
-    Activation, Batch, BlockId, BlockKind, CacheId, Convolution, DeltaRule, DeviceError, Format, Gelu, Heads, Matrix,
-    Norm, PAGE_TOKENS, Rope,
+    Activation, Batch, BlockId, BlockKind, CacheId, ChoiceBias, Convolution, DeviceError, Format, Function, Heads,
+    MIXED_STREAMS, Matrix, Norm, PAGE_TOKENS, Pooling, Recurrence, RecurrenceInputs, Rope, Router, Rule,
+    STREAM_WEIGHTS, Scoring, Sinkhorn,
 };
 
 /// Of a convolution: more than one block of threads takes.
@@ -17,12 +18,12 @@ pub(super) const FUSED_WIDTH: usize = 256;
 pub(super) const FUSED_CONVOLUTION: Convolution = Convolution { kernel: 4, dilation: 1, silu: true };
 
 /// Each pass's results.
-type Results = Result<Vec<Vec<f32>>, DeviceError>;
+pub(super) type Results = Result<Vec<Vec<f32>>, DeviceError>;
 
 pub(super) struct Trial<'a, D> {
-    device: &'a D,
-    case: &'a Case,
-    caches: &'a [CacheId],
+    pub device: &'a D,
+    pub case: &'a Case,
+    pub caches: &'a [CacheId],
     state_bytes: usize,
     rng: Rng,
     /// Of the running pass: the later half of each sequence's rows.
@@ -52,14 +53,15 @@ impl<'a, D: MoeDevice> Trial<'a, D> {
             Operation::Fused { format } => self.fused(format),
             Operation::Attention(attention) => self.attention(attention),
             Operation::Convolution(convolution) => self.convolution(convolution),
-            Operation::DeltaRule(rule) => self.delta_rule(rule),
-            Operation::Experts(mixture) => {
-                let mut layers = device.load_experts(mixture, &mixture.stacks(&mut self.rng)?)?;
-                self.each_pass(|trial| {
-                    let x = trial.product_input(mixture.width(), mixture.formats[0]);
-                    device.mix(&mut layers, mixture, &x, &trial.input(mixture.count, 2.0))
-                })
+            Operation::GroupedLinear { format, rows, cols, groups } => {
+                let matrix = device.matrix(random_matrix(format, groups * rows, cols, &mut self.rng)?)?;
+                self.each_pass(|trial| device.grouped_linear(&matrix, &trial.product_input(groups * cols, format)))
             }
+            Operation::MixedStreams { width, sinkhorn } => self.mixed_streams(width, sinkhorn),
+            Operation::LatentAttention(attention) => self.latent_attention(attention),
+            Operation::Pooling(pooling) => self.pooling(pooling),
+            Operation::Recurrence(recurrence) => self.recurrence(recurrence),
+            Operation::Experts(mixture) => self.experts(mixture),
             Operation::Image { heads, head_dim } => self.image(heads, head_dim),
         }
     }
@@ -71,10 +73,23 @@ impl<'a, D: MoeDevice> Trial<'a, D> {
         self.each_pass(|trial| {
             let mut x = device.rms_norm(&trial.input(width, 1.0), norm(&weights, width));
             device.add(&mut x, &device.rms_norm(&trial.input(width, 1.0), norm(&head_weights, 32)), 0.5);
-            device.gate(&mut x, &trial.input(width, 1.0), Activation::Silu);
+            device.add(&mut x, &device.layer_norm(&trial.input(width, 1.0), [&weights, &weights], 1e-6), 0.5);
+            let clamped = [Activation::ClampedSilu { limit: 0.5 }, Activation::OffsetSilu { limit: 0.5 }];
+            for activation in [Activation::Silu, Activation::Gelu, Activation::Relu].into_iter().chain(clamped) {
+                let mut y = trial.input(width, 1.0);
+                device.gate(&mut y, &trial.input(width, 2.0), activation);
+                device.add(&mut x, &y, 1.0);
+            }
+            for function in [Function::Scale(0.7), Function::SoftCap(0.5), Function::ReluSquared] {
+                let mut y =
+                    device.concat(&[&trial.input(width / 4, 1.0), &trial.input(width / 4 * 3, 1.0)], width / 32);
+                device.apply(&mut y, function);
+                device.add(&mut x, &y, 1.0);
+            }
+            device.bias(&mut x, &weights, None);
             device.gate(&mut x, &trial.input(1, 1.0), Activation::Sigmoid);
-            for interleaved in [false, true] {
-                let rope = Rope { head_dim: 32, interleaved };
+            for (offset, interleaved) in [(0, false), (16, true)] {
+                let rope = Rope { head_dim: 32, offset, interleaved };
                 device.rope(&mut x, &trial.input(16, 1.0), rope);
                 let keys = trial.input(width, 1.0);
                 let angles = [trial.input(16, 1.0), trial.input(8, 1.0)];
@@ -99,8 +114,26 @@ impl<'a, D: MoeDevice> Trial<'a, D> {
             let found = device.match_streams(&x, &trial.input(STREAMS * width, 1.0), &trial.input(width, 1.0));
             device.add(&mut x, &found, 0.5);
             x = device.mix_streams(&x, &trial.input(STREAMS * width, 1.0), STREAMS);
-            device.silu(&mut x, 2.0);
+            device.apply(&mut x, Function::Silu(2.0));
             x
+        })
+    }
+
+    fn mixed_streams(&mut self, width: usize, sinkhorn: Sinkhorn) -> Results {
+        let device = self.device;
+        let scales = self.vector(3)?;
+        let bases = self.vector(STREAM_WEIGHTS)?;
+        let head_bases = self.vector(MIXED_STREAMS)?;
+        self.each_pass(|trial| {
+            let mut x = device.repeat(&trial.input(width, 1.0), MIXED_STREAMS);
+            device.add(&mut x, &trial.input(MIXED_STREAMS * width, 1.0), 1.0);
+            let mut weights = trial.input(STREAM_WEIGHTS, 4.0);
+            device.weigh_streams(&mut weights, [&scales, &bases], sinkhorn);
+            let y = device.read_streams(&x, &weights);
+            device.write_streams(&mut x, &y, &weights);
+            weights = trial.input(MIXED_STREAMS, 4.0);
+            device.weigh_streams(&mut weights, [&scales, &head_bases], sinkhorn);
+            device.read_streams(&x, &weights)
         })
     }
 
@@ -120,7 +153,7 @@ impl<'a, D: MoeDevice> Trial<'a, D> {
             let streams = trial.input(STREAMS * width, 1.0);
             let stream_gates = trial.input(STREAMS, 4.0);
             let [normed, mut low] = device.normed_linear(&down, &streams, norm(&stream_weights, width));
-            device.silu(&mut low, 2.0);
+            device.apply(&mut low, Function::Silu(2.0));
             let input = device.mix_streams(&normed, &device.linear(&up, &low), STREAMS);
             let mixed =
                 device.causal_conv1d(trial.caches[0], &device.linear(&square, &input), &taps, FUSED_CONVOLUTION);
@@ -134,71 +167,70 @@ impl<'a, D: MoeDevice> Trial<'a, D> {
         })
     }
 
-    fn attention(&mut self, attention: Attention) -> Results {
-        let device = self.device;
-        let magnitude = self.case.magnitude;
-        let width = attention.kv_heads * attention.head_dim;
-        let scale = 4.0 / (attention.head_dim as f32).sqrt() / magnitude / magnitude;
-        self.each_pass(|trial| {
-            let mut selection = None;
-            if let Some(sparse) = attention.sparse {
-                let queries = trial.exact_input(2 * sparse.index_dim);
-                let keys = trial.exact_input(sparse.index_dim);
-                selection = device.select(trial.caches[1], &queries, &keys, sparse.budget_blocks);
-            }
-            let q = trial.input(attention.group * width, magnitude);
-            let k = trial.input(width, magnitude);
-            let v = trial.input(width, magnitude);
-            device.attend(trial.caches[0], [&q, &k, &v], scale, selection.as_ref())
-        })
-    }
-
     fn convolution(&mut self, convolution: Convolution) -> Results {
         let device = self.device;
         let taps = self.vector(convolution.kernel * CHANNELS)?;
         self.each_pass(|trial| device.causal_conv1d(trial.caches[0], &trial.input(CHANNELS, 1.0), &taps, convolution))
     }
 
-    fn delta_rule(&mut self, rule: DeltaRule) -> Results {
+    fn pooling(&mut self, pooling: Pooling) -> Results {
         let device = self.device;
-        let heads = rule.value_heads;
-        let rate = device.vector(vec![-0.3; heads])?;
-        let bias = self.vector(heads)?;
+        let bias = self.vector(pooling.ratio * pooling.channels())?;
         self.each_pass(|trial| {
-            let qkv = trial.input(2 * rule.key_heads * rule.key_dim + heads * rule.value_dim, 1.0);
-            let alpha = trial.input(heads, 1.0);
-            let beta = trial.input(heads, 1.0);
-            device.delta_rule(trial.caches[0], &qkv, [&alpha, &beta], [&rate, &bias], rule)
+            // So that a pass which ends no block has a result too.
+            let mut y = trial.input(pooling.dim, 0.1);
+            let x = trial.input(2 * pooling.channels(), 2.0);
+            device.add(&mut y, &device.pool_blocks(trial.caches[0], &x, &bias, pooling), 1.0);
+            y
         })
     }
 
-    fn image(&mut self, heads: usize, head_dim: usize) -> Results {
+    fn recurrence(&mut self, recurrence: Recurrence) -> Results {
         let device = self.device;
-        let padded = head_dim.next_multiple_of(32);
-        let width = heads * head_dim;
-        let weights = self.vector(width)?;
-        let bias = self.vector(width)?;
-        let joined_bias = self.vector(2 * width)?;
+        let heads = recurrence.value_heads;
+        let rate = &device.vector(Vec::from_iter((0..heads).map(|head| -0.3 / (1 + head % 3) as f32)))?;
+        let bias = &self.vector(heads * recurrence.decays())?;
+        let skip = (recurrence.rule == Rule::Mamba).then(|| self.vector(heads)).transpose()?;
         self.each_pass(|trial| {
-            let [q, k, v] = [None, Some(Gelu::Tanh), Some(Gelu::Erf)].map(|gelu| {
-                let mut x = device.layer_norm(&trial.input(width, 1.0), [&weights, &bias], 1e-6);
-                device.bias(&mut x, &bias, gelu);
-                device.resize_heads(&x, head_dim, padded)
-            });
-            let heads = device.attend(trial.caches[0], [&q, &k, &v], 4.0 / (head_dim as f32).sqrt(), None);
-            let mut x = device.reshape(device.resize_heads(&heads, padded, head_dim), 2 * width);
-            device.bias(&mut x, &joined_bias, None);
-            x
+            let qkv = &trial.input(recurrence.channels(), 1.0);
+            let alpha = &trial.input(heads * recurrence.decays(), 1.0);
+            let beta = skip.is_none().then(|| trial.input(heads, 1.0));
+            let inputs = RecurrenceInputs { qkv, alpha, beta: beta.as_ref(), rate, bias, skip: skip.as_ref() };
+            device.recur(trial.caches[0], inputs, recurrence)
         })
     }
 
-    fn each_pass(&mut self, mut work: impl FnMut(&mut Self) -> D::Buffer) -> Results {
+    fn experts(&mut self, mixture: Mixture) -> Results {
+        let device = self.device;
+        let count = mixture.count;
+        let mut layers = device.load_experts(mixture, &mixture.stacks(&mut self.rng)?)?;
+        let scales = self.vector(count)?;
+        let bias = device.vector(Vec::from_iter((0..count).map(|expert| (expert % 4) as f32 / 8.0)))?;
+        // The devices round scores apart, so those must be equal or far from it. Sums of two with biases need not be.
+        let is_softmax = mixture.routing.scoring == Scoring::Softmax;
+        let is_biased = !is_softmax && mixture.routing.groups == 1;
+        self.each_pass(|trial| {
+            let x = trial.product_input(mixture.width(), mixture.formats[0]);
+            let logits =
+                trial.input_with(
+                    count,
+                    |_, rng| {
+                        if is_softmax { 4.0 * rng.f32() - 2.0 } else { f32::from(rng.u8(1..9)) / 4.0 }
+                    },
+                );
+            let biases = trial.exact_input(count);
+            let first = Router { bias: is_biased.then_some(ChoiceBias::AllRows(&bias)), ..Router::new(&logits) };
+            let bias = is_biased.then_some(ChoiceBias::EachRow(&biases));
+            device.mix(&mut layers, mixture, &x, [first, Router { logits: &logits, bias, scales: Some(&scales) }])
+        })
+    }
+
+    pub fn each_pass(&mut self, mut work: impl FnMut(&mut Self) -> D::Buffer) -> Results {
         let mut sequences = [(); 2].map(|()| Sequence { len: 0, pages: Vec::new(), state: None });
         let mut results = Vec::new();
         for pass in &self.case.passes {
             let mut batch = Batch::default();
-            let goes_back =
-                pass[0] > 1 && matches!(self.case.operation, Operation::Convolution(_) | Operation::DeltaRule(_));
+            let goes_back = pass[0] > 1 && self.case.operation.goes_back();
             batch.is_tentative = goes_back && pass[1] == 0;
             for (sequence, &tokens) in sequences.iter_mut().zip(pass) {
                 if tokens > 0 {
@@ -210,6 +242,9 @@ impl<'a, D: MoeDevice> Trial<'a, D> {
                             sequence.len - tokens / 2,
                             *sequence.state.insert(self.allocate(BlockKind::State)?),
                         );
+                    }
+                    if goes_back && batch.runs.len() == 1 {
+                        sequence.len -= tokens / 2;
                     }
                 }
             }
@@ -263,12 +298,12 @@ impl<'a, D: MoeDevice> Trial<'a, D> {
         })
     }
 
-    fn input(&mut self, width: usize, magnitude: f32) -> D::Buffer {
+    pub fn input(&mut self, width: usize, magnitude: f32) -> D::Buffer {
         self.input_with(width, |_, rng| magnitude * (2.0 * rng.f32() - 1.0))
     }
 
     /// Sums of their products are exact, so both devices make the same choices, and meet ties.
-    fn exact_input(&mut self, width: usize) -> D::Buffer {
+    pub fn exact_input(&mut self, width: usize) -> D::Buffer {
         self.input_with(width, |_, rng| f32::from(rng.i8(-4..=4)) / 4.0)
     }
 
@@ -285,7 +320,7 @@ impl<'a, D: MoeDevice> Trial<'a, D> {
         })
     }
 
-    fn vector(&mut self, len: usize) -> Result<D::Vector, DeviceError> {
+    pub fn vector(&mut self, len: usize) -> Result<D::Vector, DeviceError> {
         self.device.vector((0..len).map(|_| 2.0 * self.rng.f32() - 1.0).collect())
     }
 }

@@ -1,8 +1,5 @@
-//! Attention over paged keys and values, in memory that does not grow with the context.
-//!
-//! The context is cut into spans at fixed positions. Each span gives a partial softmax, and the partials are merged in
-//! order, so the result is the same whether one thread or many compute them. A token of a sparse layer has a context
-//! of its own: the blocks that it selects, gathered into pages.
+//! Attention over keys and values in pages or in a window. A token of a sparse layer has a context of its own: the
+//! blocks that it selects, gathered into pages.
 
 use std::f32::consts::{LN_2, LOG2_E};
 use std::ops::Range;
@@ -11,29 +8,28 @@ use half::f16;
 
 use super::blocks::Blocks;
 use super::kv::{Head, KvElement};
-use super::math::{exp, tiles};
+use super::math::tiles;
 use super::pool::Disjoint;
 use super::rows::View;
 use super::select::Selection;
+use super::spans::{Reading, merge_spans, normalize};
 use super::{Cpu, Rows};
 use crate::batch::Run;
 use crate::cache::{KvCache, PAGE_BLOCKS};
-use crate::simd::{Floats, Isa, MAX_LANES, Simd, TO_L1, prefetch, vectorized, with_simd};
-use crate::{Batch, INDEX_BLOCK, KvType, PAGE_TOKENS};
+use crate::simd::{Floats, Isa, MAX_LANES, Simd, TO_L1, prefetch, with_simd};
+use crate::{Batch, INDEX_BLOCK, KvType, PAGE_TOKENS, Softmax};
 
 const SPAN_PAGES: usize = 8;
 const SPAN_TOKENS: usize = SPAN_PAGES * PAGE_TOKENS;
 /// About as many queries as share one reading of a span.
 const UNIT_QUERIES: usize = 32;
-/// For the partials of spans that are computed side by side.
-pub const SCRATCH_BYTES: usize = 4 << 20;
 
-/// The queries of a few tokens that read one KV head. A partial result has a row for each of them: the weighted sum of
-/// the values, then the highest score, then the sum of the weights.
+/// The queries of a few tokens that read one KV head.
 struct Unit<'a> {
     run: &'a Run,
     rows: Range<usize>,
     head: usize,
+    window: Option<usize>,
     /// For a single token that leaves some out.
     selection: Option<&'a Selection>,
 }
@@ -52,15 +48,21 @@ impl Unit<'_> {
         self.seen(self.rows.end - 1).div_ceil(PAGE_TOKENS)
     }
 
-    fn spans(&self) -> usize {
-        self.pages().div_ceil(SPAN_PAGES)
+    /// Of those, the ones that have left its window.
+    #[inline(always)]
+    fn forgotten(&self, row: usize) -> usize {
+        self.window.map_or(0, |window| self.seen(row).saturating_sub(window))
+    }
+
+    fn spans(&self) -> Range<usize> {
+        self.forgotten(self.rows.start) / SPAN_TOKENS..self.pages().div_ceil(SPAN_PAGES)
     }
 
     /// A bit for each token of the page that the row may see.
     #[inline(always)]
     fn visible(&self, row: usize, page: usize) -> u32 {
-        let earlier = self.seen(row).saturating_sub(page * PAGE_TOKENS).min(PAGE_TOKENS);
-        ((1u64 << earlier) - 1) as u32
+        let before = |end: usize| ((1u64 << end.saturating_sub(page * PAGE_TOKENS).min(PAGE_TOKENS)) - 1) as u32;
+        before(self.seen(row)) & !before(self.forgotten(row))
     }
 }
 
@@ -77,107 +79,73 @@ struct Attention<'a> {
 }
 
 impl Cpu {
-    pub(super) fn attention(&self, cache: KvCache, queries: &Rows, scale: f32, selection: Option<&Selection>) -> Rows {
+    pub(super) fn attention(&self, cache: KvCache, [q, k, v]: [&Rows; 3], softmax: Softmax<Self>) -> Rows {
+        let Softmax { scale, sinks, selection } = softmax;
         let batch = &*self.batch.borrow();
-        let blocks = &*self.blocks.borrow();
-        let dim = cache.dim;
-        let group = queries.width() / (cache.heads * dim);
-        let work = Attention { isa: self.isa, cache, batch, blocks, queries: queries.view(), group, scale, selection };
-        let units = work.units();
-        let size = units.iter().map(|unit| unit.rows.len()).max().unwrap_or(0) * group * (dim + 2);
-        let spans = units.iter().map(Unit::spans).max().unwrap_or(0);
-        let mut out = Rows::new(queries.rows(), queries.width());
+        let group = q.width() / (cache.heads * cache.dim);
+        let mut out = Rows::new(q.rows(), q.width());
         let heads = Disjoint::new(out.values_mut());
-        if spans == 1 || units.len() >= 8 * self.pool.threads() {
-            self.pool.run(units.len(), &|task| {
-                let unit = &units[task];
-                let mut merged = Rows::new(1, size);
-                let mut partial = Rows::new(1, size);
-                for span in 0..unit.spans() {
-                    work.span(unit, span, partial.values_mut());
-                    work.add(unit, span, partial.values(), merged.values_mut(), &heads);
-                }
-            });
-            return out;
-        }
-
-        // Too few units to keep every thread busy, so a wave of their spans is computed side by side.
-        let wave = (SCRATCH_BYTES / (4 * size * units.len())).clamp(1, spans);
-        let mut merged = Rows::new(units.len(), size);
-        let mut partials = Rows::new(units.len() * wave, size);
-        for first in (0..spans).step_by(wave) {
-            self.pool.pieces(partials.values_mut(), size, |task, partial| {
-                let unit = &units[task / wave];
-                let span = first + task % wave;
-                if span < unit.spans() {
-                    work.span(unit, span, partial);
-                }
-            });
-            let partials = partials.view();
-            self.pool.pieces(merged.values_mut(), size, |task, merged| {
-                let unit = &units[task];
-                for span in first..unit.spans().min(first + wave) {
-                    work.add(unit, span, partials.row(task * wave + span - first), merged, &heads);
-                }
-            });
+        for slice in batch.slices(cache.window.is_some()) {
+            self.store_kv(cache, k, v, slice.clone());
+            if cache.window.is_some() {
+                self.save_window(cache.bytes(), &slice);
+            }
+            let blocks = &*self.blocks.borrow();
+            let work = Attention { isa: self.isa, cache, batch, blocks, queries: q.view(), group, scale, selection };
+            let units = work.units(&slice);
+            let reading = |unit: &Unit| Reading { queries: unit.rows.len() * group, spans: unit.spans() };
+            merge_spans(
+                self,
+                &Vec::from_iter(units.iter().map(reading)),
+                cache.dim,
+                &|unit, span, partial| work.span(&units[unit], span, partial),
+                &|unit, merged| work.finish(&units[unit], merged, sinks, &heads),
+            );
         }
         out
     }
-}
 
-#[inline(always)]
-fn merge(merged: &mut [f32], partial: &[f32], dim: usize) {
-    for (merged, partial) in merged.chunks_exact_mut(dim + 2).zip(partial.chunks_exact(dim + 2)) {
-        let highest = merged[dim].max(partial[dim]);
-        let old = exp(merged[dim] - highest);
-        let new = exp(partial[dim] - highest);
-        for (merged, partial) in merged.iter_mut().zip(partial) {
-            *merged = *merged * old + partial * new;
+    /// Copies these bytes of each state that is to be saved within the slice. They hold its later tokens too, which a
+    /// sequence that goes on from there overwrites.
+    pub(super) fn save_window(&self, bytes: Range<usize>, slice: &Range<usize>) {
+        for [state, saved] in self.batch.borrow().saves_in(slice) {
+            self.blocks.borrow_mut().copy(state, saved, bytes.clone());
         }
-        merged[dim] = highest;
     }
 }
 
 impl<'a> Attention<'a> {
-    fn units(&self) -> Vec<Unit<'a>> {
+    fn units(&self, slice: &Range<usize>) -> Vec<Unit<'a>> {
         let step = UNIT_QUERIES.div_ceil(self.group);
+        let window = self.cache.window;
+        let first_sparse = self.selection.map_or(usize::MAX, Selection::first_sparse_position);
         let mut units = Vec::new();
         for run in &self.batch.runs {
-            let first_sparse = self.selection.map_or(usize::MAX, Selection::first_sparse_position);
-            let dense_end = run.rows.start + first_sparse.saturating_sub(run.position).min(run.rows.len());
+            let rows = run.rows_in(slice);
+            if rows.is_empty() {
+                continue;
+            }
+            let dense_end = rows.start + first_sparse.saturating_sub(run.position_of(rows.start)).min(rows.len());
             for head in 0..self.cache.heads {
-                for row in dense_end..run.rows.end {
-                    units.push(Unit { run, rows: row..row + 1, head, selection: self.selection });
+                for row in dense_end..rows.end {
+                    units.push(Unit { run, rows: row..row + 1, head, window, selection: self.selection });
                 }
                 // The latest tokens have the most to do, so they go first.
-                for start in (run.rows.start..dense_end).step_by(step).rev() {
-                    units.push(Unit { run, rows: start..dense_end.min(start + step), head, selection: None });
+                for start in (rows.start..dense_end).step_by(step).rev() {
+                    units.push(Unit { run, rows: start..dense_end.min(start + step), head, window, selection: None });
                 }
             }
         }
         units
     }
 
-    /// Merges a span's partial into those before it. After the last, writes the unit's queries to `out`.
-    fn add(&self, unit: &Unit, span: usize, partial: &[f32], merged: &mut [f32], out: &Disjoint<f32>) {
+    fn finish(&self, unit: &Unit, merged: &[f32], sinks: Option<&Vec<f32>>, out: &Disjoint<f32>) {
         let dim = self.cache.dim;
-        let merged = &mut merged[..unit.rows.len() * self.group * (dim + 2)];
-        if span == 0 {
-            merged.copy_from_slice(&partial[..merged.len()]);
-        } else {
-            vectorized!(self.isa, merge(merged, partial, dim));
-        }
-        if span + 1 < unit.spans() {
-            return;
-        }
         for (query, merged) in merged.chunks_exact(dim + 2).enumerate() {
             let (row, column) = self.place(unit, query);
             // SAFETY: each query belongs to one unit.
             let out = unsafe { out.part(row * self.queries.width + column, dim) };
-            let factor = merged[dim + 1].recip();
-            for (out, sum) in out.iter_mut().zip(merged) {
-                *out = sum * factor;
-            }
+            normalize(merged, sinks.map(|sinks| sinks[column / dim]), out);
         }
     }
 
@@ -197,9 +165,8 @@ impl<'a> Attention<'a> {
     /// The unit's head in a page of its sequence.
     #[inline(always)]
     fn head<E: KvElement>(&self, unit: &Unit, page: usize) -> Head<'a, E> {
-        let bytes = self.cache.head_bytes();
-        let page = self.blocks.get(self.batch.table(unit.run)[page]);
-        Head::new(&page[self.cache.offset + unit.head * bytes..][..bytes], self.cache.dim)
+        let (block, place) = self.cache.place(self.batch, unit.run, page, unit.head);
+        Head::new(&self.blocks.get(block)[place], self.cache.dim)
     }
 
     /// These pages of a sparse token's context, a head to a row.
@@ -254,7 +221,7 @@ impl<'a> Attention<'a> {
             let mut count = 0;
             for (number, &head) in pages_of(span).zip(heads.iter().flatten()) {
                 let mut visible = [u32::MAX; R];
-                if unit.visible(places[0].0, number) != u32::MAX {
+                if unit.visible(places[0].0, number) & unit.visible(places[R - 1].0, number) != u32::MAX {
                     visible = places.map(|(row, _)| unit.visible(row, number));
                 }
                 if visible != [0; R] {

@@ -56,8 +56,7 @@ impl Blocks {
         &mut slab[place]
     }
 
-    pub fn state(&mut self, state: Option<BlockId>, floats: Range<usize>) -> &mut [f32] {
-        let state = self.get_mut(state.expect("a recurrent model's sequences have states"));
-        &mut bytemuck::cast_slice_mut(state)[floats]
+    pub fn state(&mut self, state: BlockId, floats: Range<usize>) -> &mut [f32] {
+        &mut bytemuck::cast_slice_mut(self.get_mut(state))[floats]
     }
 }

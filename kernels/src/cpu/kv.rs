@@ -1,6 +1,8 @@
 //! One head of one page: keys as `[dim][token]`, so that a vector holds one score for each of several tokens, then
 //! values as `[token][dim]`, then for int8 the keys' scales and the values'.
 
+use std::ops::Range;
+
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
@@ -85,27 +87,27 @@ fn copy_columns<T: Copy>(from: &[T], block: usize, to: &mut [T], to_block: usize
 }
 
 impl Cpu {
-    pub(super) fn store_kv(&self, cache: KvCache, keys: &Rows, values: &Rows) {
+    pub(super) fn store_kv(&self, cache: KvCache, keys: &Rows, values: &Rows, rows: Range<usize>) {
         match cache.kv_type {
-            KvType::F32 => self.store_as::<f32>(cache, keys.view(), values.view()),
-            KvType::F16 => self.store_as::<f16>(cache, keys.view(), values.view()),
-            KvType::Int8 => self.store_as::<i8>(cache, keys.view(), values.view()),
+            KvType::F32 => self.store_as::<f32>(cache, keys.view(), values.view(), rows),
+            KvType::F16 => self.store_as::<f16>(cache, keys.view(), values.view(), rows),
+            KvType::Int8 => self.store_as::<i8>(cache, keys.view(), values.view(), rows),
         }
     }
 
-    fn store_as<E: KvElement>(&self, cache: KvCache, keys: View, values: View) {
+    fn store_as<E: KvElement>(&self, cache: KvCache, keys: View, values: View, rows: Range<usize>) {
         let batch = self.batch.borrow();
         let mut blocks = self.blocks.borrow_mut();
         let mut scratch = vec![E::zeroed(); cache.dim];
-        for run in &batch.runs {
-            for row in run.rows.clone() {
-                let position = run.position_of(row);
-                let page = blocks.get_mut(batch.table(run)[position / PAGE_TOKENS]);
-                for (head, bytes) in page[cache.bytes()].chunks_exact_mut(cache.head_bytes()).enumerate() {
-                    let part = head * cache.dim..(head + 1) * cache.dim;
-                    let key = &keys.row(row)[part.clone()];
-                    store_token(bytes, position % PAGE_TOKENS, key, &values.row(row)[part], &mut scratch);
-                }
+        for row in rows {
+            let run = batch.run_of(row);
+            let position = run.position_of(row);
+            for head in 0..cache.heads {
+                let (block, place) = cache.place(&batch, run, position / PAGE_TOKENS, head);
+                let bytes = &mut blocks.get_mut(block)[place];
+                let part = head * cache.dim..(head + 1) * cache.dim;
+                let key = &keys.row(row)[part.clone()];
+                store_token(bytes, position % PAGE_TOKENS, key, &values.row(row)[part], &mut scratch);
             }
         }
     }

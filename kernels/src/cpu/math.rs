@@ -27,6 +27,11 @@ pub fn silu(x: f32) -> f32 {
     x / (1.0 + exp(-x))
 }
 
+/// Not for loops that should vectorize.
+pub fn softplus(x: f32) -> f32 {
+    if x > 20.0 { x } else { x.exp().ln_1p() }
+}
+
 #[inline(always)]
 pub fn gelu_tanh(x: f32) -> f32 {
     x * sigmoid(1.595_769_2 * (x + 0.044_715 * x * x * x))

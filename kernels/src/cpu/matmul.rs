@@ -69,11 +69,14 @@ impl Visitor for Task<'_> {
     }
 
     fn block<B: Block>(mut self) {
+        if self.groups.is_empty() {
+            return matmul_float::multiply_decoded(&mut self);
+        }
         with_simd!(self.isa, |simd| matmul_int8::multiply::<_, B>(simd, &mut self));
     }
 }
 
-/// Rows as tasks read them. `groups` may be empty if no matrix is quantized.
+/// Rows as tasks read them. `groups` is empty unless some matrix takes them as int8.
 #[derive(Clone, Copy)]
 pub(super) struct Input<'a> {
     floats: View<'a>,
@@ -82,8 +85,8 @@ pub(super) struct Input<'a> {
 
 impl<'a> Input<'a> {
     pub fn new(cpu: &Cpu, x: &'a Rows, readers: &[&Matrix]) -> Self {
-        let quantized = readers.iter().any(|matrix| !matrix.format().is_float());
-        Self { floats: x.view(), groups: if quantized { x.groups(cpu) } else { &[] } }
+        let is_rounded = readers.iter().any(|matrix| cpu.precision.rounds_for(matrix.format()));
+        Self { floats: x.view(), groups: if is_rounded { x.groups(cpu) } else { &[] } }
     }
 
     /// The most tokens for one task: their activations should stay in the L2 cache.
@@ -126,10 +129,35 @@ pub(super) fn multiply_each<const N: usize>(cpu: &Cpu, matrices: [&Matrix; N], x
     outputs
 }
 
-/// A matrix and some of its tokens.
+/// See [`Device::grouped_linear`](crate::Device::grouped_linear).
+pub(super) fn multiply_groups(cpu: &Cpu, matrix: &Matrix, x: &Rows) -> Rows {
+    let groups = x.width() / matrix.cols();
+    let rows = matrix.rows() / groups;
+    assert!(groups * matrix.cols() == x.width() && groups * rows == matrix.rows() && rows.is_multiple_of(MAX_LANES));
+    let mut input = Input::new(cpu, x, &[matrix]);
+    input.floats.width = matrix.cols();
+    let mut inputs = Vec::new();
+    for group in 0..groups {
+        inputs.extend((0..x.rows()).map(|token| (token * groups + group) as u32));
+    }
+    let mut blocks = Vec::new();
+    for (group, tokens) in inputs.chunks(x.rows()).enumerate() {
+        for (number, tokens) in tokens.chunks(input.max_tokens()).enumerate() {
+            let first_output = number * input.max_tokens();
+            blocks.push(TokenBlock { matrix, first_row: group * rows, tokens, first_output });
+        }
+    }
+    let mut y = Rows::new(x.rows(), matrix.rows());
+    let job = Job::of_blocks(cpu.isa, input, blocks, rows, y.values_mut(), TASKS_PER_THREAD * cpu.pool.threads());
+    cpu.pool.run(job.tasks(), &|task| job.run(task));
+    y
+}
+
+/// A matrix, or a group of its rows, and some of its tokens.
 #[derive(Clone, Copy)]
 struct TokenBlock<'a> {
     matrix: &'a Matrix,
+    first_row: usize,
     tokens: &'a [u32],
     first_output: usize,
 }
@@ -139,7 +167,8 @@ struct Job<'a> {
     isa: Isa,
     x: Input<'a>,
     blocks: Vec<TokenBlock<'a>>,
-    /// The rows of one task, and the tasks of one block.
+    /// The rows of one block and of one task, and the tasks of one block.
+    rows: usize,
     step: usize,
     pieces: usize,
     out: Disjoint<'a, f32>,
@@ -154,16 +183,27 @@ impl<'a> Job<'a> {
         let mut outputs = 0;
         for product in products {
             for tokens in product.tokens.chunks(x.max_tokens()) {
-                blocks.push(TokenBlock { matrix: product.matrix, tokens, first_output: outputs });
+                blocks.push(TokenBlock { matrix: product.matrix, first_row: 0, tokens, first_output: outputs });
                 outputs += tokens.len();
             }
         }
         assert_eq!(y.len(), outputs * rows);
-        let tasks = wanted_tasks.min((outputs * rows * cols).div_ceil(MIN_TASK_PRODUCTS));
-        let panels = outputs.div_ceil(blocks.len()).min(2);
+        Self::of_blocks(isa, x, blocks, rows, y, wanted_tasks)
+    }
+
+    fn of_blocks(
+        isa: Isa,
+        x: Input<'a>,
+        blocks: Vec<TokenBlock<'a>>,
+        rows: usize,
+        y: &'a mut [f32],
+        wanted_tasks: usize,
+    ) -> Self {
+        let tasks = wanted_tasks.min((y.len() * x.floats.width).div_ceil(MIN_TASK_PRODUCTS));
+        let panels = (y.len() / rows).div_ceil(blocks.len()).min(2);
         let unit = if x.groups.is_empty() { matmul_float::ROWS } else { MAX_LANES * panels };
         let step = rows.div_ceil(tasks.div_ceil(blocks.len())).next_multiple_of(unit);
-        Self { isa, x, blocks, step, pieces: rows.div_ceil(step), out: Disjoint::new(y) }
+        Self { isa, x, blocks, rows, step, pieces: rows.div_ceil(step), out: Disjoint::new(y) }
     }
 
     fn tasks(&self) -> usize {
@@ -171,9 +211,9 @@ impl<'a> Job<'a> {
     }
 
     fn run(&self, task: usize) {
-        let TokenBlock { matrix, tokens, first_output } = self.blocks[task / self.pieces];
+        let TokenBlock { matrix, first_row, tokens, first_output } = self.blocks[task / self.pieces];
         let first = task % self.pieces * self.step;
-        let rows = first..matrix.rows().min(first + self.step);
+        let rows = first_row + first..first_row + self.rows.min(first + self.step);
         let Input { floats, groups } = self.x;
         let task = Task { matrix, rows, tokens, floats, groups, isa: self.isa, out: &self.out, first_output };
         matrix.format().visit(task);

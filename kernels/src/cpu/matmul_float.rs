@@ -1,6 +1,7 @@
-//! F32, F16 and BF16 weights times f32 activations.
+//! Weights times f32 activations.
 
-use super::math::tiles;
+use super::Rows;
+use super::math::{dot, tiles};
 use super::matmul::Task;
 use crate::simd::{Element, Floats, Simd, TO_L2, prefetch};
 
@@ -34,8 +35,24 @@ pub(super) fn multiply<S: Simd, E: Element>(simd: S, task: &mut Task) {
     );
 }
 
+/// For a quantized matrix whose input is not to be rounded.
+pub(super) fn multiply_decoded(task: &mut Task) {
+    let mut weights = Rows::new(1, task.matrix.cols());
+    for row in task.rows.clone() {
+        task.matrix.decode_row(row, weights.values_mut());
+        for (place, &token) in task.tokens.iter().enumerate() {
+            let sum = dot(weights.values(), task.floats.row(token as usize));
+            task.out(row..row + 1).of(place)[0] = sum;
+        }
+    }
+}
+
 #[inline(always)]
-fn tile<S: Simd, E: Element, const T: usize>(simd: S, weights: [&[u8]; ROWS], x: [&[f32]; T]) -> [[f32; ROWS]; T] {
+pub(super) fn tile<S: Simd, E: Element, const T: usize>(
+    simd: S,
+    weights: [&[u8]; ROWS],
+    x: [&[f32]; T],
+) -> [[f32; ROWS]; T] {
     let cols = x[0].len();
     let size = size_of::<E>();
     assert!(x.iter().all(|x| x.len() == cols) && weights.iter().all(|row| row.len() == cols * size));

@@ -6,6 +6,8 @@ mod blocks;
 mod elementwise;
 mod hyper_connection;
 mod kv;
+mod latent;
+mod linear_attention;
 mod math;
 mod matmul;
 mod matmul_float;
@@ -15,25 +17,29 @@ mod norm;
 mod pool;
 mod recurrent;
 mod rope;
+mod routing;
 mod rows;
 mod select;
+mod spans;
 
 use std::cell::RefCell;
 use std::rc::Rc;
 
-pub use attention::SCRATCH_BYTES as ATTENTION_SCRATCH_BYTES;
 use blocks::Blocks;
 pub use pool::Pool;
 pub use rows::Rows;
+pub use spans::SCRATCH_BYTES as ATTENTION_SCRATCH_BYTES;
 
 use crate::simd::vectorized;
 use crate::{
-    Activation, Batch, BlockId, BlockKind, CacheId, CacheLayout, Convolution, DeltaRule, Device, DeviceError, Fill,
-    Gelu, INDEX_BLOCK, Isa, Matrix, Norm, Rope,
+    Activation, Batch, BlockId, BlockKind, CacheId, CacheLayout, Convolution, Device, DeviceError, Fill, Function,
+    Gelu, INDEX_BLOCK, Isa, Latents, Matrix, Norm, Pooling, Precision, Recurrence, RecurrenceInputs, Rope, Sinkhorn,
+    Softmax,
 };
 
 pub struct Cpu {
     isa: Isa,
+    pub(crate) precision: Precision,
     pool: Rc<Pool>,
     pub(crate) layout: CacheLayout,
     blocks: RefCell<Blocks>,
@@ -50,12 +56,18 @@ impl Cpu {
 
     /// A device on the same threads, for a second model with pages of its own.
     pub fn sibling(&self, layout: CacheLayout, budget_bytes: usize) -> Self {
-        Self::on(self.isa, self.pool.clone(), layout, budget_bytes)
+        Self::on(self.isa, self.pool.clone(), layout, budget_bytes).with_precision(self.precision)
+    }
+
+    /// In the place of int8. A GPU follows its CPU.
+    pub fn with_precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
     }
 
     fn on(isa: Isa, pool: Rc<Pool>, layout: CacheLayout, budget_bytes: usize) -> Self {
         let blocks = RefCell::new(Blocks::new(budget_bytes));
-        Self { isa, pool, layout, blocks, batch: RefCell::default(), journal: RefCell::default() }
+        let precision = Precision::Int8;
+        Self { isa, precision, pool, layout, blocks, batch: RefCell::default(), journal: RefCell::default() }
     }
 
     pub fn isa(&self) -> Isa {
@@ -173,6 +185,10 @@ impl Device for Cpu {
         matmul::multiply_each(self, matrices, x)
     }
 
+    fn grouped_linear(&self, matrix: &Matrix, x: &Rows) -> Rows {
+        matmul::multiply_groups(self, matrix, x)
+    }
+
     fn rms_norm(&self, x: &Rows, Norm { weights, size, epsilon }: Norm<Self>) -> Rows {
         norm::rms_norm(self, x, weights, size, epsilon)
     }
@@ -185,8 +201,12 @@ impl Device for Cpu {
         elementwise::gate(self, x, gates, activation);
     }
 
-    fn silu(&self, x: &mut Rows, factor: f32) {
-        elementwise::silu(self, x, factor);
+    fn apply(&self, x: &mut Rows, function: Function) {
+        elementwise::apply(self, x, function);
+    }
+
+    fn concat(&self, parts: &[&Rows], heads: usize) -> Rows {
+        elementwise::concat(self, parts, heads)
     }
 
     fn rope(&self, x: &mut Rows, angles: &Rows, rope: Rope) {
@@ -205,34 +225,46 @@ impl Device for Cpu {
         elementwise::resize_heads(self, x, from, to)
     }
 
-    fn attend(&self, cache: CacheId, [q, k, v]: [&Rows; 3], scale: f32, selection: Option<&Self::Selection>) -> Rows {
-        let cache = self.layout.own(cache).kv();
-        self.store_kv(cache, k, v);
-        self.attention(cache, q, scale, selection)
+    fn attend(&self, cache: CacheId, qkv: [&Rows; 3], softmax: Softmax<Self>) -> Rows {
+        self.attention(self.layout.own(cache).kv(), qkv, softmax)
     }
 
-    fn select(&self, cache: CacheId, queries: &Rows, keys: &Rows, budget: usize) -> Option<Self::Selection> {
+    fn attend_latents(
+        &self,
+        window: Option<Latents<Self>>,
+        paged: Option<Latents<Self>>,
+        queries: &Rows,
+        value_dim: usize,
+        softmax: Softmax<Self>,
+    ) -> Rows {
+        self.latent_attention([window, paged], queries, value_dim, softmax)
+    }
+
+    fn select(
+        &self,
+        cache: CacheId,
+        [queries, keys]: [&Rows; 2],
+        weights: Option<&Rows>,
+        budget: usize,
+    ) -> Option<Self::Selection> {
         let cache = self.layout.own(cache).index_keys();
         self.store_index_keys(cache, keys);
         if self.batch.borrow().longest() / INDEX_BLOCK <= budget {
             return None;
         }
-        Some(self.select_blocks(cache, queries, budget))
+        Some(self.select_blocks(cache, queries, weights, budget))
     }
 
     fn causal_conv1d(&self, state: CacheId, x: &Rows, weights: &Vec<f32>, convolution: Convolution) -> Rows {
         recurrent::causal_conv1d(self, self.layout.own(state), x, weights, convolution)
     }
 
-    fn delta_rule(
-        &self,
-        state: CacheId,
-        qkv: &Rows,
-        alpha_beta: [&Rows; 2],
-        [rate, bias]: [&Vec<f32>; 2],
-        rule: DeltaRule,
-    ) -> Rows {
-        recurrent::delta_rule(self, self.layout.own(state), qkv, alpha_beta, [rate, bias], rule)
+    fn pool_blocks(&self, state: CacheId, x: &Rows, bias: &Vec<f32>, pooling: Pooling) -> Rows {
+        recurrent::pool_blocks(self, self.layout.own(state), x, bias, pooling)
+    }
+
+    fn recur(&self, state: CacheId, inputs: RecurrenceInputs<Self>, recurrence: Recurrence) -> Rows {
+        linear_attention::recur(self, self.layout.own(state), inputs, recurrence)
     }
 
     fn repeat(&self, x: &Rows, streams: usize) -> Rows {
@@ -249,5 +281,17 @@ impl Device for Cpu {
 
     fn match_streams(&self, keys: &Rows, queries: &Rows, value: &Rows) -> Rows {
         hyper_connection::match_streams(self, keys, queries, value)
+    }
+
+    fn weigh_streams(&self, logits: &mut Rows, [scales, bases]: [&Vec<f32>; 2], sinkhorn: Sinkhorn) {
+        hyper_connection::weigh_streams(self, logits, scales, bases, sinkhorn);
+    }
+
+    fn read_streams(&self, x: &Rows, weights: &Rows) -> Rows {
+        hyper_connection::read_streams(self, x, weights)
+    }
+
+    fn write_streams(&self, x: &mut Rows, y: &Rows, weights: &Rows) {
+        hyper_connection::write_streams(self, x, y, weights);
     }
 }

@@ -1,10 +1,10 @@
-//! Routing, and experts with their tokens grouped, so that each one's weights are read once.
+//! Experts with their tokens grouped, so that each one's weights are read once.
 
-use super::math::silu;
+use super::elementwise::activate;
 use super::matmul::{Input, Product, multiply};
 use super::pool::Disjoint;
 use super::{Cpu, Pool, Rows};
-use crate::{Expert, ExpertId, ExpertSource, RoutedExpert, Routing};
+use crate::{Expert, ExpertId, ExpertSource, RoutedExpert};
 
 /// With fewer, the threads work on each matrix together.
 const SHARES_PER_THREAD: usize = 8;
@@ -17,32 +17,6 @@ struct Share<'a> {
 }
 
 impl Cpu {
-    /// `routing.top_k` experts for each row, the likeliest first. A tie goes to the lower number.
-    pub fn route(&self, logits: &Rows, routing: Routing) -> Vec<RoutedExpert> {
-        let mut routed = vec![RoutedExpert { expert: 0, weight: 0.0 }; logits.rows() * routing.top_k];
-        let logits = logits.view();
-        self.pool.pieces(&mut routed, 16 * routing.top_k, |piece, routed| {
-            let mut order: Vec<u32> = (0..logits.width as u32).collect();
-            for (row, routed) in routed.chunks_exact_mut(routing.top_k).enumerate() {
-                let logits = logits.row(16 * piece + row);
-                let better = |&a: &u32, &b: &u32| logits[b as usize].total_cmp(&logits[a as usize]).then(a.cmp(&b));
-                order.select_nth_unstable_by(routing.top_k - 1, better);
-                let best = &mut order[..routing.top_k];
-                best.sort_unstable_by(better);
-                let odds = |logit: &f32| (logit - logits[best[0] as usize]).exp();
-                let total: f32 = if routing.normalize {
-                    best.iter().map(|&expert| odds(&logits[expert as usize])).sum()
-                } else {
-                    logits.iter().map(odds).sum()
-                };
-                for (routed, &expert) in routed.iter_mut().zip(&*best) {
-                    *routed = RoutedExpert { expert, weight: odds(&logits[expert as usize]) / total };
-                }
-            }
-        });
-        routed
-    }
-
     /// For each row of `x`, the weighted sum of those of its experts that `wanted` accepts.
     pub fn mix_experts(
         &self,
@@ -62,11 +36,11 @@ impl Cpu {
         let tokens: Vec<u32> = order.iter().map(|at| (at / top_k) as u32).collect();
         let groups: Vec<_> = order.chunk_by(|&a, &b| id(a) == id(b)).collect();
         let experts = source.fetch(&Vec::from_iter(groups.iter().map(|group| id(group[0]))));
-        let input = Input::new(self, x, &[&experts[0].gate, &experts[0].up]);
+        let input = Input::new(self, x, &[experts[0].gate.as_ref().unwrap_or(&experts[0].up), &experts[0].up]);
         let mut shares = Vec::new();
         let mut first = 0;
         for (group, expert) in groups.iter().zip(&experts) {
-            for matrix in expert.matrices() {
+            for matrix in expert.matrices().into_iter().flatten() {
                 matrix.bytes().read_ahead(0..matrix.bytes().len());
             }
             let share_count = group.len().div_ceil(input.max_tokens());
@@ -82,13 +56,15 @@ impl Cpu {
         } else {
             // One thread takes a share through all three matrices, so that what lies between them stays in its cache.
             let isa = self.isa;
+            let precision = self.precision;
             let layout = self.layout;
             let width = x.width();
             let out = Disjoint::new(outputs.values_mut());
             self.pool.run(shares.len(), &|task| {
                 // SAFETY: each share has its own rows.
                 let out = unsafe { out.part(shares[task].first * width, shares[task].tokens.len() * width) };
-                Cpu::new(isa, Pool::alone(), layout, 0).run_experts(input, &shares[task..=task], out);
+                let alone = Cpu::new(isa, Pool::alone(), layout, 0).with_precision(precision);
+                alone.run_experts(input, &shares[task..=task], out);
             });
         }
 
@@ -116,21 +92,32 @@ impl Cpu {
     /// `out` has a row for each token of each share, in order.
     fn run_experts<'a>(&self, input: Input, shares: &[Share<'a>], out: &mut [f32]) {
         let first = shares[0].first;
-        let width = shares[0].expert.gate.rows();
-        let pairs = shares.iter().map(|share| share.tokens.len()).sum();
-        let gates = shares.iter().map(|&Share { expert, tokens, .. }| Product { matrix: &expert.gate, tokens });
-        let ups = shares.iter().map(|&Share { expert, tokens, .. }| Product { matrix: &expert.up, tokens });
-        let mut both = Rows::new(2 * pairs, width);
-        multiply(self, input, &gates.chain(ups).collect::<Vec<_>>(), both.values_mut());
+        let width = shares[0].expert.up.rows();
+        let mut experts = Vec::new();
+        let mut products = Vec::new();
+        for &Share { expert, tokens, .. } in shares {
+            experts.extend(std::iter::repeat_n(expert, tokens.len()));
+            products.push(Product { matrix: &expert.up, tokens });
+        }
+        for &Share { expert, tokens, .. } in shares {
+            products.extend(expert.gate.as_ref().map(|matrix| Product { matrix, tokens }));
+        }
+        let pairs = experts.len();
+        let first_gate = if products.len() > shares.len() { pairs } else { 0 };
+        let mut both = Rows::new(first_gate + pairs, width);
+        multiply(self, input, &products, both.values_mut());
+        let (ups, gates) = both.values_mut().split_at_mut(pairs * width);
+        self.add_biases(&experts, 0, gates);
+        self.add_biases(&experts, 1, ups);
+
         let both = both.view();
         let hidden = self.map_rows(
             pairs,
             width,
             #[inline(always)]
             |pair, hidden| {
-                for ((hidden, gate), up) in hidden.iter_mut().zip(both.row(pair)).zip(both.row(pairs + pair)) {
-                    *hidden = silu(*gate) * up;
-                }
+                hidden.copy_from_slice(both.row(pair));
+                activate(hidden, both.row(first_gate + pair), experts[pair].activation);
             },
         );
         let rows = Vec::from_iter(0..pairs as u32);
@@ -140,5 +127,24 @@ impl Cpu {
         };
         let downs: Vec<_> = shares.iter().map(down).collect();
         multiply(self, Input::new(self, &hidden, &[downs[0].matrix]), &downs, out);
+        self.add_biases(&experts, 2, out);
+    }
+
+    /// `y` has a row for each of the experts, from their matrix of this number.
+    fn add_biases(&self, experts: &[&Expert], matrix: usize, y: &mut [f32]) {
+        if experts[0].biases.is_none() || y.is_empty() {
+            return;
+        }
+        self.each_row(
+            y,
+            y.len() / experts.len(),
+            #[inline(always)]
+            |row, y| {
+                let biases = experts[row].biases.as_ref().expect("a layer's experts are alike");
+                for (y, bias) in y.iter_mut().zip(&biases[matrix]) {
+                    *y += bias;
+                }
+            },
+        );
     }
 }

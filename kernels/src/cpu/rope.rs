@@ -4,7 +4,7 @@ use super::{Cpu, Rows};
 use crate::Rope;
 
 pub(super) fn rope(cpu: &Cpu, x: &mut Rows, angles: &Rows, rope: Rope) {
-    assert!(angles.width() <= rope.head_dim && x.width().is_multiple_of(rope.head_dim));
+    assert!(rope.offset + angles.width() <= rope.head_dim && x.width().is_multiple_of(rope.head_dim));
     let pairs = angles.width() / 2;
     let angles = angles.view();
     cpu.update_rows(
@@ -13,6 +13,7 @@ pub(super) fn rope(cpu: &Cpu, x: &mut Rows, angles: &Rows, rope: Rope) {
         |row, x| {
             let (cosines, sines) = angles.row(row).split_at(pairs);
             for head in x.chunks_exact_mut(rope.head_dim) {
+                let head = &mut head[rope.offset..];
                 if rope.interleaved {
                     for (([a, b], &cos), &sin) in head.as_chunks_mut().0.iter_mut().zip(cosines).zip(sines) {
                         rotate(a, b, cos, sin);

@@ -47,11 +47,18 @@ impl Cpu {
         }
     }
 
-    pub(super) fn select_blocks(&self, cache: IndexCache, queries: &Rows, budget: usize) -> Selection {
+    pub(super) fn select_blocks(
+        &self,
+        cache: IndexCache,
+        queries: &Rows,
+        weights: Option<&Rows>,
+        budget: usize,
+    ) -> Selection {
         let batch = &*self.batch.borrow();
         let blocks = &*self.blocks.borrow();
         let isa = self.isa;
         let queries = queries.view();
+        let weights = weights.map(Rows::view);
         let IndexCache { dim, offset } = cache;
         let complete = |row: usize| (batch.run_of(row).position_of(row) + 1) / INDEX_BLOCK;
         let width = budget + 1;
@@ -67,8 +74,9 @@ impl Cpu {
                     for (block, score) in (task % pieces * BLOCKS..complete(row)).zip(scores) {
                         let keys: &[f32] = bytemuck::cast_slice(&blocks.get(table[block / PAGE_BLOCKS])[offset..]);
                         *score = 0.0;
-                        for query in queries.row(row).chunks_exact(dim) {
-                            *score += dot(query, &keys[block % PAGE_BLOCKS * dim..][..dim]).max(0.0);
+                        for (head, query) in queries.row(row).chunks_exact(dim).enumerate() {
+                            let weight = weights.map_or(1.0, |weights| weights.row(row)[head]);
+                            *score += weight * dot(query, &keys[block % PAGE_BLOCKS * dim..][..dim]).max(0.0);
                         }
                     }
                 );

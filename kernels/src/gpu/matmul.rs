@@ -8,12 +8,13 @@ use super::launch::{Shape, Struct, arguments, word};
 use super::matvec::{MATVEC_ROWS, MAX_NORMS, SHARED_BYTES};
 use super::product::{GROUP_BYTES, Input, Product, Weights};
 use super::{Buffer, Bypass, Gpu};
-use crate::{Activation, Device, Norm};
+use crate::{Activation, Device, Norm, Precision};
 
-/// As in matmul.cuh and matmul_float.cu.
+/// As in matmul.cuh, matmul_float.cu and matmul_exact.cu.
 const THREADS: usize = 256;
 const TILE: usize = 128;
 const FLOAT_TOKEN_BYTES: usize = 128;
+const EXACT_ROWS: usize = 64;
 
 /// The input of one or more products.
 pub(super) struct Source<'a> {
@@ -31,8 +32,12 @@ impl<'a> Source<'a> {
 }
 
 impl Gpu {
+    fn rounds_for(&self, weights: &Weights) -> bool {
+        self.cpu.precision.rounds_for(weights.format)
+    }
+
     pub(super) fn uses_matvec(&self, weights: &Weights, tokens: usize) -> bool {
-        let fits = weights.format.is_float() || weights.cols / 32 * GROUP_BYTES <= SHARED_BYTES;
+        let fits = !self.rounds_for(weights) || weights.cols / 32 * GROUP_BYTES <= SHARED_BYTES;
         fits && (tokens <= MATVEC_ROWS || self.card.bypasses(Bypass::TensorCores))
     }
 
@@ -47,10 +52,27 @@ impl Gpu {
         y
     }
 
+    pub(super) fn grouped(&self, weights: &Weights, x: &Buffer) -> Buffer {
+        let groups = x.width / weights.cols;
+        let one = Weights { rows: weights.rows / groups, ..*weights };
+        let inputs = self.reshape(x.clone(), one.cols);
+        let mut source = Source::new(&inputs);
+        let y = self.buffer(inputs.rows, one.rows);
+        let product =
+            Product { groups: word(groups), group_bytes: word(one.bytes()), ..self.product(&one, source.input, &y) };
+        if self.uses_matvec(&one, x.rows) {
+            self.matvec(product, &source, &[&y]);
+        } else {
+            self.matmul(product, &mut source, x.rows, groups);
+        }
+        self.reshape(y, weights.rows)
+    }
+
     /// `y` has a row for each choice.
     pub(super) fn of_experts(&self, weights: &Weights, source: &mut Source, choices: &Choices, y: &Buffer) {
         let product = Product {
             table: choices.table,
+            biases: choices.biases,
             routed: choices.routed.address,
             members: choices.members.map_or(0, |members| members.address),
             outputs_per_input: word(y.rows / source.x.rows),
@@ -69,7 +91,7 @@ impl Gpu {
         }
     }
 
-    /// The kernels gate an input on its way to int8. One for float weights is gated in place.
+    /// The kernels gate an input on its way to int8. One that is not rounded is gated in place.
     pub(super) fn gated<'a>(
         &self,
         weights: &Weights,
@@ -78,7 +100,7 @@ impl Gpu {
         activation: Activation,
     ) -> Source<'a> {
         assert_eq!((x.rows, x.width), (gates.rows, gates.width));
-        if weights.format.is_float() {
+        if !self.rounds_for(weights) {
             self.gate(x, gates, activation);
             return Source::new(x);
         }
@@ -88,7 +110,7 @@ impl Gpu {
     /// Whether the kernel for this product can norm its input too.
     pub(super) fn can_norm(&self, weights: &Weights, x: &Buffer, norm: &Norm<Self>) -> bool {
         let fits = norm.size.is_multiple_of(4) && x.width / norm.size <= MAX_NORMS;
-        fits && !weights.format.is_float() && self.uses_matvec(weights, x.rows)
+        fits && self.rounds_for(weights) && self.uses_matvec(weights, x.rows)
     }
 
     /// Where `can_norm` holds. The normed rows also go to `normed`.
@@ -106,14 +128,31 @@ impl Gpu {
         y
     }
 
+    /// Does the product if it has quantized weights and an input that is not to be rounded.
+    fn did_exactly(&self, product: &Product) -> bool {
+        let is_exact = self.cpu.precision == Precision::F32 && !product.format().is_float();
+        if is_exact {
+            let shape =
+                Shape::new([product.outputs as usize, (product.rows as usize).div_ceil(EXACT_ROWS), 1], EXACT_ROWS);
+            self.queue.launch(("matmul_exact", "matmul"), shape, arguments![Struct(product)]);
+        }
+        is_exact
+    }
+
     fn matvec(&self, product: Product, source: &Source, writes: &[&Buffer]) {
+        if self.did_exactly(&product) {
+            return;
+        }
         let access = Access { reads: &[source.x, source.gates.unwrap_or(source.x)], writes };
         if !self.queue.join(|fusion| fusion.add_product(product, access)) {
             self.queue.open(Fusion::of_product(product, access));
         }
     }
 
-    fn matmul(&self, mut product: Product, source: &mut Source, tokens: usize, experts: usize) {
+    fn matmul(&self, mut product: Product, source: &mut Source, tokens: usize, matrices: usize) {
+        if self.did_exactly(&product) {
+            return;
+        }
         let format = product.format();
         let name = (format.name(), "matmul");
         let mut tile = TILE;
@@ -130,7 +169,7 @@ impl Gpu {
         let prepare = || if format.is_float() { self.half_range_factors(x) } else { self.quantize(x, input) };
         product.prepared = prepared[usize::from(format.is_float())].get_or_insert_with(prepare).address;
         product.tile = word(tile);
-        let blocks = [(product.rows as usize).div_ceil(TILE), tokens.div_ceil(tile), experts];
+        let blocks = [(product.rows as usize).div_ceil(TILE), tokens.div_ceil(tile), matrices];
         self.queue.launch(name, Shape { blocks, threads: THREADS, shared_bytes }, arguments![Struct(&product)]);
     }
 
@@ -152,6 +191,7 @@ impl Gpu {
 /// Which tokens have chosen which experts, for a launch.
 pub(super) struct Choices<'a> {
     pub table: Address,
+    pub biases: Address,
     pub routed: &'a Buffer,
     /// From `list_members`. With these, the experts are computed on tensor cores.
     pub members: Option<&'a Buffer>,

@@ -19,7 +19,7 @@ const MIN_BLOCKS: usize = 8;
 
 /// The outputs that share a block.
 pub(super) fn tile(product: &Product) -> usize {
-    if product.table != 0 {
+    if product.table != 0 || product.groups > 1 {
         return 1;
     }
     (product.outputs as usize).min(MAX_TILE).min(SHARED_BYTES / token_bytes(product).max(1))

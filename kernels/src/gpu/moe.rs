@@ -11,14 +11,15 @@ use super::memory::Pinned;
 use super::step::Step;
 use super::{Buffer, ExpertSlots, Gpu, Missing};
 use crate::cpu::Rows;
-use crate::{Activation, DeviceError, ExpertId, RoutedExpert, Routing};
+use crate::{Activation, ChoiceBias, DeviceError, Expert, ExpertId, RoutedExpert, Router, Routing};
 
 /// The most rows of a pass that borrows no VRAM, and so leaves all missing experts to the CPU.
 pub const SHARED_ROWS: usize = 128;
 /// The most for [`Missing::Split`]. More rows use nearly every expert, and often.
 pub const SPLIT_ROWS: usize = 1024;
-/// A lane of a warp keeps each of a token's experts.
+/// A lane of a warp keeps each of a token's experts, and each group of experts.
 const MAX_TOP_K: usize = 32;
+const MAX_GROUPS: usize = 32;
 /// In the time of an expert's upload, the CPU is taken to read one and multiply it with this many tokens.
 const TOKENS_PER_UPLOAD: usize = 6;
 
@@ -26,8 +27,32 @@ const GATE: usize = 0;
 const UP: usize = 1;
 const DOWN: usize = 2;
 
+/// What a layer's experts have beside their matrices. It stays in VRAM, among the dense weights.
+struct Layer {
+    activation: Activation,
+    /// For gate, up and down: null, or `[expert][row]`.
+    biases: [Address; 3],
+}
+
+impl Layer {
+    fn load(gpu: &Gpu, experts: &[Expert]) -> Result<Self, DeviceError> {
+        let mut biases = [0; 3];
+        for (matrix, address) in biases.iter_mut().enumerate() {
+            let mut all = Vec::<f32>::new();
+            for biases in experts.iter().filter_map(|expert| expert.biases.as_ref()) {
+                all.extend(&biases[matrix]);
+            }
+            if !all.is_empty() {
+                *address = gpu.store(bytemuck::cast_slice(&all))?;
+            }
+        }
+        Ok(Self { activation: experts[0].activation, biases })
+    }
+}
+
 pub struct Moe {
     pub slots: ExpertSlots,
+    layers: Vec<Layer>,
     top_k: usize,
     /// `[layer][SPLIT_ROWS][top_k]`: the routing of the latest pass, or of its last rows.
     log: Pinned,
@@ -42,6 +67,11 @@ impl Moe {
         if top_k > MAX_TOP_K {
             return Err(DeviceError(format!("the GPU kernels route to at most {MAX_TOP_K} experts, not {top_k}")));
         }
+        let mut layers = Vec::new();
+        for layer in 0..slots.shapes.len() {
+            let experts = Vec::from_iter((0..slots.count).map(|index| ExpertId { layer, index }));
+            layers.push(Layer::load(gpu, &slots.source.fetch(&experts))?);
+        }
         let row_bytes = slots.shapes.first().map_or(0, |shapes| 4 * shapes[GATE].cols);
         Ok(Self {
             log: Pinned::new(&gpu.card, slots.shapes.len() * SPLIT_ROWS * top_k * size_of::<RoutedExpert>())?,
@@ -49,6 +79,7 @@ impl Moe {
             signals: Pinned::new(&gpu.card, SPLIT_ROWS * 4)?,
             sums: Pinned::new(&gpu.card, SPLIT_ROWS * row_bytes)?,
             slots,
+            layers,
             top_k,
         })
     }
@@ -64,7 +95,8 @@ impl Moe {
         gpu: &Gpu,
         layer: usize,
         routing: Routing,
-        [x, logits]: [&Buffer; 2],
+        x: &Buffer,
+        router: &Router<Gpu>,
         shared: &mut dyn FnMut() -> Option<Buffer>,
     ) -> Buffer {
         let held = self.slots.held(layer);
@@ -73,10 +105,10 @@ impl Moe {
             missing => missing,
         };
         let needs_cpu = held < self.slots.count && !matches!(missing, Missing::Streamed { .. });
-        assert!(routing.top_k == self.top_k && logits.width == self.slots.count);
+        assert!(routing.top_k == self.top_k && router.logits.width == self.slots.count);
         assert!(x.width == self.slots.shapes[layer][GATE].cols && (x.rows <= SPLIT_ROWS || !needs_cpu));
 
-        let routed = self.route(gpu, layer, routing, [x, logits], needs_cpu);
+        let routed = self.route(gpu, layer, routing, x, router, needs_cpu);
         let shared = shared();
         let outputs = gpu.buffer(routed.rows, x.width);
         if missing == Missing::Split {
@@ -107,8 +139,24 @@ impl Moe {
     }
 
     /// A row for each of each token's experts.
-    fn route(&self, gpu: &Gpu, layer: usize, routing: Routing, [x, logits]: [&Buffer; 2], needs_cpu: bool) -> Buffer {
-        let Routing { top_k, normalize } = routing;
+    fn route(
+        &self,
+        gpu: &Gpu,
+        layer: usize,
+        routing: Routing,
+        x: &Buffer,
+        router: &Router<Gpu>,
+        needs_cpu: bool,
+    ) -> Buffer {
+        let Routing { top_k, scoring, normalize, scale, groups, used_groups } = routing;
+        if groups > MAX_GROUPS {
+            gpu.card.fail(format!("the GPU kernels take at most {MAX_GROUPS} groups of experts, not {groups}"));
+        }
+        let (biases, bias_stride) = match router.bias {
+            Some(ChoiceBias::AllRows(bias)) => (bias.address, 0),
+            Some(ChoiceBias::EachRow(biases)) => (biases.address, biases.width),
+            None => (0, 0),
+        };
         let routed = gpu.buffer(x.rows * top_k, size_of::<RoutedExpert>() / 4);
         let log = self.log.address() + (layer * SPLIT_ROWS * top_k * size_of::<RoutedExpert>()) as Address;
         let mut signals = 0;
@@ -120,8 +168,26 @@ impl Moe {
         }
         let unlogged = x.rows.saturating_sub(SPLIT_ROWS);
         // `Route` in routing.cuh.
-        let arguments = arguments![logits, x, &routed, log, self.inputs.address(), signals];
-        let arguments = arguments.and(x.width).and(logits.width).and(top_k).and(normalize).and(unlogged).and(false);
+        let arguments = arguments![
+            router.logits,
+            x,
+            biases,
+            router.scales.map_or(0, |scales| scales.address),
+            &routed,
+            log,
+            self.inputs.address(),
+            signals,
+            x.width,
+            router.logits.width,
+            top_k,
+            normalize,
+            unlogged,
+            bias_stride,
+            groups,
+            used_groups,
+            scoring as usize,
+            scale,
+        ];
         gpu.queue.launch(("routing", "route"), Shape::new([x.rows, 1, 1], 256), arguments);
         routed
     }
@@ -162,16 +228,26 @@ impl Moe {
             let arguments = arguments![&*members, routed, routed.rows, x.rows];
             gpu.queue.launch(("routing", "list_members"), Shape::new([count, 1, 1], 256), arguments);
         }
-        let gates = gpu.buffer(routed.rows, shapes[GATE].rows);
-        let mut ups = gpu.buffer(routed.rows, shapes[UP].rows);
+        let Layer { activation, biases } = self.layers[layer];
+        let has_gate = shapes[GATE].rows > 0;
+        let gates = gpu.buffer(routed.rows, shapes[UP].rows);
+        let mut ups = if has_gate { gpu.buffer(routed.rows, shapes[UP].rows) } else { gates.clone() };
         let mut source = Source::new(x);
         let mut work = |experts: Range<usize>| {
             let members = members.as_ref();
-            let choices = |matrix: usize| Choices { table: tables[matrix], routed, members, experts: experts.clone() };
-            gpu.of_experts(&shapes[GATE], &mut source, &choices(GATE), &gates);
+            let choices = |matrix: usize| Choices {
+                table: tables[matrix],
+                biases: biases[matrix],
+                routed,
+                members,
+                experts: experts.clone(),
+            };
+            if has_gate {
+                gpu.of_experts(&shapes[GATE], &mut source, &choices(GATE), &gates);
+            }
             gpu.of_experts(&shapes[UP], &mut source, &choices(UP), &ups);
             // This may scramble the rows of other experts, which are either spent or not yet written.
-            let mut hidden = gpu.gated(&shapes[DOWN], &mut ups, &gates, Activation::Silu);
+            let mut hidden = gpu.gated(&shapes[DOWN], &mut ups, &gates, activation);
             gpu.of_experts(&shapes[DOWN], &mut hidden, &choices(DOWN), outputs);
         };
         if missing == Missing::OnCpu {

@@ -10,8 +10,9 @@ use super::step::{Step, StepKind};
 use super::{Buffer, Gpu, SHARED_ROWS};
 use crate::cpu::Rows;
 use crate::{
-    Activation, Batch, BlockId, BlockKind, CacheId, Convolution, DeltaRule, Device, DeviceError, Fill, Gelu, Heads,
-    INDEX_BLOCK, Matrix, Norm, Rope,
+    Activation, Batch, BlockId, BlockKind, CacheId, Convolution, Device, DeviceError, Fill, Function, Gelu, Heads,
+    INDEX_BLOCK, Latents, MIXED_STREAMS, Matrix, Norm, Pooling, Recurrence, RecurrenceInputs, Rope, STREAM_WEIGHTS,
+    Sinkhorn, Softmax,
 };
 
 pub struct Vector {
@@ -27,9 +28,12 @@ impl Gpu {
 
     /// `access` leaves out `y`.
     pub(super) fn step(&self, y: &Buffer, step: Step, access: Access) {
-        if !self.queue.join(|fusion| fusion.add_step(y, step, access)) {
-            self.each_value("step", y, arguments![Struct(&step), y, y.width]);
+        if self.queue.join(|fusion| fusion.add_step(y, step, access)) {
+            return;
         }
+        // Experts can have more rows than a grid's second dimension counts.
+        let y = if step.is(StepKind::Gate) { &self.reshape(y.clone(), y.rows * y.width) } else { y };
+        self.each_value("step", y, arguments![Struct(&step), y, y.width]);
     }
 
     fn gather(&self, x: &Buffer, picks: Address, rows: usize, width: usize) -> Buffer {
@@ -105,7 +109,7 @@ impl Device for Gpu {
     fn tail(&self, x: &Buffer, rows: usize) -> Buffer {
         assert!(rows <= x.rows);
         let y = self.buffer(rows, x.width);
-        let first_row = x.address + (x.bytes() - y.bytes()) as Address;
+        let first_row = x.row(x.rows - rows);
         let no_picks: Address = 0;
         self.each_value("gather", &y, arguments![&y, first_row, no_picks, x.width, x.width]);
         y
@@ -133,6 +137,10 @@ impl Device for Gpu {
     fn linears<const N: usize>(&self, weights: [&Weights; N], x: &Buffer) -> [Buffer; N] {
         let mut source = Source::new(x);
         weights.map(|weights| self.dense(weights, &mut source))
+    }
+
+    fn grouped_linear(&self, weights: &Weights, x: &Buffer) -> Buffer {
+        self.grouped(weights, x)
     }
 
     fn normed_linear(&self, weights: &Weights, x: &Buffer, norm: Norm<Self>) -> [Buffer; 2] {
@@ -182,27 +190,40 @@ impl Device for Gpu {
     fn gate(&self, x: &mut Buffer, gates: &Buffer, activation: Activation) {
         assert!(x.rows == gates.rows && [1, x.width].contains(&gates.width));
         let kind = if gates.width == x.width { StepKind::Gate } else { StepKind::RowGate };
-        let step = Step { operand: gates.address, is_silu: (activation == Activation::Silu).into(), ..Step::of(kind) };
+        let step = Step { operand: gates.address, activation: activation.into(), ..Step::of(kind) };
         self.step(x, step, Access { reads: &[gates], writes: &[] });
     }
 
-    fn silu(&self, x: &mut Buffer, factor: f32) {
-        self.step(x, Step { factor, ..Step::of(StepKind::Silu) }, Access { reads: &[], writes: &[] });
+    fn apply(&self, x: &mut Buffer, function: Function) {
+        self.step(x, Step::applying(function), Access { reads: &[], writes: &[] });
     }
 
-    fn rope(&self, x: &mut Buffer, angles: &Buffer, Rope { head_dim, interleaved }: Rope) {
-        assert!(angles.width <= head_dim && x.width.is_multiple_of(head_dim));
+    fn concat(&self, parts: &[&Buffer], heads: usize) -> Buffer {
+        let y = self.buffer(parts[0].rows, parts.iter().map(|part| part.width).sum());
+        let mut start = y.address;
+        for &part in parts {
+            assert!(part.rows == y.rows && part.width.is_multiple_of(heads));
+            let dim = part.width / heads;
+            self.each_value("place_heads", part, arguments![start, part, part.width, dim, y.width / heads]);
+            start += 4 * dim as Address;
+        }
+        y
+    }
+
+    fn rope(&self, x: &mut Buffer, angles: &Buffer, Rope { head_dim, offset, interleaved }: Rope) {
+        assert!(offset + angles.width <= head_dim && x.width.is_multiple_of(head_dim));
         let heads = x.width / head_dim;
         let pairs = angles.width / 2;
-        let arguments = arguments![&*x, angles, heads, head_dim, pairs, interleaved];
+        let arguments = arguments![x.address + 4 * offset as Address, angles, heads, head_dim, pairs, interleaved];
         self.queue.launch(("rows", "rope"), Shape::columns(x.rows, heads * pairs), arguments);
     }
 
-    fn norm_rope(&self, queries_keys: [Heads<Self>; 2], Rope { head_dim, interleaved }: Rope) -> [Buffer; 2] {
+    fn norm_rope(&self, queries_keys: [Heads<Self>; 2], rope: Rope) -> [Buffer; 2] {
+        let Rope { head_dim, offset, interleaved } = rope;
         let mut arguments = Arguments::default();
         let [queries, keys] = queries_keys.map(|Heads { x, norm, angles }| {
             assert!(norm.size == head_dim && norm.weights.len == head_dim);
-            assert!(angles.width <= head_dim && x.width.is_multiple_of(head_dim));
+            assert!(offset + angles.width <= head_dim && x.width.is_multiple_of(head_dim));
             let y = self.buffer(x.rows, x.width);
             // `Heads` in rows.cu.
             let addresses = [y.address, x.address, norm.weights.address, angles.address];
@@ -211,7 +232,7 @@ impl Device for Gpu {
             y
         });
         let shape = Shape::new([(queries.width + keys.width) / head_dim, queries.rows, 1], 32);
-        self.queue.launch(("rows", "norm_rope"), shape, arguments.and(head_dim).and(interleaved));
+        self.queue.launch(("rows", "norm_rope"), shape, arguments.and(head_dim).and(offset).and(interleaved));
         [queries, keys]
     }
 
@@ -235,32 +256,46 @@ impl Device for Gpu {
         y
     }
 
-    fn attend(&self, cache: CacheId, qkv: [&Buffer; 3], scale: f32, selection: Option<&Buffer>) -> Buffer {
-        self.attention(self.cpu.layout.own(cache).kv(), qkv, scale, selection)
+    fn attend(&self, cache: CacheId, qkv: [&Buffer; 3], softmax: Softmax<Self>) -> Buffer {
+        self.attention(self.cpu.layout.own(cache).kv(), qkv, softmax)
     }
 
-    fn select(&self, cache: CacheId, queries: &Buffer, keys: &Buffer, budget: usize) -> Option<Buffer> {
+    fn attend_latents(
+        &self,
+        window: Option<Latents<Self>>,
+        paged: Option<Latents<Self>>,
+        queries: &Buffer,
+        value_dim: usize,
+        softmax: Softmax<Self>,
+    ) -> Buffer {
+        self.latent_attention([window, paged], queries, value_dim, softmax)
+    }
+
+    fn select(
+        &self,
+        cache: CacheId,
+        [queries, keys]: [&Buffer; 2],
+        weights: Option<&Buffer>,
+        budget: usize,
+    ) -> Option<Buffer> {
         let cache = self.cpu.layout.own(cache).index_keys();
         self.store_index_keys(cache, keys);
         if self.batch().host.longest() / INDEX_BLOCK <= budget {
             return None;
         }
-        Some(self.select_blocks(cache, queries, budget))
+        Some(self.select_blocks(cache, queries, weights, budget))
     }
 
     fn causal_conv1d(&self, state: CacheId, x: &Buffer, weights: &Vector, convolution: Convolution) -> Buffer {
         self.convolve(self.cpu.layout.own(state), x, weights, convolution)
     }
 
-    fn delta_rule(
-        &self,
-        state: CacheId,
-        qkv: &Buffer,
-        [alpha, beta]: [&Buffer; 2],
-        rate_bias: [&Vector; 2],
-        rule: DeltaRule,
-    ) -> Buffer {
-        self.recall(self.cpu.layout.own(state), [qkv, alpha, beta], rate_bias, rule)
+    fn pool_blocks(&self, state: CacheId, x: &Buffer, bias: &Vector, pooling: Pooling) -> Buffer {
+        self.pool(self.cpu.layout.own(state), x, bias, pooling)
+    }
+
+    fn recur(&self, state: CacheId, inputs: RecurrenceInputs<Self>, recurrence: Recurrence) -> Buffer {
+        self.recall(self.cpu.layout.own(state), inputs, recurrence)
     }
 
     fn repeat(&self, x: &Buffer, streams: usize) -> Buffer {
@@ -288,5 +323,29 @@ impl Device for Gpu {
         let shape = Shape::new([keys.width / value.width, keys.rows, 1], 256);
         self.queue.launch(("rows", "match_streams"), shape, arguments![&y, keys, queries, value, value.width]);
         y
+    }
+
+    fn weigh_streams(
+        &self,
+        logits: &mut Buffer,
+        [scales, bases]: [&Vector; 2],
+        Sinkhorn { rounds, epsilon }: Sinkhorn,
+    ) {
+        assert!([MIXED_STREAMS, STREAM_WEIGHTS].contains(&logits.width) && bases.len == logits.width);
+        let arguments = arguments![&*logits, scales.address, bases.address, logits.width, rounds, epsilon];
+        self.queue.launch(("streams", "weigh_streams"), Shape::new([logits.rows, 1, 1], 32), arguments);
+    }
+
+    fn read_streams(&self, x: &Buffer, weights: &Buffer) -> Buffer {
+        let y = self.buffer(x.rows, x.width / MIXED_STREAMS);
+        let arguments = arguments![&y, x, weights, y.width, weights.width];
+        self.queue.launch(("streams", "read_streams"), Shape::columns(y.rows, y.width), arguments);
+        y
+    }
+
+    fn write_streams(&self, x: &mut Buffer, y: &Buffer, weights: &Buffer) {
+        assert!(x.width == MIXED_STREAMS * y.width && weights.width == STREAM_WEIGHTS);
+        let arguments = arguments![&*x, y, weights, y.width];
+        self.queue.launch(("streams", "write_streams"), Shape::columns(y.rows, y.width), arguments);
     }
 }

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::driver::Address;
 use super::launch::word;
-use super::step::Step;
+use super::step::{Gating, Step};
 use super::{Buffer, Gpu};
 use crate::quant::grids;
 use crate::{Activation, DeviceError, Format, Norm};
@@ -38,9 +38,8 @@ pub(super) struct Input {
     pub cols: u32,
     norm_size: u32,
     norm_period: u32,
-    is_silu: u32,
     epsilon: f32,
-    unused: u32,
+    activation: Gating,
 }
 
 impl Input {
@@ -53,7 +52,7 @@ impl Input {
     }
 
     pub fn with_gates(self, gates: &Buffer, activation: Activation) -> Self {
-        Self { gates: gates.address, is_silu: (activation == Activation::Silu).into(), ..self }
+        Self { gates: gates.address, activation: activation.into(), ..self }
     }
 }
 
@@ -62,6 +61,7 @@ impl Input {
 pub(super) struct Product {
     pub weights: Address,
     pub table: Address,
+    pub biases: Address,
     pub routed: Address,
     pub members: Address,
     pub grid: Address,
@@ -81,6 +81,14 @@ pub(super) struct Product {
     pub block_rows: u32,
     pub row_threads: u32,
     pub end_block: u32,
+    pub groups: u32,
+    pub group_bytes: u32,
+}
+
+impl Weights {
+    pub(super) fn bytes(&self) -> usize {
+        self.rows * self.format.bytes(self.cols)
+    }
 }
 
 impl Product {
@@ -112,6 +120,7 @@ impl Gpu {
             rows: word(weights.rows),
             outputs: word(y.rows),
             outputs_per_input: 1,
+            groups: 1,
             grid_points: word(grid.points),
             ..Product::default()
         }

@@ -6,9 +6,9 @@ use super::driver::Address;
 use super::fusion::Access;
 use super::launch::{Shape, Struct, arguments, word};
 use super::ops::Vector;
-use super::step::{Step, StepKind};
+use super::step::{Gating, Step, StepKind};
 use super::{Buffer, Gpu};
-use crate::{BlockId, CacheId, Convolution, DeltaRule};
+use crate::{Activation, BlockId, CacheId, Convolution, Pooling, Recurrence, RecurrenceInputs, Rule};
 
 /// As in recurrent.cu.
 const MAX_KEY_DIM: usize = 128;
@@ -17,20 +17,23 @@ const COLUMN_THREADS: usize = 64;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct DeltaInputs {
+struct RecurrenceArguments {
     qkv_alpha_beta: [Address; 3],
-    rate_bias: [Address; 2],
+    rate_bias_skip: [Address; 3],
+    rule: u32,
+    lower_bound: f32,
     key_heads: u32,
     value_heads: u32,
     key_dim: u32,
     value_dim: u32,
     state_offset: u32,
-    unused: u32,
+    group: u32,
 }
 
+/// Of an operation whose state is its latest inputs.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct ConvolutionInputs {
+struct History {
     x: Address,
     width: u32,
     history: u32,
@@ -38,12 +41,19 @@ struct ConvolutionInputs {
     unused: u32,
 }
 
+impl History {
+    fn new(state: CacheId, x: &Buffer, tokens: usize) -> Self {
+        let state_offset = word(state.state(tokens * x.width).start);
+        Self { x: x.address, width: word(x.width), history: word(tokens), state_offset, unused: 0 }
+    }
+}
+
 /// What the recurrent operations of a tentative pass were given.
 #[derive(Default)]
 pub(super) struct Journal {
     state: BlockId,
-    convolutions: Vec<ConvolutionInputs>,
-    delta_rules: Vec<DeltaInputs>,
+    histories: Vec<History>,
+    recurrences: Vec<RecurrenceArguments>,
     /// Where those lie.
     buffers: Vec<Buffer>,
 }
@@ -51,54 +61,67 @@ pub(super) struct Journal {
 impl Gpu {
     pub(super) fn convolve(&self, state: CacheId, x: &Buffer, weights: &Vector, convolution: Convolution) -> Buffer {
         assert!(weights.len == convolution.kernel * x.width);
-        let state_offset = word(state.state(convolution.history() * x.width).start);
+        let inputs = History::new(state, x, convolution.history());
         let y = self.buffer(x.rows, x.width);
         let step = Step {
             out: y.address,
             operand: weights.address,
             rows: self.batch().rows,
-            is_silu: convolution.silu.into(),
-            state_offset,
+            activation: if convolution.silu { Activation::Silu.into() } else { Gating::default() },
+            state_offset: inputs.state_offset,
             taps: word(convolution.kernel),
             dilation: word(convolution.dilation),
             ..Step::of(StepKind::Convolve)
         };
         self.step(x, step, Access { reads: &[], writes: &[&y] });
-        let history = word(convolution.history());
-        let inputs = ConvolutionInputs { x: x.address, width: word(x.width), history, state_offset, unused: 0 };
-        self.note(&[x], |journal| journal.convolutions.push(inputs));
+        self.note(&[x], |journal| journal.histories.push(inputs));
         y
     }
 
-    pub(super) fn recall(
-        &self,
-        state: CacheId,
-        given: [&Buffer; 3],
-        rate_bias: [&Vector; 2],
-        rule: DeltaRule,
-    ) -> Buffer {
-        let DeltaRule { key_heads, value_heads, key_dim, value_dim } = rule;
-        let [qkv, _, _] = given;
+    pub(super) fn pool(&self, state: CacheId, x: &Buffer, bias: &Vector, pooling: Pooling) -> Buffer {
+        assert!(x.width == 2 * pooling.channels() && bias.len == pooling.ratio * pooling.channels());
+        let inputs = History::new(state, x, pooling.history());
+        let y = self.buffer(x.rows, pooling.dim);
+        let batch = self.batch();
+        let arguments = arguments![Struct(&inputs), &y, bias.address, batch.rows, pooling.ratio, pooling.dim];
+        self.queue.launch(("recurrent", "pool_blocks"), Shape::columns(y.rows, y.width), arguments);
+        let shape = Shape::columns(batch.host.runs.len(), x.width);
+        self.queue.launch(("recurrent", "remember"), shape, arguments![Struct(&inputs), batch.rows, batch.runs]);
+        self.note(&[x], |journal| journal.histories.push(inputs));
+        y
+    }
+
+    pub(super) fn recall(&self, state: CacheId, inputs: RecurrenceInputs<Self>, recurrence: Recurrence) -> Buffer {
+        let Recurrence { rule, key_heads, value_heads, group, key_dim, value_dim } = recurrence;
+        let RecurrenceInputs { qkv, alpha, beta, rate, bias, skip } = inputs;
         let y = self.buffer(qkv.rows, value_heads * value_dim);
-        assert_eq!(qkv.width, 2 * key_heads * key_dim + y.width);
+        assert!(qkv.width == recurrence.channels() && alpha.width == value_heads * recurrence.decays());
         assert!(key_dim.is_multiple_of(8) && value_dim.is_multiple_of(BLOCK_COLUMNS));
         if key_dim > MAX_KEY_DIM {
-            self.card.fail(format!("the GPU kernels take DeltaNet keys of up to {MAX_KEY_DIM}, not {key_dim}"));
+            self.card.fail(format!("the GPU kernels take recurrent keys of up to {MAX_KEY_DIM}, not {key_dim}"));
         }
-        let inputs = DeltaInputs {
+        let (rule, lower_bound) = match rule {
+            Rule::Delta => (0, 0.0),
+            Rule::ChannelDelta { lower_bound } => (1, lower_bound),
+            Rule::Mamba => (2, 0.0),
+        };
+        let given = [qkv, alpha, beta.unwrap_or(alpha)];
+        let inputs = RecurrenceArguments {
             qkv_alpha_beta: given.map(|buffer| buffer.address),
-            rate_bias: rate_bias.map(|vector| vector.address),
+            rate_bias_skip: [rate.address, bias.address, skip.map_or(0, |skip| skip.address)],
+            rule,
+            lower_bound,
             key_heads: word(key_heads),
             value_heads: word(value_heads),
             key_dim: word(key_dim),
             value_dim: word(value_dim),
-            state_offset: word(state.state(rule.state_floats()).start),
-            unused: 0,
+            state_offset: word(state.state(recurrence.state_floats()).start),
+            group: word(group),
         };
         let batch = self.batch();
         let shape = Shape::new([y.width / BLOCK_COLUMNS, batch.host.runs.len(), 1], COLUMN_THREADS);
-        self.queue.launch(("recurrent", "delta_rule"), shape, arguments![Struct(&inputs), &y, batch.rows, batch.runs]);
-        self.note(&given, |journal| journal.delta_rules.push(inputs));
+        self.queue.launch(("recurrent", "recur"), shape, arguments![Struct(&inputs), &y, batch.rows, batch.runs]);
+        self.note(&given, |journal| journal.recurrences.push(inputs));
         y
     }
 
@@ -114,23 +137,23 @@ impl Gpu {
 
     /// One launch takes all layers of a kind.
     pub(super) fn replay_journal(&self, tokens: usize) {
-        let Journal { state, convolutions, delta_rules, buffers } = self.journal.take();
+        let Journal { state, histories, recurrences, buffers } = self.journal.take();
         if buffers.is_empty() {
             return;
         }
         let state = self.address(state);
-        let bytes = [bytemuck::cast_slice::<_, u8>(&convolutions), bytemuck::cast_slice(&delta_rules)].concat();
+        let bytes = [bytemuck::cast_slice::<_, u8>(&histories), bytemuck::cast_slice(&recurrences)].concat();
         let lists = self.buffer(1, bytes.len() / 4);
         self.send(lists.address, &bytes);
 
-        let channels = convolutions.iter().map(|inputs| inputs.width as usize).max().unwrap_or(0);
-        let shape = Shape::columns(convolutions.len(), channels);
-        self.queue.launch(("recurrent", "replay_convolutions"), shape, arguments![&lists, state, tokens]);
+        let channels = histories.iter().map(|inputs| inputs.width as usize).max().unwrap_or(0);
+        let shape = Shape::columns(histories.len(), channels);
+        self.queue.launch(("recurrent", "replay_histories"), shape, arguments![&lists, state, tokens]);
 
-        let columns = delta_rules.iter().map(|rule| (rule.value_heads * rule.value_dim) as usize).max().unwrap_or(0);
-        let shape = Shape::new([columns / BLOCK_COLUMNS, delta_rules.len(), 1], COLUMN_THREADS);
-        let list = lists.address + size_of_val(&convolutions[..]) as Address;
-        self.queue.launch(("recurrent", "replay_delta_rules"), shape, arguments![list, state, tokens]);
+        let columns = recurrences.iter().map(|rule| (rule.value_heads * rule.value_dim) as usize).max().unwrap_or(0);
+        let shape = Shape::new([columns / BLOCK_COLUMNS, recurrences.len(), 1], COLUMN_THREADS);
+        let list = lists.address + size_of_val(&histories[..]) as Address;
+        self.queue.launch(("recurrent", "replay_recurrences"), shape, arguments![list, state, tokens]);
         self.queue.flush();
     }
 }

@@ -12,7 +12,7 @@ use super::queue::Queue;
 use super::streaming::StreamBuffer;
 use super::uploader::{Ticket, Uploader};
 use super::{Card, Gpu};
-use crate::{Bytes, DeviceError, ExpertId, ExpertSource};
+use crate::{Bytes, DeviceError, ExpertId, ExpertSource, Matrix};
 
 /// The VRAM that one slot in every layer takes, given the bytes of each layer's gate, up and down.
 pub fn slot_bytes(layers: impl IntoIterator<Item = [usize; 3]>) -> usize {
@@ -42,7 +42,7 @@ pub struct ExpertSlots {
     /// Declared first, so that its work has ended before the memory is freed.
     pub(super) uploader: Uploader,
     pub(super) source: Rc<dyn ExpertSource>,
-    /// Each layer's gate, up and down.
+    /// Each layer's gate, up and down. A gate that is absent has no rows.
     pub(super) shapes: Vec<[Weights; 3]>,
     /// The experts in each layer.
     pub(super) count: usize,
@@ -67,17 +67,18 @@ impl ExpertSlots {
         let mut largest_matrix_bytes = 0;
         for expert in source.fetch(&Vec::from_iter((0..layers).map(|layer| ExpertId { layer, index: 0 }))) {
             let matrices = expert.matrices();
-            for matrix in matrices {
+            for matrix in matrices.into_iter().flatten() {
                 assert!(!matrix.is_packed());
                 gpu.load_format(matrix.format())?;
                 largest_matrix_bytes = largest_matrix_bytes.max(matrix.bytes().len());
             }
-            shapes.push(matrices.map(|it| Weights {
+            let shape = |matrix: &Matrix| Weights {
                 address: 0,
-                format: it.format(),
-                rows: it.rows(),
-                cols: it.cols(),
-            }));
+                format: matrix.format(),
+                rows: matrix.rows(),
+                cols: matrix.cols(),
+            };
+            shapes.push(matrices.map(|matrix| matrix.map_or(Weights { rows: 0, ..shape(&expert.up) }, shape)));
         }
         let addresses = vec![0; layers * 3 * count];
         let staged_table = Pinned::new(&gpu.card, 8 * addresses.len())?;
@@ -148,7 +149,7 @@ impl ExpertSlots {
         for (&upload, expert) in uploads.iter().zip(&experts) {
             self.vacate(upload.expert.layer, upload.slot);
             for (address, matrix) in self.slot(upload.expert.layer, upload.slot).into_iter().zip(expert.matrices()) {
-                copies.push((address, matrix.bytes().clone()));
+                copies.extend(matrix.map(|matrix| (address, matrix.bytes().clone())));
             }
         }
         let ticket = self.uploader.start(Fence::default(), copies);
@@ -237,7 +238,7 @@ impl ExpertSlots {
     }
 
     pub(super) fn matrix_bytes(&self, layer: usize) -> [usize; 3] {
-        self.shapes[layer].map(|shape| shape.rows * shape.format.bytes(shape.cols))
+        self.shapes[layer].map(|shape| shape.bytes())
     }
 
     /// What the earlier layers take of a slot.

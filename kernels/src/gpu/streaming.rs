@@ -8,7 +8,7 @@ use super::memory::{Vram, footprint};
 use super::queue::Queue;
 use super::slots::{ExpertSlots, Missing, place, slot_bytes};
 use super::uploader::Ticket;
-use crate::{Bytes, ExpertId};
+use crate::{Bytes, ExpertId, Matrix};
 
 const HALVES: usize = 2;
 
@@ -94,7 +94,7 @@ impl ExpertSlots {
         for matrix in 0..3 {
             for (&id, expert) in missing.iter().zip(&experts) {
                 let address = self.streamed_place(id)[matrix];
-                let bytes = expert.matrices()[matrix].bytes();
+                let Some(bytes) = expert.matrices()[matrix].map(Matrix::bytes) else { continue };
                 if let Some((start, last)) = copies.last_mut()
                     && *start + last.len() as Address == address
                     && last.extend(bytes)

@@ -34,6 +34,12 @@ pub(super) struct DeviceBatch {
     _memory: Buffer,
 }
 
+impl DeviceBatch {
+    pub fn row(&self, row: usize) -> Address {
+        self.rows + (row * size_of::<Row>()) as Address
+    }
+}
+
 pub(super) struct Staging {
     memory: Pinned,
     /// What the GPU may not have read yet.

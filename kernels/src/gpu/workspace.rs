@@ -59,6 +59,10 @@ impl Buffer {
     pub(super) fn bytes(&self) -> usize {
         4 * self.rows * self.width
     }
+
+    pub(super) fn row(&self, row: usize) -> Address {
+        self.address + (4 * row * self.width) as Address
+    }
 }
 
 impl Drop for Lease {

@@ -11,20 +11,13 @@ use strata_core::store::{Header, Metadata};
 use strata_kernels::Format;
 
 use crate::Result;
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Family {
-    /// Qwen3.6-35B-A3B, which has 40 layers
-    Qwen36,
-    /// Qwen3.8-Flash-Next, which has 48
-    FlashNext,
-}
+use crate::shapes::{Family, Shape};
 
 #[derive(clap::Args)]
 pub struct Arguments {
     family: Family,
     file: PathBuf,
-    /// At least 4, because every fourth has attention
+    /// With under 6, a family may lack one of its kinds of layer
     #[arg(long, default_value_t = 8)]
     layers: u32,
     /// The type of the experts' gate and up. The other tensors follow the published packs
@@ -51,50 +44,25 @@ pub struct Arguments {
     /// All weights are zero, and take no room on disk
     #[arg(long)]
     sparse: bool,
-    /// A few megabytes of the same structure, for tests
+    /// A Qwen model in a few megabytes of the same structure, for tests
     #[arg(long)]
     small: bool,
     #[arg(long, default_value_t = 1)]
     seed: u64,
 }
 
-/// For Qwen3.6, for Flash-Next, and for a small model. 0 leaves a key out.
-const SIZES: &[(&str, [u32; 3])] = &[
-    ("vocab_size", [248_320, 248_320, 512]),
-    ("context_length", [262_144; 3]),
-    ("embedding_length", [2048, 2560, 256]),
-    ("expert_count", [256, 512, 8]),
-    ("expert_used_count", [8, 10, 3]),
-    ("expert_feed_forward_length", [512, 640, 64]),
-    ("expert_shared_feed_forward_length", [512, 640, 64]),
-    ("attention.head_count", [16, 24, 4]),
-    ("attention.head_count_kv", [2; 3]),
-    ("attention.key_length", [256, 256, 64]),
-    ("attention.value_length", [256, 256, 64]),
-    ("rope.dimension_count", [64; 3]),
-    ("full_attention_interval", [4; 3]),
-    ("ssm.conv_kernel", [4; 3]),
-    ("ssm.state_size", [128, 128, 32]),
-    ("ssm.group_count", [16, 16, 2]),
-    ("ssm.time_step_rank", [32, 48, 4]),
-    ("ssm.inner_size", [4096, 6144, 128]),
-    ("hyper_connection.count", [0, 4, 4]),
-    ("hyper_connection.low_rank", [0, 320, 32]),
-    ("attention.indexer.head_count", [0, 4, 4]),
-    ("attention.indexer.key_length", [0, 128, 64]),
-    ("attention.indexer.top_k", [0, 2048, 256]),
-    ("embedding_length_per_layer_input", [0, 160, 32]),
-    ("ple.ngram_size", [0, 3, 3]),
-    ("ple.heads_per_ngram", [0, 8, 4]),
-    ("ple.conv_kernel", [0, 4, 4]),
-];
 const CHATML: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}\
     {% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
 
 pub fn run(arguments: &Arguments) -> Result {
+    if (arguments.small || arguments.mtp) && !arguments.family.is_qwen() {
+        return Err("--small and --mtp are for qwen36 and flash-next".into());
+    }
     let header = Header { metadata: metadata(arguments), ..Header::default() };
     let entry = |(name, shape): (String, Vec<usize>)| Entry { format: format(&name, &shape, arguments), name, shape };
-    let mut entries: Vec<_> = Model::missing_tensors(&header, arguments.mtp)?.into_iter().map(entry).collect();
+    let mut tensors = Model::missing_tensors(&header, arguments.mtp)?;
+    arguments.family.as_published(&mut tensors);
+    let mut entries: Vec<_> = tensors.into_iter().map(entry).collect();
     if arguments.mtp {
         entries.retain(|entry| entry.name.starts_with(&format!("blk.{}.", arguments.layers)));
     }
@@ -113,8 +81,7 @@ pub fn run(arguments: &Arguments) -> Result {
     let fill = |entry: &Entry, _, bytes: &mut [u8]| {
         let name = &entry.name;
         let cols = entry.shape[entry.shape.len() - 1] as f32;
-        if name.contains("norm") || name.ends_with("ssm_a") {
-            let middle = if name.contains("norm") { 1.0 } else { -0.1 };
+        if let Some(middle) = typical_factor(name) {
             let values: Vec<_> = (0..bytes.len() / 4).map(|_| middle * (0.75 + rng.f32() / 2.0)).collect();
             Format::F32.encode(&values, bytes);
         } else {
@@ -131,6 +98,14 @@ pub fn run(arguments: &Arguments) -> Result {
         gguf::write(&arguments.file, &header.metadata, &entries, fill, &mut |_, _| ())?;
     }
     point_at_first_layer(&arguments.file, &aliases)
+}
+
+/// Of a tensor whose values all have one sign.
+fn typical_factor(name: &str) -> Option<f32> {
+    if name.ends_with("ssm_a") {
+        return Some(-0.1);
+    }
+    ["norm", "scale", "rope_freqs"].iter().any(|part| name.contains(part)).then_some(1.0)
 }
 
 /// Gives these tensors the shape and the data of their namesakes in the first layer.
@@ -159,8 +134,10 @@ fn format(name: &str, shape: &[usize], arguments: &Arguments) -> Format {
     let experts = arguments.experts;
     let has = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
     let wanted = match () {
-        () if shape.len() == 1 || has(&["gate_inp", "conv1d"]) => Format::F32,
+        () if shape.len() == 1 || has(&["gate_inp", "conv1d", ".bias", "norm"]) || shape.ends_with(&[1]) => Format::F32,
         () if arguments.float || has(&["ssm_alpha", "ssm_beta", "_inject", "indexer"]) => Format::BF16,
+        () if has(&["_exps"]) && !arguments.family.is_qwen() => experts,
+        () if arguments.family == Family::GptOss => Format::Q8_0,
         () if has(&["down_exps"]) && experts == Format::Q2_0 => experts,
         () if has(&["down_exps", "per_layer_token_embd"]) && experts != Format::Q8_0 => Format::IQ4_NL,
         () if has(&["_exps"]) => experts,
@@ -168,45 +145,33 @@ fn format(name: &str, shape: &[usize], arguments: &Arguments) -> Format {
         () if name == "output.weight" || has(&["attn_v", "ssm_out"]) => Format::Q6_K,
         () => Format::Q4_K,
     };
-    if shape[shape.len() - 1].is_multiple_of(wanted.block().0) { wanted } else { Format::Q8_0 }
+    // What llama.cpp's quantizer takes for rows that are not whole blocks.
+    match wanted {
+        _ if shape[shape.len() - 1].is_multiple_of(wanted.block().0) => wanted,
+        Format::Q4_K => Format::Q5_0,
+        _ => Format::Q8_0,
+    }
 }
 
 fn metadata(arguments: &Arguments) -> Metadata {
-    let mut keys = Metadata::default();
-    let is_flash = arguments.family == Family::FlashNext;
-    let architecture = if is_flash { "qwen4exp" } else { "qwen35moe" };
-    let column = if arguments.small { 2 } else { is_flash.into() };
-    let key = |name: &str| format!("{architecture}.{name}");
-    keys.set("general.architecture", architecture);
-    for (name, sizes) in SIZES.iter().filter(|(_, sizes)| sizes[usize::from(is_flash)] > 0) {
-        keys.set(key(name), sizes[column]);
-    }
+    let mut shape = Shape::of(arguments.family, arguments.layers, arguments.small);
     if let Some(count) = arguments.expert_count {
-        keys.set(key("expert_count"), count);
+        shape.set("expert_count", count);
     }
-    keys.set(key("block_count"), arguments.layers + u32::from(arguments.mtp));
     if arguments.mtp {
-        keys.set(key("nextn_predict_layers"), 1u32);
+        shape.set("block_count", arguments.layers + 1);
+        shape.set("nextn_predict_layers", 1u32);
     }
-    keys.set(key("attention.layer_norm_rms_epsilon"), 1e-6);
-    keys.set(key("rope.freq_base"), 1e7);
-    keys.set(key("rope.dimension_sections"), vec![11, 11, 10, 0]);
-    let vocab_size = arguments.vocab_size.unwrap_or(SIZES[0].1[column]);
-    keys.set(key("vocab_size"), vocab_size);
-    let end = vocabulary(&mut keys, vocab_size);
-    if is_flash {
+    let vocab_size = arguments.vocab_size.unwrap_or(shape.vocab_size);
+    shape.set("vocab_size", vocab_size);
+    let end = vocabulary(&mut shape.metadata, vocab_size);
+    if arguments.family == Family::FlashNext {
         let heads = if arguments.small { 0..8 } else { 0..16 };
-        keys.set(
-            key("attention.compress_ratios"),
-            Vec::from_iter((1..=arguments.layers).map(|n| i32::from(n % 4 == 0) * 4)),
-        );
-        keys.set(key("ple.layers"), vec![1]);
-        keys.set(key("ple.eos_token_id"), end);
-        keys.set(key("ple.layer_multipliers"), vec![23_703_573_157_769u64, 20_109_073_645_365, 8_052_911_324_071]);
-        keys.set(key("ple.head_offsets"), Vec::from_iter(heads.clone().map(|head| head * arguments.ngram_rows)));
-        keys.set(key("ple.head_vocab_sizes"), Vec::from_iter(heads.clone().map(|head| arguments.ngram_rows - head)));
+        shape.set("ple.eos_token_id", end);
+        shape.set("ple.head_offsets", Vec::from_iter(heads.clone().map(|head| head * arguments.ngram_rows)));
+        shape.set("ple.head_vocab_sizes", Vec::from_iter(heads.map(|head| arguments.ngram_rows - head)));
     }
-    keys
+    shape.metadata
 }
 
 /// The 256 bytes, made-up words, and ChatML's markers. Returns the token that ends a text.

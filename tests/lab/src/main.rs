@@ -5,6 +5,7 @@
 mod generate;
 mod kernels;
 mod rates;
+mod shapes;
 
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
@@ -37,7 +38,7 @@ struct Arguments {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// Write a GGUF with a Qwen model's shapes and random weights
+    /// Write a GGUF with a real model's shapes and random weights
     Generate(generate::Arguments),
     /// Turn the blocks on stdin into f32 on stdout
     Decode {

@@ -8,8 +8,8 @@ use serde_json::json;
 use strata_kernels::cpu::{Cpu, Pool, Rows};
 use strata_kernels::gpu::{Card, ExpertSlots, Gpu, Missing, Moe, Upload, VramBudget, padded};
 use strata_kernels::{
-    Batch, BlockKind, CacheLayout, CacheSpec, Device, Expert, ExpertId, Format, Isa, KvType, Matrix, RoutedExpert,
-    Routing,
+    Batch, BlockKind, CacheLayout, CacheSpec, Device, Expert, ExpertId, Format, Function, Isa, KvType, Matrix,
+    RoutedExpert, Router, Routing,
 };
 
 use crate::Result;
@@ -41,7 +41,7 @@ struct Sizes {
 const REAL: Sizes =
     Sizes { hidden: 2560, width: 640, experts: 512, tokens: 32, layers: 32, launches: 4800, repeats: 6 };
 const SMALL: Sizes = Sizes { hidden: 256, width: 64, experts: 20, tokens: 2, layers: 1, launches: 200, repeats: 3 };
-const ROUTING: Routing = Routing { top_k: 10, normalize: true };
+const ROUTING: Routing = Routing::softmax(10);
 
 pub fn run(card: &Arc<Card>, arguments: &Arguments) -> Result {
     use Format::*;
@@ -89,7 +89,7 @@ fn launches(card: &Arc<Card>, sizes: &Sizes) -> Result {
         let mut x = gpu.input(32, &|_, values| values.fill(0.5));
         // Each differs, so that no two lists are the same graph.
         for number in 0..launches {
-            gpu.silu(&mut x, number as f32);
+            gpu.apply(&mut x, Function::Silu(number as f32));
         }
         gpu.read(&mut [(&x, &mut Vec::new())])?;
         Ok(start.elapsed().as_secs_f64())
@@ -128,7 +128,7 @@ fn host_layer(sizes: &Sizes, distinct: usize, wide: Format, narrow: Format) -> R
             let rows = stack.rows() / distinct;
             stack.slice(number % distinct * rows..(number % distinct + 1) * rows)
         });
-        Expert { gate, up, down }
+        Expert::swiglu([gate, up, down])
     };
     Ok(((0..sizes.experts).map(expert).collect(), stacks))
 }
@@ -257,7 +257,7 @@ fn experts(card: &Arc<Card>, sizes: &Sizes, wide: Format, narrow: Format) -> Res
             let all_logits: Vec<_> = (0..sizes.layers).map(choose).collect();
             let start = Instant::now();
             for logits in &all_logits {
-                moe.forward(&gpu, 0, ROUTING, [&x, logits], &mut || None);
+                moe.forward(&gpu, 0, ROUTING, &x, &Router::new(logits), &mut || None);
             }
             gpu.read(&mut [])?;
             Ok(start.elapsed().as_secs_f64() / sizes.layers as f64)

@@ -28,6 +28,7 @@ pub fn fingerprint(
         settings.extend(SETTINGS.map(|name| fs::read(folder.join(name)).ok()));
     }
     let image_tokens = config.vision.as_ref().map(|vision| vision.image_tokens);
+    let arithmetic = (arithmetic, config.exact_activations);
     let all =
         (identity(&build), weights.identities()?, settings, image_tokens, config.rope_scaling, layout, arithmetic);
     Ok(Sha256::digest(format!("{all:?}")).into())

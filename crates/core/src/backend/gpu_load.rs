@@ -96,7 +96,8 @@ impl Load<'_> {
         if let Some(tower) = &self.tower {
             cases.extend(self_check::cases(&tower.manifest, tower.layout.kv_type()));
         }
-        for case in cases {
+        for mut case in cases {
+            case.precision = self.precision();
             progress("checking the GPU", 0, 0);
             case.check(card).map_err(|error| match self.config.device {
                 Device::Cuda(_) => DeviceError(format!("{error}; try --gpu-bypass, or use --device cpu")),

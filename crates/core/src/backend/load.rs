@@ -7,7 +7,7 @@ use strata_kernels::{Arena, Bytes, Device, Expert, Isa, Matrix, Packing};
 
 use super::LoadError;
 use super::plan::{HostPlan, Sizes};
-use crate::layers::{ExpertTensors, Table, Weights};
+use crate::layers::{ExpertTensors, Table, Weights, dense_bytes};
 use crate::model::{Model, Part};
 use crate::store::Tensor;
 use crate::vision::Tower;
@@ -64,8 +64,11 @@ impl<'a> Loader<'a> {
         for (index, tensor) in model.manifest.tables.iter().enumerate() {
             tables.push(Table(if index == model.embedding.0 {
                 self.read(&[tensor], role)?.1
-            } else {
+            } else if tensor.can_map() {
                 tensor.map()?
+            } else {
+                self.total += tensor.bytes() as u64;
+                self.read(&[tensor], Role::Table)?.1
             }));
         }
         Ok(tables)
@@ -118,22 +121,35 @@ impl<'a> Loader<'a> {
     }
 
     fn layer_experts(&mut self, layer: &ExpertTensors) -> Result<Vec<Expert>, LoadError> {
+        let stacks = layer.stacks();
         let mut in_ram = None;
         if self.plan.experts_in_ram {
-            let (arena, stacks) = self.read(&layer.stacks.each_ref(), Role::Stack(layer.count))?;
+            let (arena, stacks) = self.read(&stacks, Role::Stack(layer.count))?;
             self.expert_arenas.push(arena);
             in_ram = Some(stacks);
         }
         let matrix = |which: usize, expert: usize| -> Result<Matrix, LoadError> {
-            let rows = layer.stacks[which].rows() / layer.count;
+            let rows = stacks[which].rows() / layer.count;
             let rows = expert * rows..(expert + 1) * rows;
             Ok(match &in_ram {
                 Some(stacks) => stacks[which].slice(rows),
-                None => layer.stacks[which].select([rows]).map()?.remove(0),
+                None => stacks[which].select([rows]).map()?.remove(0),
             })
         };
-        let expert = |index| Ok(Expert { gate: matrix(0, index)?, up: matrix(1, index)?, down: matrix(2, index)? });
-        (0..layer.count).map(expert).collect()
+        let mut experts = Vec::new();
+        for index in 0..layer.count {
+            let gate = layer.gate.as_ref().map(|_| matrix(0, index)).transpose()?;
+            let up = matrix(stacks.len() - 2, index)?;
+            let down = matrix(stacks.len() - 1, index)?;
+            let mut biases = None;
+            if let Some(tensors) = &layer.biases {
+                let [gate, up, down] = tensors.each_ref().map(|tensor| tensor.floats(index..index + 1));
+                biases = Some([gate?, up?, down?].into());
+            }
+            experts.push(Expert { gate, up, down, biases, activation: layer.activation });
+        }
+        self.advance(dense_bytes(&[], layer.biases()));
+        Ok(experts)
     }
 
     fn matrices<D: Device>(&mut self, tensors: &[&Tensor], device: &D) -> Result<Vec<D::Matrix>, LoadError> {

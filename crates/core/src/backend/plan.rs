@@ -83,11 +83,13 @@ impl Sizes {
         let layout = part.layout;
         let embedding = manifest.tables[model.embedding.0].bytes();
         let experts = &manifest.experts[part.experts.clone()];
+        let mut vectors = manifest.vectors[part.vectors.clone()].to_vec();
+        vectors.extend(experts.iter().flat_map(ExpertTensors::biases).cloned());
         Self {
-            dense: dense_bytes(&manifest.matrices[part.matrices.clone()], &manifest.vectors[part.vectors.clone()]),
+            dense: dense_bytes(&manifest.matrices[part.matrices.clone()], &vectors),
             embedding: if model.tied_output.is_some() { 0 } else { embedding },
             experts: experts.iter().map(ExpertTensors::bytes).sum(),
-            dense_tensors: part.matrices.len() + part.vectors.len(),
+            dense_tensors: part.matrices.len() + vectors.len(),
             layers: part.layers.len(),
             expert_matrices: experts.iter().map(ExpertTensors::matrix_bytes).collect(),
             expert_count: experts.first().map_or(0, |layer| layer.count),
@@ -107,6 +109,11 @@ impl Sizes {
         tokens.div_ceil(PAGE_TOKENS) * self.layout.bytes(BlockKind::Page)
     }
 
+    /// What a sequence keeps whatever its length: windows and recurrent states.
+    pub fn state(&self) -> usize {
+        self.layout.bytes(BlockKind::State)
+    }
+
     /// Host memory on the CPU for one sequence of this length, without the experts.
     pub fn required(&self, tokens: usize) -> usize {
         self.fixed(false) + self.states + self.kv(tokens)
@@ -116,7 +123,7 @@ impl Sizes {
     pub(crate) fn read_per_token(&self, tokens: usize) -> usize {
         let experts = self.experts / self.expert_count.max(1) * self.top_k;
         let attended = self.attended_tokens.unwrap_or(tokens).min(tokens);
-        self.dense + experts + self.kv(attended) + self.layout.bytes(BlockKind::State)
+        self.dense + experts + self.kv(attended) + self.state()
     }
 
     /// The most tokens in one pass on the CPU. A pass unpacks every expert, which only pays if each gets many.
@@ -188,7 +195,7 @@ impl HostPlan {
         if on_gpu && !self.experts_in_ram {
             return share;
         }
-        let conversation = sizes.kv(max_context) + KEPT_SNAPSHOTS * sizes.layout.bytes(BlockKind::State);
+        let conversation = sizes.kv(max_context) + KEPT_SNAPSHOTS * sizes.state();
         share.max(conversation).min(self.block_bytes)
     }
 }

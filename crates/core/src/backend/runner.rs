@@ -192,12 +192,6 @@ impl Runner for ModelRunner {
             return Ok(ControlFlow::Break(()));
         }
         self.verify_files()?;
-        if self.model.logit_scale != 1.0 {
-            let factor = self.model.logit_scale.recip();
-            for logit in &mut outputs.logits {
-                *logit *= factor;
-            }
-        }
         Ok(ControlFlow::Continue(()))
     }
 

@@ -1,9 +1,9 @@
 //! The cases that a GPU must pass before it runs a model: every operation that the model uses, in its weight types and
 //! sizes of heads, but with few rows, heads and experts.
 
-use strata_kernels::check::{Attention, Case, Mixture, Operation, Sparse};
+use strata_kernels::check::{Attention, Case, Context, LatentAttention, Mixture, Operation, Sparse};
 use strata_kernels::gpu::Missing;
-use strata_kernels::{DeltaRule, KvType};
+use strata_kernels::{KvType, Pooling, Recurrence, Routing};
 
 use crate::layers::Manifest;
 
@@ -36,17 +36,31 @@ pub fn cases(manifest: &Manifest, kv_type: KvType) -> Vec<Case> {
 fn shrink(operation: Operation) -> Vec<Operation> {
     match operation {
         Operation::Attention(attention) => {
-            let sparse = attention.sparse.map(|all| Sparse { budget_blocks: all.budget_blocks.min(9), ..all });
-            let small = Attention { kv_heads: attention.kv_heads.min(2), sparse, ..attention };
-            // A sparse layer attends to all of a short context.
-            let dense = Attention { sparse: None, ..small };
-            [Attention { split: false, ..small }, small, dense].map(Operation::Attention).into()
+            let kv_heads = attention.kv_heads.min(2);
+            contexts(attention.context)
+                .map(|context| Operation::Attention(Attention { kv_heads, context, ..attention }))
+                .into()
         }
+        Operation::LatentAttention(attention) => {
+            // Enough for two blocks of threads, the second of them ragged.
+            let heads = attention.heads.min(20);
+            let small = |context| Operation::LatentAttention(LatentAttention { heads, context, ..attention });
+            contexts(attention.context).map(small).into()
+        }
+        Operation::GroupedLinear { format, .. } => {
+            vec![Operation::GroupedLinear { format, rows: 48, cols: 256, groups: 3 }]
+        }
+        Operation::MixedStreams { sinkhorn, .. } => vec![Operation::MixedStreams { width: 288, sinkhorn }],
+        // Blocks that the short passes complete.
+        Operation::Pooling(pooling) => vec![Operation::Pooling(Pooling { ratio: pooling.ratio.min(8), ..pooling })],
         Operation::Image { heads, head_dim } => vec![Operation::Image { heads: heads.min(2), head_dim }],
-        Operation::DeltaRule(rule) => vec![Operation::DeltaRule(DeltaRule { key_heads: 2, value_heads: 4, ..rule })],
+        Operation::Recurrence(all) => {
+            vec![Operation::Recurrence(Recurrence { key_heads: 2, value_heads: 4, group: all.group.min(2), ..all })]
+        }
         Operation::Experts(mixture) => {
             let count = mixture.count.min(mixture.routing.top_k + 4);
-            let few = Mixture { count, cached: count.div_ceil(2), ..mixture };
+            let routing = Routing { groups: 1, used_groups: 1, ..mixture.routing };
+            let few = Mixture { count, routing, cached: count.div_ceil(2), ..mixture };
             // With none cached, the GPU only routes, so it can do that among all of them.
             let routed = Mixture { cached: 0, ..mixture };
             let [split, streamed] = [Missing::Split, Mixture::STREAMED].map(|missing| Mixture { missing, ..few });
@@ -57,4 +71,11 @@ fn shrink(operation: Operation) -> Vec<Operation> {
             vec![operation]
         }
     }
+}
+
+fn contexts(context: Context) -> [Context; 3] {
+    let sparse = context.sparse.map(|all| Sparse { budget_blocks: all.budget_blocks.min(9), ..all });
+    let small = Context { sparse, window: context.window.map(|tokens| tokens.min(24)), ..context };
+    // A sparse layer attends to all of a short context.
+    [Context { split: false, ..small }, small, Context { sparse: None, ..small }]
 }

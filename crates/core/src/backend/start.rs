@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use strata_kernels::cpu::{Cpu, Pool};
 use strata_kernels::gpu::{Card, cuda};
-use strata_kernels::{DeviceError, Isa, KvType};
+use strata_kernels::{DeviceError, Isa, KvType, Precision};
 
 use super::block_map::BlockMap;
 use super::cards::Cards;
@@ -18,10 +18,11 @@ use super::plan::{CacheBudget, HostPlan, Sizes};
 use super::runner::ModelRunner;
 use super::stage::{Layers, Stage};
 use crate::experts::{ExpertStore, ScoreFile};
+use crate::layers::ExpertTensors;
 use crate::model::{Model, target_format};
 use crate::protocol::engine::{Device, EngineConfig, EngineInfo, KvFormat};
 use crate::store::prompts::Key;
-use crate::store::{self, Header, Sources};
+use crate::store::{self, Header, Sources, Tensor};
 use crate::system::terminal::size;
 use crate::system::{memory, physical_cores};
 use crate::vision::Tower;
@@ -39,6 +40,11 @@ pub enum LoadError {
     GaveUpGpu(String),
     #[error("the system refused memory or a thread: {0}")]
     System(std::io::Error),
+    #[error(
+        "{0} of experts would have to stay on disk, but cannot be read from there as this folder stores them; \
+         convert it by adding :Q8_0 or :Q4_0 to the model's name, or use a GGUF"
+    )]
+    CannotMap(String),
     #[error("this CPU cannot run --isa {wanted}; it has {available}")]
     Isa { wanted: String, available: String },
 }
@@ -125,6 +131,10 @@ impl<'a> Load<'a> {
             available = available.saturating_sub(encoder::host_bytes(tower, on_gpu));
         }
         let plan = HostPlan::new(&sizes, on_gpu, config, available);
+        let can_map = model.manifest.experts.iter().flat_map(ExpertTensors::stacks).all(Tensor::can_map);
+        if !plan.experts_in_ram && !can_map {
+            return Err(LoadError::CannotMap(size(sizes.experts as u64)));
+        }
         let mut warnings = Vec::new();
         if !plan.experts_in_ram && !config.map_experts {
             let experts = size(sizes.experts as u64);
@@ -139,7 +149,11 @@ impl<'a> Load<'a> {
     pub fn cpu(&self) -> Result<Cpu, LoadError> {
         let isa = choose_isa(self.config.isa.as_deref())?;
         let pool = Pool::new(self.config.threads.unwrap_or_else(physical_cores)).map_err(LoadError::System)?;
-        Ok(Cpu::new(isa, pool, self.model.layout, self.plan.block_bytes))
+        Ok(Cpu::new(isa, pool, self.model.layout, self.plan.block_bytes).with_precision(self.precision()))
+    }
+
+    pub fn precision(&self) -> Precision {
+        if self.config.exact_activations { Precision::F32 } else { Precision::Int8 }
     }
 
     fn onto_cpu(mut self, progress: Progress) -> Result<Started, LoadError> {
@@ -225,7 +239,7 @@ fn read_tower(config: &EngineConfig, model: &Model, on_gpu: bool) -> Result<Opti
     if let Some(quantize) = &config.quantize
         && !target_format(&quantize.format)?.is_float()
     {
-        tower.quantize()?;
+        tower.quantize();
     }
     Ok(Some(tower))
 }

@@ -184,6 +184,7 @@ impl Probe<'_> {
             late_system: self.shows(&[user(), answer, system(), user()], &[], &[TEXT, SYSTEM, USER]),
             // A model that is told to call in a syntax that the parser lacks would have its calls read as text.
             tools: has_syntax && self.shows(&[user()], &[tool(TOOLS[0])], &[TOOLS[0]]),
+            bare_tools: self.render(&[user()], &[Tool { description: None, ..tool(TOOLS[0]) }], Map::new()).is_some(),
             calls,
             several_calls: self.shows(&[user(), calling(2), result()], &[], &TOOLS),
             text_with_reasoning: self.shows(&with_both, &[], &[TOOLS[0]]),

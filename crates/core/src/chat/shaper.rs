@@ -19,6 +19,8 @@ pub(super) struct Caps {
     /// A system message after the first message, in its place.
     pub late_system: bool,
     pub tools: bool,
+    /// Tools without a description.
+    pub bare_tools: bool,
     pub calls: bool,
     /// In one turn.
     pub several_calls: bool,
@@ -68,6 +70,7 @@ impl Caps {
         system: true,
         late_system: true,
         tools: true,
+        bare_tools: true,
         calls: true,
         several_calls: true,
         text_with_reasoning: true,

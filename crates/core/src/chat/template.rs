@@ -105,7 +105,13 @@ impl Template {
     }
 
     pub fn variables(&self, messages: &[Message], tools: &[Tool], caps: Caps, guard: &Guard) -> Map<String, Value> {
-        let tools: Vec<_> = tools.iter().map(|tool| guarded(&tool.definition(), &|text| guard.user(text))).collect();
+        let mut tools: Vec<_> =
+            tools.iter().map(|tool| guarded(&tool.definition(), &|text| guard.user(text))).collect();
+        for tool in &mut tools {
+            if caps.tools && !caps.bare_tools && tool["function"]["description"].is_null() {
+                tool["function"]["description"] = "".into();
+            }
+        }
         let mut shaped = Shaper::new(caps, &self.syntax, guard);
         for message in messages.iter() {
             shaped.add(message);

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use strata_kernels::cpu::{Cpu, Rows};
-use strata_kernels::{Device, ExpertId};
+use strata_kernels::{Device, ExpertId, Router};
 
 use super::ExpertStore;
 use crate::layers::{Experts, MoeSpec};
@@ -14,11 +14,11 @@ impl Experts<Cpu> for RefCell<ExpertStore> {
         cpu: &Cpu,
         moe: &MoeSpec,
         x: &Rows,
-        logits: &Rows,
+        router: &Router<Cpu>,
         shared: &mut dyn FnMut() -> Option<Rows>,
     ) -> Rows {
         let mut store = self.borrow_mut();
-        let routed = cpu.route(logits, moe.routing);
+        let routed = cpu.route(router, moe.routing);
         for routed in &routed {
             store.usage.count(ExpertId { layer: moe.layer, index: routed.expert as usize });
         }

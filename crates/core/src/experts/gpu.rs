@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use strata_kernels::gpu::{Buffer, ExpertSlots, Gpu, Missing, Moe, footprint};
-use strata_kernels::{DeviceError, Expert, ExpertId};
+use strata_kernels::{DeviceError, Expert, ExpertId, Router};
 
 use super::ExpertStore;
 use super::policy::CachePolicy;
@@ -32,14 +32,14 @@ impl Experts<Gpu> for RefCell<ExpertStore> {
         gpu: &Gpu,
         moe: &MoeSpec,
         x: &Buffer,
-        logits: &Buffer,
+        router: &Router<Gpu>,
         shared: &mut dyn FnMut() -> Option<Buffer>,
     ) -> Buffer {
         let mut store = self.borrow_mut();
         let cache = store.vram.iter_mut().find(|cache| cache.layers.contains(&moe.layer)).expect("it is on a card");
         let layer = moe.layer - cache.layers.start;
         cache.ran.push(layer);
-        cache.moe.forward(gpu, layer, moe.routing, [x, logits], shared)
+        cache.moe.forward(gpu, layer, moe.routing, x, router, shared)
     }
 }
 

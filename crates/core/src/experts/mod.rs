@@ -65,7 +65,7 @@ impl ExpertStore {
     pub fn tier(&self, expert: ExpertId) -> Tier {
         if let Some(stage) = self.vram.iter().position(|cache| cache.holds(expert)) {
             Tier::Vram(stage)
-        } else if self.host[expert.layer][expert.index].gate.bytes().on_disk() {
+        } else if self.host[expert.layer][expert.index].up.bytes().on_disk() {
             Tier::Disk
         } else {
             Tier::Ram

@@ -60,6 +60,13 @@ impl<'a> Builder<'a> {
         format!("{}.{key}", self.architecture)
     }
 
+    /// For settings that converters write, and that mean nothing to the family.
+    pub fn ignore(&self, keys: &[&str]) {
+        for key in keys {
+            self.read(key);
+        }
+    }
+
     pub fn metadata(&self) -> &'a Metadata {
         &self.header.metadata
     }
@@ -78,12 +85,19 @@ impl<'a> Builder<'a> {
         self.size_where(key, "between 1 and a million", |_| true)
     }
 
+    pub fn multiple_of(&self, key: &str, step: usize) -> Result<usize, Error> {
+        self.size_where(key, &format!("a multiple of {step} for Strata to run it"), |size| size.is_multiple_of(step))
+    }
+
     pub fn size_or(&self, key: &str, default: usize) -> Result<usize, Error> {
-        if self.get::<usize>(key)?.is_some() { self.size(key) } else { Ok(default) }
+        if self.of_layer::<usize>(key)?.is_some() { self.size(key) } else { Ok(default) }
     }
 
     pub fn size_where(&self, key: &str, expected: &str, holds: impl Fn(usize) -> bool) -> Result<usize, Error> {
-        let size = self.require(key)?;
+        let size = match self.of_layer(key)? {
+            Some(size) => size,
+            None => self.require(key)?,
+        };
         if (1..=MAX_SIZE).contains(&size) && holds(size) { Ok(size) } else { Err(self.invalid(key, size, expected)) }
     }
 
@@ -172,6 +186,13 @@ impl<'a> Builder<'a> {
         self.tensor(stem, shape).map(|tensor| self.add_vector(tensor))
     }
 
+    /// Loaded row after row.
+    pub fn flat_vector(&mut self, stem: &str, shape: &[usize]) -> Result<VectorId, Error> {
+        let mut tensor = self.tensor(stem, shape)?;
+        tensor.shape = vec![shape.iter().product()];
+        Ok(self.add_vector(tensor))
+    }
+
     pub fn table(&mut self, stem: &str, rows: usize, cols: usize) -> Result<TableId, Error> {
         let tensor = self.tensor(stem, &[rows, cols])?;
         self.manifest.tables.push(tensor);
@@ -184,8 +205,25 @@ impl<'a> Builder<'a> {
         Ok(RmsNorm { weights: self.vector(stem, &[groups * size])?, size, epsilon })
     }
 
-    /// Reserves room in each sequence's pages or recurrent state.
+    pub fn unweighted_norm(&mut self, size: usize) -> Result<RmsNorm, Error> {
+        let epsilon = self.require("attention.layer_norm_rms_epsilon")?;
+        Ok(RmsNorm { weights: self.add_vector(Tensor::computed(&vec![1.0; size])), size, epsilon })
+    }
+
+    /// `tensor` is so many matrices on top of each other, each with an input of its own.
+    pub fn add_grouped(&mut self, tensor: Tensor, groups: usize) -> MatrixId {
+        self.uses(Operation::GroupedLinear {
+            format: tensor.format,
+            rows: tensor.rows() / groups,
+            cols: tensor.cols(),
+            groups,
+        });
+        self.add_matrix(tensor)
+    }
+
+    /// Reserves room in each sequence's pages or state.
     pub fn cache(&mut self, spec: CacheSpec) -> CacheId {
+        self.manifest.caches.push(spec);
         self.layout.add_to(if self.is_mtp { BlockKind::MtpPage } else { BlockKind::Page }, spec)
     }
 

@@ -44,6 +44,16 @@ impl<'a, D: Device> ForwardContext<'a, D> {
         self.device.linears(matrices.map(|matrix| self.weights.matrix(matrix)), x)
     }
 
+    pub fn grouped_linear(&self, matrix: MatrixId, x: &D::Buffer) -> D::Buffer {
+        self.device.grouped_linear(self.weights.matrix(matrix), x)
+    }
+
+    pub fn add_bias(&self, x: &mut D::Buffer, bias: Option<VectorId>) {
+        if let Some(bias) = bias {
+            self.device.bias(x, self.vector(bias), None);
+        }
+    }
+
     /// The normed rows, and the matrix times them.
     pub fn normed_linear(&self, matrix: MatrixId, norm: RmsNorm, x: &D::Buffer) -> [D::Buffer; 2] {
         self.device.normed_linear(self.weights.matrix(matrix), x, self.norm(norm))

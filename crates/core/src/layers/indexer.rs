@@ -37,7 +37,7 @@ impl Indexer {
         let weights = builder.add_vector(Tensor::computed(&vec![1.0 / INDEX_BLOCK as f32; INDEX_BLOCK * dim]));
         let convolution = Convolution { kernel: INDEX_BLOCK, dilation: 1, silu: false };
         Ok(Self {
-            sparse: Sparse { index_dim: dim, budget_blocks: top_k / INDEX_BLOCK },
+            sparse: Sparse { index_dim: dim, budget_blocks: top_k / INDEX_BLOCK, is_weighted: false },
             cache: builder.cache(CacheSpec::IndexKeys { dim }),
             query: builder.matrix("indexer.q_proj", heads * dim, builder.hidden)?,
             key: builder.matrix("indexer.k_proj", dim, builder.hidden)?,
@@ -55,11 +55,11 @@ impl Indexer {
     }
 
     pub fn select<D: Device>(&self, cx: &ForwardContext<D>, x: &D::Buffer) -> Option<D::Selection> {
-        let rope = Rope { head_dim: self.sparse.index_dim, interleaved: false };
+        let rope = Rope { head_dim: self.sparse.index_dim, offset: 0, interleaved: false };
         let [queries, keys] = cx.linears([self.query, self.key], x);
         let means = self.average.forward(cx, &keys);
         let both = [(&queries, self.query_norm, self.query_angles), (&means, self.key_norm, self.key_angles)];
         let [queries, keys] = cx.norm_rope(both, rope);
-        cx.device.select(self.cache, &queries, &keys, self.sparse.budget_blocks)
+        cx.device.select(self.cache, [&queries, &keys], None, self.sparse.budget_blocks)
     }
 }

@@ -1,7 +1,7 @@
 //! A model's tensors, before and after they are loaded.
 
 use strata_kernels::check::Operation;
-use strata_kernels::{Device, Matrix};
+use strata_kernels::{Activation, CacheSpec, Device, Matrix};
 
 use crate::store::Tensor;
 
@@ -20,21 +20,34 @@ pub struct RmsNorm {
     pub epsilon: f32,
 }
 
-/// Gate, up and down, each with `count` matrices on top of each other.
+/// Each tensor has a layer's `count` matrices or vectors on top of each other.
 pub struct ExpertTensors {
     pub count: usize,
     pub top_k: usize,
-    pub stacks: [Tensor; 3],
+    pub gate: Option<Tensor>,
+    pub up: Tensor,
+    pub down: Tensor,
+    /// For gate, up and down. They count as dense weights, since a GPU holds them all.
+    pub biases: Option<[Tensor; 3]>,
+    pub activation: Activation,
 }
 
 impl ExpertTensors {
-    pub fn bytes(&self) -> usize {
-        self.stacks.iter().map(Tensor::bytes).sum()
+    pub fn stacks(&self) -> Vec<&Tensor> {
+        self.gate.iter().chain([&self.up, &self.down]).collect()
     }
 
-    /// Of one expert.
+    pub fn bytes(&self) -> usize {
+        self.stacks().into_iter().map(Tensor::bytes).sum()
+    }
+
+    /// Of one expert's gate, up and down.
     pub fn matrix_bytes(&self) -> [usize; 3] {
-        self.stacks.each_ref().map(|stack| stack.bytes() / self.count)
+        [self.gate.as_ref().map_or(0, Tensor::bytes), self.up.bytes(), self.down.bytes()].map(|all| all / self.count)
+    }
+
+    pub fn biases(&self) -> &[Tensor] {
+        self.biases.as_ref().map_or(&[], |biases| biases)
     }
 }
 
@@ -47,6 +60,7 @@ pub struct Manifest {
     pub experts: Vec<ExpertTensors>,
     /// Rows that the host looks up.
     pub tables: Vec<Tensor>,
+    pub caches: Vec<CacheSpec>,
     /// What the layers ask of a device beside products and plain operations on rows. A GPU is checked in these.
     pub operations: Vec<Operation>,
     /// Names and shapes that were asked for in vain.
@@ -61,7 +75,7 @@ pub struct Manifest {
 
 impl Manifest {
     pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
-        let experts = self.experts.iter().flat_map(|layer| &layer.stacks);
+        let experts = self.experts.iter().flat_map(|layer| layer.stacks().into_iter().chain(layer.biases()));
         self.matrices.iter().chain(&self.vectors).chain(&self.tables).chain(experts)
     }
 

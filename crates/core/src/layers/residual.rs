@@ -1,14 +1,19 @@
 //! How a block reads the residual stream and adds to it.
 
-use strata_kernels::Device;
 use strata_kernels::check::Operation;
+use strata_kernels::{Device, Function, MIXED_STREAMS};
 
+use super::streams::StreamWeights;
 use super::{Builder, ForwardContext, MatrixId, RmsNorm};
 use crate::store::Error;
 
 pub enum Residual {
     /// `x += factor * block(rms_norm(x))`
     PreNorm { norm: RmsNorm, factor: f32 },
+    /// `x += after(block(norm(x)))`
+    Sandwich { norm: RmsNorm, after: RmsNorm },
+    /// Streams that are summed by weights for the block, and mixed after it. A head without weights takes their mean.
+    Mixed { weights: Option<StreamWeights>, norm: RmsNorm },
     /// Several streams, read through low-rank gates. A head only reads, so it has no `inject`.
     HyperConnection { norm: RmsNorm, down: MatrixId, up: MatrixId, inject: Option<MatrixId>, streams: usize },
 }
@@ -17,6 +22,15 @@ impl Residual {
     pub fn pre_norm(builder: &mut Builder, norm: &str) -> Result<Self, Error> {
         let norm = builder.rms_norm(norm, builder.hidden, 1)?;
         Ok(Self::PreNorm { norm, factor: builder.get("residual_scale")?.unwrap_or(1.0) })
+    }
+
+    pub fn sandwich(builder: &mut Builder, norm: &str, after: &str) -> Result<Self, Error> {
+        let norm = builder.rms_norm(norm, builder.hidden, 1)?;
+        Ok(Self::Sandwich { norm, after: builder.rms_norm(after, builder.hidden, 1)? })
+    }
+
+    pub fn mixed(builder: &mut Builder, weights: Option<StreamWeights>, norm: &str) -> Result<Self, Error> {
+        Ok(Self::Mixed { weights, norm: builder.rms_norm(norm, builder.hidden, 1)? })
     }
 
     /// For a layer's block. `prefix` starts the names of its tensors.
@@ -52,7 +66,8 @@ impl Residual {
 
     pub fn stream_count(&self) -> usize {
         match self {
-            Self::PreNorm { .. } => 1,
+            Self::PreNorm { .. } | Self::Sandwich { .. } => 1,
+            Self::Mixed { .. } => MIXED_STREAMS,
             Self::HyperConnection { streams, .. } => *streams,
         }
     }
@@ -60,10 +75,17 @@ impl Residual {
     /// The block's input, and the gates for its output.
     pub fn read<D: Device>(&self, cx: &ForwardContext<D>, x: &D::Buffer) -> (D::Buffer, Option<D::Buffer>) {
         match *self {
-            Self::PreNorm { norm, .. } => (cx.rms_norm(norm, x), None),
+            Self::PreNorm { norm, .. } | Self::Sandwich { norm, .. } => (cx.rms_norm(norm, x), None),
+            Self::Mixed { weights, norm } => {
+                let weights = match weights {
+                    Some(weights) => weights.forward(cx, x),
+                    None => cx.device.input(MIXED_STREAMS, &|_, weights| weights.fill((MIXED_STREAMS as f32).recip())),
+                };
+                (cx.rms_norm(norm, &cx.device.read_streams(x, &weights)), Some(weights))
+            }
             Self::HyperConnection { norm, down, up, inject, streams } => {
                 let [normed, mut low] = cx.normed_linear(down, norm, x);
-                cx.device.silu(&mut low, (streams as f32).recip());
+                cx.device.apply(&mut low, Function::Silu((streams as f32).recip()));
                 let input = cx.device.mix_streams(&normed, &cx.linear(up, &low), streams);
                 (input, inject.map(|inject| cx.linear(inject, &normed)))
             }
@@ -73,8 +95,8 @@ impl Residual {
     /// What a head hands on to an MTP layer: a single stream after its norm, or several as they are.
     pub fn hidden_state<D: Device>(&self, cx: &ForwardContext<D>, x: D::Buffer) -> D::Buffer {
         match *self {
-            Self::PreNorm { norm, .. } => cx.rms_norm(norm, &x),
-            Self::HyperConnection { .. } => x,
+            Self::PreNorm { norm, .. } | Self::Sandwich { norm, .. } => cx.rms_norm(norm, &x),
+            Self::Mixed { .. } | Self::HyperConnection { .. } => x,
         }
     }
 
@@ -88,6 +110,8 @@ impl Residual {
         let output = block(&input);
         match self {
             Self::PreNorm { factor, .. } => cx.device.add(x, &output, *factor),
+            Self::Sandwich { after, .. } => cx.device.add(x, &cx.rms_norm(*after, &output), 1.0),
+            Self::Mixed { .. } => cx.device.write_streams(x, &output, &gates.expect("a layer's streams have weights")),
             Self::HyperConnection { .. } => cx.device.inject(x, &output, &gates.expect("a layer's streams have gates")),
         }
     }

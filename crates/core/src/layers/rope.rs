@@ -2,21 +2,25 @@
 
 use std::f32::consts::TAU;
 
-use strata_kernels::Device;
+use strata_kernels::{Device, Rope};
 
 use super::{BatchTokens, Builder};
 use crate::store::Error;
+
+const DEFAULT_BASE: f32 = 10_000.0;
 
 #[derive(Clone, Copy)]
 pub struct RopeId(pub(super) usize);
 
 #[derive(Clone, PartialEq)]
 pub struct RopeSpec {
-    /// The values at the start of a head that are rotated.
+    /// The values of a head that are rotated.
     pub dim: usize,
     /// Of each pair of them, scaled.
     pub(super) frequencies: Vec<f32>,
     pub(super) magnitude: f32,
+    /// 1 without YaRN.
+    pub(super) yarn_factor: f32,
     /// The context that scaling extends the model to.
     pub scaled_context: Option<usize>,
     /// M-RoPE: how many frequencies follow time, the row and the column of an image's token.
@@ -34,25 +38,45 @@ struct Yarn {
 }
 
 impl RopeSpec {
+    pub(super) fn unscaled(dim: usize, base: f32) -> Self {
+        let frequencies = (0..dim / 2).map(|pair| base.powf((2 * pair) as f32 / dim as f32).recip()).collect();
+        Self { dim, frequencies, magnitude: 1.0, yarn_factor: 1.0, scaled_context: None, sections: None, block: 1 }
+    }
+
     /// From the model's `rope.*` settings.
     pub fn read(builder: &mut Builder, head_dim: usize) -> Result<Self, Error> {
+        let base = Self::base(builder)?;
+        Self::read_with(builder, head_dim, base, true)
+    }
+
+    pub(super) fn base(builder: &Builder) -> Result<f32, Error> {
+        Ok(builder.get("rope.freq_base")?.unwrap_or(DEFAULT_BASE))
+    }
+
+    /// For the sliding layers of a model that gives them their own.
+    pub(super) fn read_local(builder: &Builder, head_dim: usize) -> Result<Self, Error> {
+        let dim = builder.size_or("rope.dimension_count_swa", head_dim)?;
+        Self::check_dim(builder, dim, head_dim)?;
+        Ok(Self::unscaled(dim, builder.get("rope.freq_base_swa")?.unwrap_or(DEFAULT_BASE)))
+    }
+
+    /// `truncate` is the default for YaRN's.
+    pub(super) fn read_with(builder: &mut Builder, head_dim: usize, base: f32, truncate: bool) -> Result<Self, Error> {
         let dim = builder.size_or("rope.dimension_count", head_dim)?;
         Self::check_dim(builder, dim, head_dim)?;
-        let base: f32 = builder.get("rope.freq_base")?.unwrap_or(10_000.0);
-        let sections = builder.get::<Vec<usize>>("rope.dimension_sections")?.and_then(|all| all.first_chunk().copied());
+        let mut rope = Self::unscaled(dim, base);
+        let sections = builder.get::<Vec<usize>>("rope.dimension_sections")?;
+        rope.sections = sections.and_then(|all| all.first_chunk().copied());
+        rope.magnitude = builder.get("rope.scaling.attn_factor")?.unwrap_or(1.0);
         let divisors = builder.outside_layer(|builder| match builder.find("rope_freqs") {
             Some(_) => builder.tensor("rope_freqs", &[dim / 2])?.floats(0..1),
             None => Ok(Vec::new()),
         })?;
-        let factor = builder.get("rope.scaling.factor")?.or(builder.get("rope.scale_linear")?);
-        let magnitude = builder.get("rope.scaling.attn_factor")?.unwrap_or(1.0);
-        let factor = factor.filter(|&factor| factor > 0.0).unwrap_or(1.0);
-        let mut frequencies = Vec::new();
-        for pair in 0..dim / 2 {
-            let unscaled = base.powf((2 * pair) as f32 / dim as f32).recip();
-            frequencies.push(unscaled / divisors.get(pair).unwrap_or(&1.0));
+        for (frequency, divisor) in rope.frequencies.iter_mut().zip(divisors) {
+            *frequency /= divisor;
         }
-        let mut rope = Self { dim, frequencies, magnitude, scaled_context: None, sections, block: 1 };
+        let factor = builder.get("rope.scaling.factor")?.or(builder.get("rope.scale_linear")?);
+        let factor = factor.filter(|&factor| factor > 0.0).unwrap_or(1.0);
         match builder.get("rope.scaling.type")?.unwrap_or("linear") {
             "none" => {}
             "linear" => {
@@ -60,10 +84,25 @@ impl RopeSpec {
                     *frequency /= factor;
                 }
             }
-            "yarn" => Yarn::read(builder, factor)?.apply(&mut rope, base),
+            "yarn" => Yarn::read(builder, factor, truncate)?.apply(&mut rope, base),
             other => return Err(builder.invalid("rope.scaling.type", other, "none, linear or yarn")),
         }
         Ok(rope)
+    }
+
+    pub(super) fn without_yarn_magnitude(self) -> Self {
+        Self { magnitude: self.magnitude / yarn_magnitude(self.yarn_factor), ..self }
+    }
+
+    /// Turns back what this one has turned.
+    pub(super) fn inverse(&self) -> Self {
+        let frequencies = self.frequencies.iter().map(|frequency| -frequency).collect();
+        Self { frequencies, magnitude: self.magnitude.recip(), ..self.clone() }
+    }
+
+    /// As DeepSeek places it: neighbouring values at the end of each head.
+    pub(super) fn at_end_of(&self, head_dim: usize) -> Rope {
+        Rope { head_dim, offset: head_dim - self.dim, interleaved: true }
     }
 
     pub(super) fn check_dim(builder: &Builder, dim: usize, head_dim: usize) -> Result<(), Error> {
@@ -96,14 +135,14 @@ pub fn yarn_magnitude(factor: f32) -> f32 {
 }
 
 impl Yarn {
-    fn read(builder: &Builder, factor: f32) -> Result<Self, Error> {
+    fn read(builder: &Builder, factor: f32, truncate: bool) -> Result<Self, Error> {
         let context = builder.require::<u32>("context_length")? as usize;
         Ok(Self {
             factor,
             original_context: builder.size_or("rope.scaling.original_context_length", context)? as f32,
             beta_fast: builder.get("rope.scaling.yarn_beta_fast")?.unwrap_or(32.0),
             beta_slow: builder.get("rope.scaling.yarn_beta_slow")?.unwrap_or(1.0),
-            truncate: builder.get("rope.scaling.yarn_truncate")?.unwrap_or(true),
+            truncate: builder.get("rope.scaling.yarn_truncate")?.unwrap_or(truncate),
         })
     }
 
@@ -111,6 +150,7 @@ impl Yarn {
         for (pair, frequency) in rope.frequencies.iter_mut().enumerate() {
             *frequency *= self.scale(pair, rope.dim / 2, base);
         }
+        rope.yarn_factor = self.factor.max(1.0);
         rope.magnitude *= yarn_magnitude(self.factor);
         rope.scaled_context = Some((self.original_context * self.factor) as usize);
     }

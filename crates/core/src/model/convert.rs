@@ -1,5 +1,7 @@
 //! Writing a model as a GGUF in another weight type, a few rows at a time.
 
+use std::borrow::Cow;
+use std::ops::Range;
 use std::path::Path;
 
 use strata_kernels::Format;
@@ -35,6 +37,17 @@ pub(super) fn migrate(mut header: Header) -> Result<Header, Error> {
     Ok(header)
 }
 
+/// With Q8_0 in the place of FP8, which no kernel reads and which would otherwise take twice its room as BF16.
+pub fn narrowed(header: &Header) -> Cow<'_, Header> {
+    let mut narrowed = Cow::Borrowed(header);
+    for (name, tensor) in &header.tensors {
+        if tensor.is_from_fp8() && converted_format(name, tensor, Format::Q8_0) == Format::Q8_0 {
+            narrowed.to_mut().tensors.insert(name.clone(), tensor.encoded(Format::Q8_0));
+        }
+    }
+    narrowed
+}
+
 /// How the converted model's header will look. Its tensors cannot be read.
 pub fn converted(header: &Header, target: Format) -> Header {
     let mut header = header.clone();
@@ -50,9 +63,13 @@ pub fn converted(header: &Header, target: Format) -> Header {
 
 /// The type that a tensor gets in a model converted to `target`.
 fn converted_format(name: &str, tensor: &Tensor, target: Format) -> Format {
-    // Routers decide between near ties, and the others are a few kilobytes.
-    if tensor.shape.len() < 2 || name.contains("ffn_gate_inp") || name.contains("conv1d") {
+    // Routers and the weights of streams decide between near ties, a table of experts has integers, and the others are
+    // used as f32.
+    let exact = ["ffn_gate_inp", "_fn.", "tid2eid", "conv1d", "norm", "_ape.", ".bias"];
+    if tensor.shape.len() < 2 || tensor.cols() == 1 || exact.iter().any(|part| name.contains(part)) {
         Format::F32
+    } else if tensor.format == Format::MXFP4 && !target.is_float() {
+        Format::MXFP4
     } else if !tensor.cols().is_multiple_of(target.block().0) {
         Format::F16
     } else if target == Format::Q4_0 && ["output.weight", "token_embd.weight"].contains(&name) {
@@ -85,8 +102,13 @@ pub fn convert(header: &Header, target: Format, path: &Path, progress: &mut dyn 
     };
     let entries: Vec<_> = header.tensors.iter().map(entry).collect();
     let sources = Sources::of(header.tensors.values());
-    let fill = |entry: &Entry, rows, bytes: &mut [u8]| {
-        entry.format.encode(&header.tensors[&entry.name].floats(rows)?, bytes);
+    let fill = |entry: &Entry, rows: Range<usize>, bytes: &mut [u8]| {
+        let tensor = &header.tensors[&entry.name];
+        if entry.format == Format::MXFP4 {
+            tensor.read(rows.start, bytes)?;
+        } else {
+            entry.format.encode(&tensor.floats(rows)?, bytes);
+        }
         sources.verify()
     };
     gguf::write(path, &metadata, &entries, fill, progress)

@@ -1,4 +1,4 @@
-//! Granite's mixture of experts: Llama with experts, and with factors on its embeddings, residuals and logits.
+//! Granite: Llama, with or without experts, and with factors on its embeddings, residuals and logits.
 
 use super::import::Names;
 use super::{Family, Import, llama};
@@ -6,6 +6,8 @@ use crate::store::Error;
 
 pub const MOE: Family =
     Family { gguf_name: "granitemoe", model_type: "granitemoe", import_settings, import_tensors, ..llama::LLAMA };
+
+pub const DENSE: Family = Family { gguf_name: "granite", model_type: "granite", ..MOE };
 
 const FACTORS: Names = &[
     ("attention_multiplier", "attention.scale"),

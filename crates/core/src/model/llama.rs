@@ -1,39 +1,39 @@
-//! Llama and Mistral.
+//! Llama, Mistral and Mixtral.
 
-use super::decoder::{DecoderLayer, Mixer, output_norm};
+use serde_json::json;
+
+use super::decoder::{DecoderLayer, Mixer};
+use super::import::{Config, Names};
 use super::{AnyLayer, Family, Import};
-use crate::layers::{Attention, AttentionOptions, Builder};
+use crate::layers::{AttentionOptions, Builder, MoeOptions};
 use crate::store::{Error, Tensor};
 
-pub const LLAMA: Family = Family {
-    gguf_name: "llama",
-    model_type: "llama",
-    import_settings: |_| Ok(()),
-    import_tensors,
-    layer,
-    head: output_norm,
-    mtp_head: None,
-};
+pub const LLAMA: Family = Family { import_tensors, ..Family::new("llama", "llama", layer) };
 
-pub const MISTRAL: Family = Family { model_type: "mistral", import_settings: import_window, ..LLAMA };
+pub const MIXTRAL: Family = Family { model_type: "mixtral", import_settings: Import::window, ..LLAMA };
 
-/// What transformers takes if the config does not even say null.
-const MISTRAL_WINDOW: u32 = 4096;
+pub const MISTRAL: Family = Family { model_type: "mistral", complete_config, ..MIXTRAL };
 
-fn import_window(import: &mut Import) -> Result<(), Error> {
-    if !import.config.has("sliding_window") {
-        import.config.set("sliding_window", MISTRAL_WINDOW);
-    }
+pub const MIXTRAL_TENSORS: Names = &[
+    ("block_sparse_moe.gate", "ffn_gate_inp"),
+    ("block_sparse_moe.experts.w1", "ffn_gate_exps"),
+    ("block_sparse_moe.experts.w2", "ffn_down_exps"),
+    ("block_sparse_moe.experts.w3", "ffn_up_exps"),
+];
+
+fn complete_config(config: &mut Config) -> Result<(), Error> {
+    config.defaults(json!({"sliding_window": 4096}));
     Ok(())
 }
 
 fn layer(builder: &mut Builder) -> Result<Box<dyn AnyLayer>, Error> {
-    let attention = Attention::new(builder, AttentionOptions { interleaved_rope: true, ..Default::default() })?;
-    DecoderLayer::pre_norm(builder, Mixer::Attention(attention), "ffn_norm")
+    let options = AttentionOptions { interleaved_rope: true, slides: true, ..Default::default() };
+    let attention = Mixer::attention(builder, options)?;
+    DecoderLayer::pre_norm(builder, attention, "ffn_norm", MoeOptions::SWIGLU)
 }
 
 fn import_tensors(import: &mut Import) -> Result<(), Error> {
-    import.rename(&[])?;
+    import.rename(&[MIXTRAL_TENSORS])?;
     interleave_queries_and_keys(import)
 }
 

@@ -1,25 +1,18 @@
 //! Qwen3: Llama with normed queries and keys.
 
-use super::decoder::{DecoderLayer, Mixer, output_norm};
+use super::decoder::{DecoderLayer, Mixer};
 use super::{AnyLayer, Family, Import};
-use crate::layers::{Attention, AttentionOptions, Builder};
+use crate::layers::{AttentionOptions, Builder, MoeOptions, QkNorm};
 use crate::store::Error;
 
-pub const DENSE: Family = Family {
-    gguf_name: "qwen3",
-    model_type: "qwen3",
-    import_settings: |_| Ok(()),
-    import_tensors: |import| import.rename(&[]),
-    layer,
-    head: output_norm,
-    mtp_head: None,
-};
+pub const DENSE: Family = Family::new("qwen3", "qwen3", layer);
 
 pub const MOE: Family = Family { gguf_name: "qwen3moe", model_type: "qwen3_moe", import_settings, ..DENSE };
 
 fn layer(builder: &mut Builder) -> Result<Box<dyn AnyLayer>, Error> {
-    let attention = Attention::new(builder, AttentionOptions { qk_norm: true, ..Default::default() })?;
-    DecoderLayer::pre_norm(builder, Mixer::Attention(attention), "ffn_norm")
+    let attention =
+        Mixer::attention(builder, AttentionOptions { qk_norm: Some(QkNorm::EachHead), ..Default::default() })?;
+    DecoderLayer::pre_norm(builder, attention, "ffn_norm", MoeOptions::SWIGLU)
 }
 
 fn import_settings(import: &mut Import) -> Result<(), Error> {

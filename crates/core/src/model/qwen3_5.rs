@@ -2,21 +2,20 @@
 
 use strata_kernels::Activation;
 
-use super::decoder::{DecoderLayer, Mixer, output_norm};
+use super::decoder::{DecoderLayer, Mixer};
 use super::import::{Config, Names};
 use super::{AnyLayer, Family, Import};
-use crate::layers::{Attention, AttentionOptions, Builder, DeltaNet, Residual};
+use crate::layers::{AttentionOptions, Builder, DeltaNet, HeadOrder, MoeOptions, QkNorm, Residual};
 use crate::store::{Edit, Error, Tensor};
 
 pub const MOE: Family = Family {
-    gguf_name: "qwen35moe",
-    model_type: "qwen3_5_moe",
     import_settings,
     import_tensors,
-    layer,
-    head: output_norm,
     mtp_head: Some(|builder| Residual::pre_norm(builder, "nextn.shared_head_norm")),
+    ..Family::new("qwen35moe", "qwen3_5_moe", |builder| layer(builder, HeadOrder::Tiled))
 };
+
+pub const DENSE: Family = Family { gguf_name: "qwen35", model_type: "qwen3_5", ..MOE };
 
 const SIZES: Names = &[
     ("full_attention_interval", "full_attention_interval"),
@@ -43,14 +42,14 @@ pub const TENSORS: Names = &[
     ("mtp.norm", "nextn.shared_head_norm"),
 ];
 
-fn layer(builder: &mut Builder) -> Result<Box<dyn AnyLayer>, Error> {
+pub fn layer(builder: &mut Builder, order: HeadOrder) -> Result<Box<dyn AnyLayer>, Error> {
     let mixer = if is_recurrent(builder)? {
-        Mixer::DeltaNet(DeltaNet::new(builder, Activation::Silu)?)
+        Mixer::DeltaNet(DeltaNet::new(builder, order, Activation::Silu)?)
     } else {
-        let options = AttentionOptions { qk_norm: true, gated: true, ..Default::default() };
-        Mixer::Attention(Attention::new(builder, options)?)
+        let options = AttentionOptions { qk_norm: Some(QkNorm::EachHead), gated: true, ..Default::default() };
+        Mixer::attention(builder, options)?
     };
-    DecoderLayer::pre_norm(builder, mixer, "post_attention_norm")
+    DecoderLayer::pre_norm(builder, mixer, "post_attention_norm", MoeOptions::SWIGLU)
 }
 
 /// Whether the current layer has DeltaNet in the place of attention.
@@ -98,9 +97,13 @@ fn import_tensors(import: &mut Import) -> Result<(), Error> {
     arrange_hybrid_tensors(import)
 }
 
-pub fn arrange_hybrid_tensors(import: &mut Import) -> Result<(), Error> {
+pub fn edit_hybrid_values(import: &mut Import) {
     // These norms multiply by `1 + weight`.
     import.edit_values(|stem| stem.contains("norm") && stem != "ssm_norm", |weight| weight + 1.0);
+    import.edit_values(|stem| stem == "ssm_a", |log| -log.exp());
+}
+
+pub fn arrange_hybrid_tensors(import: &mut Import) -> Result<(), Error> {
     for stem in ["attn_qkv", "attn_gate", "ssm_conv1d"] {
         import.arrange(stem, |config, tensor| {
             Ok(ValueHeads::of(config)?.rows(&tensor, config.size("linear_value_head_dim")?))
@@ -112,7 +115,7 @@ pub fn arrange_hybrid_tensors(import: &mut Import) -> Result<(), Error> {
     for stem in ["ssm_a", "ssm_dt.bias"] {
         import.arrange(stem, |config, tensor| Ok(ValueHeads::of(config)?.values(tensor)))?;
     }
-    import.edit_values(|stem| stem == "ssm_a", |log| -log.exp());
+    edit_hybrid_values(import);
     import.arrange("ssm_out", |config, tensor| Ok(ValueHeads::of(config)?.columns(tensor)))
 }
 

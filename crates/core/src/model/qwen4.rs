@@ -5,17 +5,15 @@ use strata_kernels::Activation;
 use super::decoder::{DecoderLayer, FeedForward, Mixer};
 use super::import::Names;
 use super::{AnyLayer, Family, Import, qwen3_5};
-use crate::layers::{Attention, AttentionOptions, Builder, DeltaNet, NGrams, Residual};
+use crate::layers::{AttentionOptions, Builder, DeltaNet, HeadOrder, MoeOptions, NGrams, QkNorm, Residual};
 use crate::store::{Error, Tensor};
 
 pub const EXP: Family = Family {
-    gguf_name: "qwen4exp",
-    model_type: "qwen4_exp",
     import_settings,
     import_tensors,
-    layer,
     head: |builder| Residual::hyper_connection_head(builder, "output_hc"),
     mtp_head: Some(|builder| Residual::hyper_connection_head(builder, "nextn.hc_head")),
+    ..Family::new("qwen4exp", "qwen4_exp", layer)
 };
 
 const SIZES: Names = &[
@@ -65,17 +63,18 @@ const TENSORS: Names = &[
 
 fn layer(builder: &mut Builder) -> Result<Box<dyn AnyLayer>, Error> {
     let mixer = if qwen3_5::is_recurrent(builder)? {
-        Mixer::DeltaNet(DeltaNet::new(builder, Activation::Sigmoid)?)
+        Mixer::DeltaNet(DeltaNet::new(builder, HeadOrder::Tiled, Activation::Sigmoid)?)
     } else {
-        let options = AttentionOptions { qk_norm: true, gated: true, sparse: true, ..Default::default() };
-        Mixer::Attention(Attention::new(builder, options)?)
+        let options =
+            AttentionOptions { qk_norm: Some(QkNorm::EachHead), gated: true, sparse: true, ..Default::default() };
+        Mixer::attention(builder, options)?
     };
     Ok(Box::new(DecoderLayer {
         ngrams: NGrams::new(builder)?,
         mixer_residual: Residual::hyper_connection(builder, "hc_attn")?,
         mixer,
         ffn_residual: Residual::hyper_connection(builder, "hc_ffn")?,
-        ffn: FeedForward::new(builder)?,
+        ffn: FeedForward::new(builder, MoeOptions::SWIGLU)?,
     }))
 }
 

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use strata_kernels::{BlockKind, CacheLayout, Device, KvType};
+use strata_kernels::{BlockKind, CacheLayout, CacheSpec, Device, Function, KvType};
 
 use super::mtp::Mtp;
 use super::mtp_file::{mtp_layer, with_mtp_from};
 use super::unread::refuse_unread;
-use super::{AnyLayer, Family, Layer};
+use super::{AnyLayer, Family, Layer, Scales, narrowed};
 use crate::layers::{Builder, ForwardContext, Manifest, MatrixId, Residual, RopeSpec, TableId};
 use crate::protocol::engine::{EngineConfig, KvFormat, Speculation};
 use crate::store::{Error, Header};
@@ -25,12 +25,10 @@ pub struct Model {
     pub(crate) embedding: TableId,
     /// The output matrix, if it is the embedding table again.
     pub(crate) tied_output: Option<MatrixId>,
-    /// The logits are to be divided by this.
-    pub(crate) logit_scale: f32,
+    scales: Scales,
     pub(crate) layers: Vec<Box<dyn AnyLayer>>,
     /// Before each layer, after the last, and after the head.
     marks: Vec<Mark>,
-    embedding_scale: f32,
     head: Residual,
     output: MatrixId,
     mtp: Option<Mtp>,
@@ -75,17 +73,25 @@ impl Model {
         self.layout.bytes(BlockKind::State) > 0
     }
 
+    /// What each layer keeps of a sequence.
+    pub fn caches(&self) -> &[CacheSpec] {
+        &self.manifest.caches
+    }
+
     pub fn with_kv(header: &Header, kv: KvFormat) -> Result<Self, Error> {
         Self::build(header, kv, false)?.whole()
     }
 
     /// With the MTP layer, if the engine is to draft with one.
     pub(crate) fn for_engine(header: &Header, config: &EngineConfig) -> Result<Self, Error> {
+        let header = if config.exact_activations { header } else { &narrowed(header) };
         let wanted = config.wants_mtp();
         if wanted && let Some(file) = &config.mtp_file {
             return Self::build(&with_mtp_from(header, file)?, config.kv, true)?.whole();
         }
         let has_mtp = mtp_layer(header).is_some();
+        // An MTP layer that Strata cannot run is left alone, unless it was asked for.
+        let wanted = wanted && (Family::of(header)?.mtp_head.is_some() || config.speculation == Speculation::Mtp);
         if wanted && !has_mtp && config.speculation == Speculation::Mtp {
             let advice = "name a file that holds it with --mtp, or use --speculate auto";
             return Err(Error::Unsupported(format!("--speculate mtp: the model has no MTP layer; {advice}")));
@@ -128,10 +134,11 @@ impl Model {
         for index in 0..depth {
             builder.layer = Some(index);
             layers.push((family.layer)(&mut builder)?);
+            // Sequences are counted in pages, so there are some even if every layer keeps all it needs in the state.
+            if index + 1 == depth && builder.layout.bytes(BlockKind::Page) == 0 {
+                builder.layout.add(CacheSpec::IndexKeys { dim: 8 });
+            }
             marks.push(Mark::of(&builder));
-        }
-        if builder.layout.bytes(BlockKind::Page) == 0 {
-            return Err(builder.invalid("block_count", depth, "large enough to include an attention layer"));
         }
         builder.layer = Some(depth);
         let mtp = if with_mtp { Some(Mtp::new(&mut builder, family)?) } else { None };
@@ -146,8 +153,7 @@ impl Model {
         }
         let scaled_context = builder.ropes.iter().filter_map(|rope| rope.scaled_context).max().unwrap_or(1);
         let context_length = scaled_context.max(builder.require::<u32>("context_length")? as usize);
-        let logit_scale = builder.get("logit_scale")?.unwrap_or(1.0);
-        let embedding_scale = builder.get("embedding_scale")?.unwrap_or(1.0);
+        let scales = (family.scales)(&builder)?;
         refuse_unread(&builder, context_length)?;
         Ok(Self {
             vocab_size,
@@ -155,8 +161,7 @@ impl Model {
             hidden: builder.hidden,
             embedding,
             tied_output: tied.then_some(output),
-            logit_scale,
-            embedding_scale,
+            scales,
             layers,
             marks,
             head,
@@ -224,7 +229,14 @@ impl Model {
     /// For the rows that the batch wants them of.
     pub(crate) fn logits<D: Device>(&self, cx: &ForwardContext<D>, head: &Residual, x: &D::Buffer) -> D::Buffer {
         let (normed, _) = head.read(cx, &cx.device.outputs(x));
-        cx.linear(self.output, &normed)
+        let mut logits = cx.linear(self.output, &normed);
+        if self.scales.logit_divisor != 1.0 {
+            cx.device.apply(&mut logits, Function::Scale(self.scales.logit_divisor.recip()));
+        }
+        if let Some(cap) = self.scales.logit_cap {
+            cx.device.apply(&mut logits, Function::SoftCap(cap));
+        }
+        logits
     }
 
     fn mtp(&self) -> &Mtp {
@@ -234,7 +246,7 @@ impl Model {
     fn embeddings<D: Device>(&self, cx: &ForwardContext<D>) -> D::Buffer {
         let table = cx.table(self.embedding);
         let tokens = cx.tokens;
-        let scale = self.embedding_scale;
+        let scale = self.scales.embedding;
         cx.device.input(self.hidden, &|row, values| {
             if !tokens.images[row].embed(values) {
                 let history = tokens.histories[row];

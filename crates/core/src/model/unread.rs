@@ -8,6 +8,7 @@ const HARMLESS: &[&str] = &[
     // The tensors tell these, or the model has no part that they could apply to.
     "attention.layer_norm_epsilon",
     "attention.value_length",
+    "attention.value_length_swa",
     "embedding_length_per_layer_input",
     "expert_feed_forward_length",
     "expert_shared_count",
@@ -21,7 +22,6 @@ const HARMLESS: &[&str] = &[
     "rope.freq_base_swa",
     "vocab_size",
     // For other kinds of scaling than the model's.
-    "rope.scaling.finetuned",
     "rope.scaling.original_context_length",
     "rope.scaling.yarn_beta_fast",
     "rope.scaling.yarn_beta_slow",
@@ -50,6 +50,8 @@ pub(super) fn refuse_unread(builder: &Builder, context_length: usize) -> Result<
     for (whole_key, key, value) in builder.unread() {
         let is_listed = |name: &&str| *name == key || (name.ends_with('.') && key.starts_with(name));
         let is_harmless = match (key, value) {
+            // In Granite's files, this is the switch for rope.
+            ("rope.scaling.finetuned", is_on) => *is_on == Value::Bool(true) || !whole_key.starts_with("granite"),
             _ if HARMLESS.iter().any(is_listed) => true,
             ("attention.causal", causal) => *causal == Value::Bool(true),
             ("attention.rope_pattern", Value::List(uses_rope)) => !uses_rope.contains(&Value::Bool(false)),

@@ -67,6 +67,8 @@ pub struct EngineConfig {
     pub assured_context: usize,
     pub rope_scaling: Option<RopeScaling>,
     pub kv: KvFormat,
+    /// The inputs of quantized matrices are not rounded to int8.
+    pub exact_activations: bool,
     /// RAM for prefixes that no running job uses. `None` means a share of what is spare.
     pub cache_ram_bytes: Option<u64>,
     pub disk_cache: Option<DiskCache>,
@@ -107,6 +109,7 @@ impl EngineConfig {
             assured_context: usize::MAX,
             rope_scaling: None,
             kv: KvFormat::F16,
+            exact_activations: false,
             cache_ram_bytes: Some(0),
             disk_cache: None,
             save_timeout: Duration::ZERO,

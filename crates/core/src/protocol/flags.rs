@@ -22,6 +22,10 @@ pub struct EngineFlags {
     /// The KV cache's format: f16, f32 or int8
     #[arg(long, help_heading = "Engine", value_name = "FORMAT", default_value = "f16", value_parser = values::kv)]
     pub kv: Kv,
+    /// What quantized weights are multiplied with: int8, or f32, which is exact and many times slower
+    #[arg(long, help_heading = "Engine", value_name = "FORMAT", default_value = "int8", value_parser = ["int8", "f32"])]
+    #[arg(ignore_case = true)]
+    activations: String,
     /// Experts to keep in VRAM: auto, off, a count or a SIZE
     #[arg(long, help_heading = "Engine", value_name = "HOW_MANY", default_value = "auto")]
     #[arg(value_parser = values::expert_cache)]
@@ -42,6 +46,7 @@ impl EngineFlags {
             threads: self.threads.map(usize::from),
             isa: (self.isa != "auto").then(|| self.isa.clone()),
             kv: self.kv.format,
+            exact_activations: self.activations.eq_ignore_ascii_case("f32"),
             expert_cache: self.expert_cache,
             vram_limit_bytes: self.vram_limit,
             gpu_bypass: self.gpu_bypass.clone(),

@@ -16,7 +16,11 @@ pub struct Header {
 
 /// GGUF's name for a tensor. One that is no weight, such as a bias, has its ending in `stem`.
 pub(crate) fn tensor_name(layer: Option<usize>, stem: &str) -> String {
-    let ending = if stem == "ssm_a" || stem.ends_with(".bias") { "" } else { ".weight" };
+    let ending = if ["ssm_a", "ssm_d"].contains(&stem) || stem.ends_with(".bias") || stem.ends_with(".scale") {
+        ""
+    } else {
+        ".weight"
+    };
     match layer {
         Some(layer) => format!("blk.{layer}.{stem}{ending}"),
         None => format!("{stem}{ending}"),

@@ -1,10 +1,12 @@
 //! The file formats of models and of cached prompts.
 
+mod derived;
 pub mod gguf;
 mod header;
 mod json;
 mod metadata;
 pub mod prompts;
+mod raw;
 pub(crate) mod safetensors;
 mod source;
 mod tensor;
@@ -17,6 +19,7 @@ pub(crate) use header::tensor_name;
 pub(crate) use json::read_json;
 pub(crate) use metadata::Setting;
 pub use metadata::{Metadata, Value};
+pub(crate) use raw::{Raw, RawType};
 pub(crate) use safetensors::Checkpoint;
 pub(crate) use source::{Sources, identity};
 use strata_kernels::Format;
@@ -47,7 +50,7 @@ impl Error {
         move |source| Self::Io { path: path.into(), source }
     }
 
-    fn weight_type(tensor: &str, found: String) -> Self {
+    pub(crate) fn weight_type(tensor: &str, found: String) -> Self {
         let known = Format::ALL.iter().map(|format| format.name()).collect::<Vec<_>>().join(", ");
         Self::Unsupported(format!("tensor {tensor} has the unsupported weight type {found}; Strata reads {known}"))
     }

@@ -10,15 +10,16 @@ use serde::Deserialize;
 use strata_kernels::Format;
 
 use super::source::Source;
-use super::{Error, Tensor, read_json};
+use super::{Error, Raw, RawType, Tensor, read_json};
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
-const CONSTANT: &str = "I64";
 
 #[derive(Default)]
 pub struct Checkpoint {
     pub tensors: BTreeMap<String, Tensor>,
+    /// Those that only the model's settings make sense of.
+    pub(crate) raw: BTreeMap<String, Raw>,
     /// Short lists of integers, which are settings and not weights.
     pub constants: BTreeMap<String, Vec<u64>>,
 }
@@ -33,6 +34,12 @@ struct Entry {
     dtype: String,
     shape: Vec<usize>,
     data_offsets: (u64, u64),
+}
+
+impl Entry {
+    fn is_constant(&self) -> bool {
+        self.dtype == "I64" && self.shape.len() < 2
+    }
 }
 
 impl Checkpoint {
@@ -53,21 +60,30 @@ impl Checkpoint {
     pub fn add(&mut self, path: &Path) -> Result<(), Error> {
         let source = Source::open(path)?;
         let (data, entries) = entries(&source, &source.file)?;
-        for (name, Entry { dtype, shape, data_offsets: (start, end) }) in entries {
+        for (name, entry) in entries {
+            let (start, end) = entry.data_offsets;
             let offset = start.saturating_add(data);
             let len = end.saturating_sub(start);
-            if dtype == CONSTANT {
+            if entry.is_constant() {
                 let mut bytes = room(&source, offset, len)?;
                 source.file.read_exact_at(&mut bytes, offset).map_err(Error::io(path))?;
                 self.constants.insert(name, bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect());
                 continue;
             }
-            let format = Format::from_name(&dtype).ok_or_else(|| Error::weight_type(&name, dtype))?;
-            let tensor = Tensor::stored(&source, &name, format, shape, offset)?;
-            if tensor.bytes() as u64 != len {
+            let bytes;
+            if let Some(kind) = RawType::from_name(&entry.dtype) {
+                let raw = Raw::stored(&source, &name, kind, entry.shape, offset)?;
+                bytes = raw.bytes();
+                self.raw.insert(name.clone(), raw);
+            } else {
+                let format = Format::from_name(&entry.dtype).ok_or_else(|| Error::weight_type(&name, entry.dtype))?;
+                let tensor = Tensor::stored(&source, &name, format, entry.shape, offset)?;
+                bytes = tensor.bytes();
+                self.tensors.insert(name.clone(), tensor);
+            }
+            if bytes as u64 != len {
                 return Err(source.corrupt(format!("tensor {name} has {len} bytes, which does not fit its shape")));
             }
-            self.tensors.insert(name, tensor);
         }
         Ok(())
     }
@@ -78,7 +94,7 @@ pub fn read_header_from(path: &Path, input: impl Read) -> Result<Vec<Range<u64>>
     let source = Source::open(path)?;
     let (data, entries) = entries(&source, input)?;
     let mut constants = Vec::new();
-    for Entry { data_offsets: (start, end), .. } in entries.into_values().filter(|entry| entry.dtype == CONSTANT) {
+    for Entry { data_offsets: (start, end), .. } in entries.into_values().filter(Entry::is_constant) {
         let offset = start.saturating_add(data);
         constants.push(offset..offset + room(&source, offset, end.saturating_sub(start))?.len() as u64);
     }

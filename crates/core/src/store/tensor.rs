@@ -7,12 +7,14 @@ use std::sync::Arc;
 use strata_kernels::{Format, Matrix};
 
 use super::Error;
+use super::derived::Derived;
 use super::source::Source;
 
 #[derive(Clone)]
 enum Origin {
     File(Arc<Source>),
     Computed(Arc<[u8]>),
+    Derived(Arc<Derived>),
 }
 
 /// A run of whole rows.
@@ -75,12 +77,9 @@ impl Tensor {
         Self { format: Format::F32, shape: vec![values.len()], extents: vec![extent], edit: None }
     }
 
-    /// A copy in memory, in another format.
-    pub(crate) fn encoded(&self, format: Format) -> Result<Self, Error> {
-        let mut bytes = vec![0; self.rows() * format.bytes(self.cols())];
-        format.encode(&self.floats(0..self.rows())?, &mut bytes);
-        let extent = Extent { range: 0..bytes.len(), origin: Origin::Computed(bytes.into()) };
-        Ok(Self { format, shape: self.shape.clone(), extents: vec![extent], edit: None })
+    pub(super) fn of_derived(format: Format, shape: Vec<usize>, derived: Derived) -> Self {
+        let extent = Extent { origin: Origin::Derived(derived.into()), range: 0..format.bytes(shape.iter().product()) };
+        Self { format, shape, extents: vec![extent], edit: None }
     }
 
     /// The parts' rows, one part after the other. `None` unless there are some, all of one format and row length.
@@ -142,11 +141,25 @@ impl Tensor {
         })
     }
 
-    pub(super) fn sources(&self) -> impl Iterator<Item = &Arc<Source>> {
-        self.extents.iter().filter_map(|extent| match &extent.origin {
-            Origin::File(source) => Some(source),
-            Origin::Computed(_) => None,
-        })
+    pub(super) fn sources(&self) -> Vec<&Arc<Source>> {
+        let mut sources = Vec::new();
+        for extent in &self.extents {
+            match &extent.origin {
+                Origin::File(source) => sources.push(source),
+                Origin::Derived(derived) => sources.extend(derived.sources()),
+                Origin::Computed(_) => {}
+            }
+        }
+        sources
+    }
+
+    pub(crate) fn is_from_fp8(&self) -> bool {
+        self.extents.iter().any(|extent| matches!(&extent.origin, Origin::Derived(derived) if derived.is_fp8()))
+    }
+
+    /// Its bytes lie in files just as kernels read them.
+    pub(crate) fn can_map(&self) -> bool {
+        self.edit.is_none() && self.extents.iter().all(|extent| matches!(extent.origin, Origin::File(_)))
     }
 
     /// Fills `bytes` with whole rows.
@@ -159,6 +172,7 @@ impl Tensor {
                     from.file.read_exact_at(part, range.start as u64).map_err(Error::io(&from.path))?
                 }
                 Origin::Computed(from) => part.copy_from_slice(&from[range]),
+                Origin::Derived(from) => from.read(range.start, part)?,
             }
         }
         if let Some(Edit::Columns(order)) = &self.edit {
@@ -203,7 +217,7 @@ impl Tensor {
                 let bytes = source.mapped()?.slice(range.clone());
                 Ok(Matrix::new(self.format, range.len() / self.row_bytes(), self.cols(), bytes))
             }
-            _ => unreachable!("experts and tables are used as they are stored"),
+            _ => unreachable!("callers ask `can_map` first"),
         };
         self.extents.iter().map(map).collect()
     }

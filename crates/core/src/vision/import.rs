@@ -110,7 +110,7 @@ fn metadata(config: &Json, processor: &Json) -> Result<Metadata, Error> {
             ]);
             "idefics3"
         }
-        "qwen3_5_moe" | "qwen4_exp" => {
+        "qwen3_5" | "qwen3_5_moe" | "qwen4_exp" => {
             let side = vision["num_position_embeddings"].as_u64().map(u64::isqrt);
             sizes.extend([
                 ("block_count", vision["depth"].as_u64()),

@@ -3,8 +3,8 @@
 use std::ops::ControlFlow;
 
 use image::RgbImage;
-use strata_kernels::check::{Attention, Operation};
-use strata_kernels::{CacheId, CacheLayout, CacheSpec, Device, Format, Gelu, KvType, Rope};
+use strata_kernels::check::{self, Attention, Operation};
+use strata_kernels::{CacheId, CacheLayout, CacheSpec, Device, Format, Gelu, KvType, Rope, Softmax};
 
 use super::patches::Patches;
 use super::processor::Kind;
@@ -111,7 +111,12 @@ impl Tower {
         if let Some(name) = builder.leftover(blocks.len()) {
             return Err(Error::unknown_tensor(name));
         }
-        let attention = Attention { kv_heads: heads, head_dim: padded_dim, group: 1, sparse: None, split: true };
+        let attention = Attention {
+            kv_heads: heads,
+            head_dim: padded_dim,
+            group: 1,
+            context: check::Context { split: true, ..Default::default() },
+        };
         builder.uses(Operation::Image { heads, head_dim });
         builder.uses(Operation::Attention(attention));
         builder.scratch((4 * heads * padded_dim).max(3 * patch * patch).max(text_hidden));
@@ -135,13 +140,12 @@ impl Tower {
     }
 
     /// Turns the matrices into Q8_0, but for those that read pixels.
-    pub fn quantize(&mut self) -> Result<(), Error> {
+    pub fn quantize(&mut self) {
         for matrix in &mut self.manifest.matrices[self.frames.len()..] {
             if matrix.format.is_float() && matrix.cols().is_multiple_of(Format::Q8_0.block().0) {
-                *matrix = matrix.encoded(Format::Q8_0)?;
+                *matrix = matrix.encoded(Format::Q8_0);
             }
         }
-        Ok(())
     }
 
     pub fn max_patches(&self) -> usize {
@@ -224,7 +228,7 @@ impl<D: Device> Context<'_, D> {
         let project = |linear: Linear, angles: Option<&D::Buffer>| {
             let mut heads = self.linear(linear, &x, None);
             if let Some(angles) = angles {
-                self.device.rope(&mut heads, angles, Rope { head_dim, interleaved: false });
+                self.device.rope(&mut heads, angles, Rope { head_dim, offset: 0, interleaved: false });
             }
             self.resize_heads(heads, head_dim, self.tower.padded_dim)
         };
@@ -232,7 +236,7 @@ impl<D: Device> Context<'_, D> {
         let q = project(query, angles);
         let k = project(key, angles);
         let v = project(value, None);
-        self.device.attend(self.tower.cache, [&q, &k, &v], (head_dim as f32).sqrt().recip(), None)
+        self.device.attend(self.tower.cache, [&q, &k, &v], Softmax::scaled((head_dim as f32).sqrt().recip()))
     }
 }
 

@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 use strata_core::engine::Sizes;
-use strata_core::model::{self, Model, converted, target_format};
+use strata_core::model::{self, Model, converted, narrowed, target_format};
 use strata_core::protocol::values::{self, Kv};
 use strata_core::store::Header;
 use strata_core::system::terminal::size;
@@ -43,6 +43,10 @@ struct Report<'a> {
     max_context: usize,
     /// For one conversation of `max_context` tokens.
     kv_bytes: usize,
+    /// What that conversation keeps beside them, whatever its length: windows and recurrent states.
+    state_bytes: usize,
+    /// In words.
+    caches: Vec<String>,
     /// For that conversation on the CPU, with the experts in RAM and with them read from disk.
     memory_bytes: usize,
     #[serde(rename = "least_memory_bytes")]
@@ -61,6 +65,7 @@ pub fn run(arguments: Arguments) -> Result<(), Error> {
     if let Some(quantize) = files.quantize {
         header = converted(&header, target_format(&quantize.format).map_err(failed)?);
     }
+    let header = narrowed(&header);
     let report = report(&header, &arguments).map_err(failed)?;
     if arguments.json {
         return say_json(&report);
@@ -82,6 +87,8 @@ pub fn run(arguments: Arguments) -> Result<(), Error> {
         ("experts", (experts > 0).then(|| format!("{}, {experts_used} of {experts} used", bytes(report.expert_bytes)))),
         ("on disk only", (report.mapped_bytes > 0).then(|| bytes(report.mapped_bytes))),
         ("KV", Some(format!("{} for {max_context} tokens", bytes(report.kv_bytes)))),
+        ("state", (report.state_bytes > 0).then(|| format!("{} at any length", bytes(report.state_bytes)))),
+        ("caches", Some(report.caches.join("; "))),
         ("memory", Some(format!("{memory} on the CPU, with that KV"))),
         ("at the least", (experts > 0).then(|| format!("{min_memory}, with the experts read from disk"))),
     ];
@@ -119,7 +126,18 @@ fn report<'a>(header: &'a Header, arguments: &Arguments) -> Result<Report<'a>, s
         mapped_bytes: sizes.mapped,
         max_context,
         kv_bytes: sizes.kv(max_context),
+        state_bytes: sizes.state(),
+        caches: describe_caches(&model),
         memory_bytes: sizes.required(max_context) + sizes.experts,
         min_memory_bytes: sizes.required(max_context),
     })
+}
+
+fn describe_caches(model: &Model) -> Vec<String> {
+    let mut layers = BTreeMap::<String, usize>::new();
+    for kind in model.caches().iter().filter_map(|cache| cache.describe()) {
+        *layers.entry(kind).or_default() += 1;
+    }
+    let count = |count: usize| if count == 1 { "1 layer".into() } else { format!("{count} layers") };
+    layers.into_iter().map(|(kind, layers)| format!("{kind} in {}", count(layers))).collect()
 }

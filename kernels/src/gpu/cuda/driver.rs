@@ -22,8 +22,8 @@ use crate::gpu::driver::{
 use crate::gpu::launch::Launch;
 use crate::{Bytes, DeviceError};
 
-/// As in kv.cu.
-const MAX_HEAD_DIM: usize = 256;
+/// As in kv.cu and latent.cu.
+const MAX_HEAD_DIM: usize = 512;
 
 pub(super) struct Cuda {
     library: Library,

@@ -23,7 +23,7 @@ fn reference(family: &str) -> (PathBuf, Value) {
 
 #[test]
 fn the_mtp_layer_drafts_what_transformers_does_whatever_it_drafted_before() {
-    for family in ["qwen3_5_moe", "qwen4_exp"] {
+    for family in ["qwen3_next", "qwen3_5", "qwen3_5_moe", "qwen4_exp"] {
         let (folder, reference) = reference(family);
         let tokens: Vec<Token> = serde_json::from_value(reference["tokens"].clone()).unwrap();
         let expected: Vec<Token> = serde_json::from_value(reference["drafts"].clone()).unwrap();
@@ -59,7 +59,7 @@ fn the_mtp_layer_drafts_what_transformers_does_whatever_it_drafted_before() {
 
 #[test]
 fn the_mtp_layer_gives_the_log_probabilities_of_transformers() {
-    for family in ["qwen3_5_moe", "qwen4_exp"] {
+    for family in ["qwen3_next", "qwen3_5", "qwen3_5_moe", "qwen4_exp"] {
         let (folder, reference) = reference(family);
         let tokens: Vec<Token> = serde_json::from_value(reference["tokens"].clone()).unwrap();
         let expected: Vec<Vec<(usize, f32)>> = serde_json::from_value(reference["top"].clone()).unwrap();

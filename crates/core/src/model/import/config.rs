@@ -19,13 +19,17 @@ pub struct Config {
 
 impl Config {
     pub(super) fn read(folder: &Path) -> Result<Self, Error> {
-        let mut settings: Map<String, Value> = read_json(&folder.join("config.json"))?;
+        let mut config = Self { settings: read_json(&folder.join("config.json"))?, ..Self::default() };
         for nested in ["text_config", "rope_parameters", "rope_scaling"] {
-            if let Some(Value::Object(inner)) = settings.remove(nested) {
-                settings.extend(inner);
-            }
+            config.flatten(nested);
         }
-        Ok(Self { settings, ..Self::default() })
+        Ok(config)
+    }
+
+    pub fn flatten(&mut self, key: &str) {
+        if let Some(Value::Object(inner)) = self.settings.remove(key) {
+            self.settings.extend(inner);
+        }
     }
 
     pub(super) fn family(&self) -> Result<&'static Family, Error> {
@@ -43,9 +47,23 @@ impl Config {
         all.filter(|(key, _)| !self.read_keys.borrow().contains(*key))
     }
 
-    /// Even as null.
-    pub fn has(&self, key: &str) -> bool {
-        self.settings.contains_key(key)
+    /// These keys, with spaces between them, change nothing.
+    pub fn ignore(&self, keys: &str) {
+        self.read_keys.borrow_mut().extend(keys.split(' ').map(String::from));
+    }
+
+    /// For the keys of this object that the file does not even set to null.
+    pub fn defaults(&mut self, defaults: Value) {
+        for (key, value) in defaults.as_object().expect("it is an object") {
+            self.settings.entry(key).or_insert(value.clone());
+        }
+    }
+
+    /// `from` stands in for `to`, unless that is set too.
+    pub fn alias(&mut self, from: &str, to: &str) {
+        if let Some(value) = self.value(from).cloned().filter(|_| self.value(to).is_none()) {
+            self.set(to, value);
+        }
     }
 
     pub fn set(&mut self, key: &str, value: impl Into<Value>) {
@@ -69,10 +87,33 @@ impl Config {
     /// Refuses a variant that no published model uses, and that would silently change the answer.
     pub fn only(&self, key: &str, value: impl Into<Value>) -> Result<(), Error> {
         let value = value.into();
-        if self.value(key).is_some_and(|found| *found != value) {
+        let is_same = |found: &Value| *found == value || (found.is_number() && found.as_f64() == value.as_f64());
+        if !self.value(key).is_none_or(is_same) {
             return Err(self.invalid(key, &format!("{value} for Strata to run it")));
         }
         Ok(())
+    }
+
+    /// The same for each key of this object.
+    pub fn only_these(&self, settings: Value) -> Result<(), Error> {
+        for (key, value) in settings.as_object().expect("it is an object") {
+            self.only(key, value.clone())?;
+        }
+        Ok(())
+    }
+
+    /// The same for each item of a list.
+    pub fn only_each(&self, key: &str, value: impl Into<Value>) -> Result<(), Error> {
+        let len = self.get::<Vec<Value>>(key)?.map_or(0, |items| items.len());
+        self.only(key, vec![value.into(); len])
+    }
+
+    /// For each layer in a list of their kinds, the place of its own among those that are `known`.
+    pub fn layer_kinds(&self, key: &str, known: &[&str]) -> Result<Vec<u32>, Error> {
+        let kinds: Vec<String> = self.require(key)?;
+        let place = |kind: &String| known.iter().position(|name| name == kind).map(|place| place as u32);
+        let places = kinds.iter().map(place).collect::<Option<_>>();
+        places.ok_or_else(|| self.invalid(key, &format!("{} for Strata to run it", known.join(" or "))))
     }
 
     pub fn head_dim(&self) -> Result<usize, Error> {

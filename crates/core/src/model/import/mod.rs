@@ -1,6 +1,7 @@
 //! A Hugging Face folder, seen as the GGUF that it would convert to. What all families share is done here.
 
 mod config;
+mod quantized;
 mod settings;
 mod tensors;
 mod unread;
@@ -29,9 +30,11 @@ pub struct Import {
 }
 
 pub fn read(folder: &Path) -> Result<Header, Error> {
-    let config = Config::read(folder)?;
+    let mut config = Config::read(folder)?;
+    let family = config.family()?;
+    (family.complete_config)(&mut config)?;
     let mut import = Import {
-        family: config.family()?,
+        family,
         config,
         stored: Checkpoint::read(folder)?,
         metadata: Metadata::default(),
@@ -49,6 +52,7 @@ pub fn read_mtp(path: &Path, model: &Header) -> Result<BTreeMap<String, Tensor>,
     let mut stored = Checkpoint::default();
     stored.add(path)?;
     stored.tensors.retain(|name, _| name.starts_with("mtp."));
+    stored.raw.retain(|name, _| name.starts_with("mtp."));
     let family = Family::of(model)?;
     let config = settings::config_of(family, &model.metadata);
     let metadata = model.metadata.clone();

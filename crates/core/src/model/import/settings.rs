@@ -3,7 +3,6 @@
 use std::f32::consts::TAU;
 
 use serde::de::DeserializeOwned;
-use serde_json::Value as Json;
 
 use super::{Config, Import, Names};
 use crate::layers::yarn_magnitude;
@@ -24,6 +23,8 @@ const SIZES: Names = &[
     ("moe_intermediate_size", "expert_feed_forward_length"),
     ("shared_expert_intermediate_size", "expert_shared_feed_forward_length"),
 ];
+
+const WINDOW: &str = "attention.sliding_window";
 
 const FACTORS: Names = &[("rms_norm_eps", "attention.layer_norm_rms_epsilon"), ("rope_theta", "rope.freq_base")];
 
@@ -57,7 +58,6 @@ impl Import {
         if self.config.get::<String>("hidden_act")?.is_some_and(|name| name != "swish") {
             self.config.only("hidden_act", "silu")?;
         }
-        self.config.only("quantization_config", Json::Null)?;
         self.metadata.set("general.architecture", self.family.gguf_name);
         self.copy::<u32>(SIZES)?;
         self.copy::<f32>(FACTORS)?;
@@ -67,10 +67,23 @@ impl Import {
         self.copy::<bool>(&[("norm_topk_prob", "expert_weights_norm")])?;
         self.import_rope()?;
         (self.family.import_settings)(self)?;
-        self.check_window()
+        if self.require::<u32>(WINDOW).is_ok() { Ok(()) } else { self.check_window() }
     }
 
-    /// A window has no effect if it is turned off, or if it holds the whole context.
+    /// For a family that applies it.
+    pub fn window(&mut self) -> Result<(), Error> {
+        self.copy::<u32>(&[("sliding_window", WINDOW)])
+    }
+
+    pub fn sliding_layers(&mut self) -> Result<(), Error> {
+        if self.config.get::<Vec<String>>("layer_types")?.is_some() {
+            let kinds = self.config.layer_kinds("layer_types", &["full_attention", "sliding_attention"])?;
+            self.set("attention.sliding_window_pattern", Vec::from_iter(kinds.into_iter().map(|kind| kind == 1)));
+        }
+        Ok(())
+    }
+
+    /// In other families, a window has no effect if it is turned off, or if it holds the whole context.
     fn check_window(&self) -> Result<(), Error> {
         let config = &self.config;
         let is_qwen = self.family.model_type.starts_with("qwen");

@@ -17,6 +17,9 @@ const TENSORS: Names = &[
     ("self_attn.k_proj", "attn_k"),
     ("self_attn.v_proj", "attn_v"),
     ("self_attn.o_proj", "attn_output"),
+    ("self_attn.q_proj.bias", "attn_q.bias"),
+    ("self_attn.k_proj.bias", "attn_k.bias"),
+    ("self_attn.v_proj.bias", "attn_v.bias"),
     ("self_attn.q_norm", "attn_q_norm"),
     ("self_attn.k_norm", "attn_k_norm"),
     ("mlp.gate_proj", "ffn_gate"),
@@ -33,16 +36,27 @@ const TENSORS: Names = &[
     ("mlp.shared_expert_gate", "ffn_gate_inp_shexp"),
 ];
 
+/// Of the encoders that Strata does not run.
+const OTHER_PARTS: [&str; 5] =
+    ["vision_tower.", "embed_vision.", "multi_modal_projector.", "audio_tower.", "embed_audio."];
+
 impl Import {
     /// Takes all stored tensors, by the family's own names or else the common ones. Names are without their numbers:
     /// the tensors of single experts and shards are joined. GGUF keeps all of `mtp.*` in one more layer.
     pub fn rename(&mut self, own: &[Names]) -> Result<(), Error> {
+        let layers = self.config.size("num_hidden_layers")?;
+        let mtp_layers = usize::from(self.config.get::<u8>("num_nextn_predict_layers")?.unwrap_or(0));
         let mut numbered: BTreeMap<_, BTreeMap<usize, Tensor>> = BTreeMap::new();
         for (name, tensor) in std::mem::take(&mut self.stored.tensors) {
-            if encoder_part(&name).is_some() || name.ends_with(".inv_freq") {
+            let is_other = OTHER_PARTS.iter().any(|part| name.trim_start_matches("model.").starts_with(part));
+            if is_other || encoder_part(&name).is_some() || name.ends_with(".inv_freq") {
                 continue;
             }
             let mut parsed = StoredName::parse(name.trim_start_matches("mtp."));
+            // Some families keep their MTP layers after the others.
+            if parsed.layer.is_some_and(|layer| (layers..layers + mtp_layers).contains(&layer)) {
+                continue;
+            }
             if name.starts_with("mtp.") {
                 match parsed.layer {
                     _ if self.family.mtp_head.is_none() => continue,
@@ -50,7 +64,7 @@ impl Import {
                     Some(0) => {}
                     None => parsed.stem.insert_str(0, "mtp."),
                 }
-                parsed.layer = Some(self.config.size("num_hidden_layers")?);
+                parsed.layer = Some(layers);
             }
             let mut names = own.iter().copied().flatten().chain(TENSORS);
             let Some(&(_, stem)) = names.find(|(from, _)| *from == parsed.stem) else {
@@ -99,6 +113,11 @@ impl Import {
         }
     }
 
+    /// One of the whole model that the checkpoint lacks.
+    pub fn add(&mut self, stem: &'static str, tensor: Tensor) {
+        self.tensors.insert((None, stem), tensor);
+    }
+
     /// For a tensor that GGUF gives to the whole model.
     pub fn move_out_of_layer(&mut self, stem: &'static str) {
         for (_, tensor) in self.take(stem) {
@@ -107,11 +126,12 @@ impl Import {
     }
 
     pub(super) fn import_tensors(&mut self) -> Result<BTreeMap<String, Tensor>, Error> {
+        self.join_quantized()?;
         (self.family.import_tensors)(self)?;
+        let experts = self.require("expert_count").unwrap_or(0usize);
         for stem in ["ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"] {
-            self.arrange(stem, |config, stack| {
-                let experts = config.size("num_experts").or_else(|_| config.size("num_local_experts"))?;
-                let shape = [experts, stack.rows() / experts, stack.cols()];
+            self.arrange(stem, |_, stack| {
+                let shape = [experts, stack.rows() / experts.max(1), stack.cols()];
                 Ok(stack.reshaped(&shape))
             })?;
         }
@@ -120,7 +140,7 @@ impl Import {
             self.take("output");
         }
         if let Some(divisors) = rope_divisors(&self.config)? {
-            self.tensors.insert((None, "rope_freqs"), Tensor::computed(&divisors));
+            self.add("rope_freqs", Tensor::computed(&divisors));
         }
         let tensors = std::mem::take(&mut self.tensors);
         Ok(tensors.into_iter().map(|((layer, stem), tensor)| (tensor_name(layer, stem), tensor)).collect())
@@ -152,7 +172,9 @@ impl StoredName {
         let mut name = name
             .trim_start_matches("model.")
             .trim_start_matches("language_model.")
+            .trim_start_matches("model.")
             .trim_start_matches("text_model.")
+            .trim_start_matches("backbone.")
             .trim_end_matches(".weight");
         let mut layer = None;
         if let Some((number, rest)) = name.strip_prefix("layers.").and_then(|rest| rest.split_once('.')) {

@@ -6,10 +6,11 @@ use strata_kernels::Format;
 
 use super::{ALIGNMENT, MAGIC, kind};
 use crate::store::source::Source;
-use crate::store::{Error, Header, Tensor, Value};
+use crate::store::{Error, Header, Raw, RawType, Tensor, Value};
 
 /// Real headers, vocabulary included, stay under 20 MiB and a million values.
 const MAX_HEADER_BYTES: u64 = 128 << 20;
+const I32_TENSOR: u32 = 26;
 const MAX_VALUES: u64 = 1 << 23;
 
 pub fn read(path: &Path) -> Result<Header, Error> {
@@ -71,7 +72,11 @@ fn parse(source: &Arc<Source>, input: impl Read) -> Result<Header, Error> {
     let data =
         reader.position.checked_next_multiple_of(alignment).ok_or_else(|| source.corrupt("its alignment is 0"))?;
     for Entry { name, format, shape, offset } in entries {
-        let tensor = Tensor::stored(source, &name, format, shape, data.saturating_add(offset))?;
+        let offset = data.saturating_add(offset);
+        let tensor = match format {
+            Some(format) => Tensor::stored(source, &name, format, shape, offset)?,
+            None => Tensor::widened(Raw::stored(source, &name, RawType::I32, shape, offset)?),
+        };
         header.tensors.insert(name, tensor);
     }
     Ok(header)
@@ -79,7 +84,8 @@ fn parse(source: &Arc<Source>, input: impl Read) -> Result<Header, Error> {
 
 struct Entry {
     name: String,
-    format: Format,
+    /// `None` for integers.
+    format: Option<Format>,
     shape: Vec<usize>,
     offset: u64,
 }
@@ -176,7 +182,10 @@ impl<R: Read> Reader<'_, R> {
         let mut shape = (0..rank).map(|_| Ok(self.u64()? as usize)).collect::<Result<Vec<_>, Error>>()?;
         shape.reverse();
         let id = self.u32()?;
-        let format = Format::from_id(id).ok_or_else(|| Error::weight_type(&name, format!("number {id}")))?;
+        let format = Format::from_id(id);
+        if format.is_none() && id != I32_TENSOR {
+            return Err(Error::weight_type(&name, format!("number {id}")));
+        }
         Ok(Entry { name, format, shape, offset: self.u64()? })
     }
 }

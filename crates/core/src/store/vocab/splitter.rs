@@ -35,6 +35,14 @@ const O200K: &str = concat!(
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+",
 );
+const KIMI: &str = concat!(
+    r"\p{Han}+",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+",
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*",
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+",
+);
 const DEEPSEEK: &str = concat!(
     r##"[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"##,
     r"|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+",
@@ -42,7 +50,7 @@ const DEEPSEEK: &str = concat!(
 
 const PLAIN: Splitter = Splitter { names: &[], first_cuts: &[], words: GPT2, whole_words: false, adds_bos: false };
 
-pub(super) static SPLITTERS: [Splitter; 10] = [
+pub(super) static SPLITTERS: [Splitter; 11] = [
     Splitter { names: &["gpt-2"], ..PLAIN },
     Splitter { names: &["smollm", "refact", "starcoder"], first_cuts: &[DIGIT], ..PLAIN },
     Splitter { names: &["llama-bpe", "llama3", "llama-v3"], words: LLAMA3, whole_words: true, adds_bos: true, ..PLAIN },
@@ -52,6 +60,7 @@ pub(super) static SPLITTERS: [Splitter; 10] = [
     Splitter { names: &["qwen35"], words: QWEN35, ..PLAIN },
     Splitter { names: &["tekken", "pixtral"], words: TEKKEN, whole_words: true, adds_bos: true, ..PLAIN },
     Splitter { names: &["gpt-4o", "llama4", "minimax-m2"], words: O200K, ..PLAIN },
+    Splitter { names: &["kimi-k2"], words: KIMI, whole_words: true, ..PLAIN },
     Splitter {
         names: &["deepseek-v3", "joyai-llm"],
         first_cuts: &[r"\p{N}{1,3}", "[一-龥぀-ゟ゠-ヿ]+"],
