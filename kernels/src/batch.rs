@@ -60,7 +60,7 @@ impl Batch {
     pub fn image(patches: usize, pages: &[BlockId]) -> Self {
         let mut batch = Self::default();
         batch.push(0..patches, pages.iter().copied(), None, 0);
-        batch.runs[0].bidirectional = true;
+        batch.make_bidirectional();
         batch
     }
 
@@ -81,6 +81,11 @@ impl Batch {
         assert!([0, page_count].contains(&pages.len()) && !rows.is_empty() && outputs <= rows.len());
         self.outputs.extend((rows.end - outputs..rows.end).map(|row| row as u32));
         self.runs.push(Run { rows, position: positions.start, pages, state, saves: Vec::new(), bidirectional: false });
+    }
+
+    /// Lets each of the latest sequence's tokens see those after it too.
+    pub fn make_bidirectional(&mut self) {
+        self.runs.last_mut().expect("a sequence was pushed").bidirectional = true;
     }
 
     /// Has the latest sequence's state saved in another block when it is this long. Call in ascending order.

@@ -59,7 +59,10 @@ class Server:
 
 
 @contextmanager
-def serve(command: list[object]) -> Iterator[Server]:
+def serve(
+    command: list[object], ask: Callable[[Server], object] = lambda server: server.generate("Hello", 1)
+) -> Iterator[Server]:
+    """Waits until the server answers `ask`."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     start, words = time.perf_counter(), [*map(str, command), "--port", str(port)]
@@ -68,7 +71,7 @@ def serve(command: list[object]) -> Iterator[Server]:
         try:
             while not server.start_seconds:
                 try:
-                    server.generate("Hello", 1)
+                    ask(server)
                     server.start_seconds = time.perf_counter() - start
                 except urllib.error.URLError:
                     time.sleep(0.02)

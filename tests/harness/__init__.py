@@ -1,5 +1,18 @@
 """Runs the built programs and watches them from outside, as a supervisor or a client would."""
 
-from .daemon import BIN, MODELS, ROOT, TESTS, TINY, Daemon, Reply, alive, listening, suspend, wait_for
+from .daemon import BIN, EMBEDDERS, MODELS, ROOT, TESTS, TINY, Daemon, Reply, alive, listening, suspend, wait_for
 
-__all__ = ["BIN", "MODELS", "ROOT", "TESTS", "TINY", "Daemon", "Reply", "alive", "listening", "suspend", "wait_for"]
+__all__ = [
+    "BIN",
+    "EMBEDDERS",
+    "MODELS",
+    "ROOT",
+    "TESTS",
+    "TINY",
+    "Daemon",
+    "Reply",
+    "alive",
+    "listening",
+    "suspend",
+    "wait_for",
+]

@@ -30,6 +30,7 @@ BIN = (
     TESTS / "bin" if (TESTS / "bin").exists() else Path(os.environ.get("STRATA_BIN", ROOT / "target/release")).resolve()
 )
 MODELS = TESTS / "fixtures/models"
+EMBEDDERS = TESTS / "fixtures/embedders"
 TINY = MODELS / "llama/model.gguf"
 PATIENCE = 60
 """Seconds before a wait fails. It only ends a test that would otherwise hang."""

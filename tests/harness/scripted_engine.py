@@ -82,7 +82,8 @@ class Engine:
         if "load_error" in now:
             self.send({"Failed": now["load_error"]})
             os._exit(1)
-        self.send({"Ready": {"device": "a script", "max_context": now.get("max_context", max_context), "warnings": []}})
+        context = now.get("max_context", max_context)
+        self.send({"Ready": {"device": "a script", "max_context": context, "vram_bytes": 0, "warnings": []}})
 
     def take_messages(self) -> None:
         while not self.jobs or not self.inbox.empty():
@@ -122,7 +123,7 @@ class Engine:
         return True
 
     def run(self) -> None:
-        self.send({"Hello": {"version": script().get("version", 7)}})
+        self.send({"Hello": {"version": script().get("version", 8)}})
         for task in (self.listen, self.beat):
             threading.Thread(target=task, daemon=True).start()
         config = self.inbox.get()["Load"]

@@ -94,8 +94,8 @@ def test_a_bad_request(daemon, path, body, status, cause):
     assert reply.status == status and cause in failure(reply)["message"]
 
 
-def test_the_queue_holds_64_behind_the_running_requests(serve, pool):
-    daemon = serve(TINY, script={"hold_after": 1})
+def test_the_queue_holds_its_limit_behind_the_running_requests(serve, pool):
+    daemon = serve(TINY, "--max-queue=64", script={"hold_after": 1})
     streams = list(pool.map(lambda _: ask(daemon, stream=True), range(68)))
     generating(daemon, 4, queued=64)
     refusal = ask(daemon)

@@ -9,6 +9,7 @@ import subprocess
 import pytest
 from harness import TINY, wait_for
 from harness.asking import ask, failure
+from harness.engine import run
 
 
 @pytest.fixture
@@ -71,3 +72,10 @@ def test_a_stop_does_not_wait_for_the_lock(launch, tmp_path):
         daemon.logs("waiting for another stratad")
         daemon.process.terminate()
         assert (daemon.exits(), daemon.starts()) == (0, [])
+
+
+def test_experts_beyond_the_ram_limit_are_read_from_disk(serve, tmp_path):
+    run("strata-lab", "generate", "qwen36", tmp_path / "m.gguf", "--layers=4", "--sparse", "--vocab-size=512")
+    daemon = serve(tmp_path / "m.gguf", "--device=cpu", "--ram-limit=600M")
+    assert "of experts do not fit in RAM" in daemon.log() and ask(daemon).status == 200
+    assert daemon.get("/api/strata").json()["ram_bytes"] < 600 << 20

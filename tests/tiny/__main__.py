@@ -9,13 +9,15 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from . import convert, mtp, reference, storage, tokenizer, weights
+from . import convert, embedder, mtp, reference, storage, tokenizer, weights
 
 
 def make(folder: Path, seed: int) -> None:
     config = transformers.AutoConfig.from_pretrained(folder)
     random = Random(f"{seed} {config.model_type}")
     torch.manual_seed(random.getrandbits(63))
+    if embedder.is_embedder(folder):
+        return embedder.make(folder, config)
     tokenizer.write(folder)
     save_file(storage.store(config, weights.draw(config)), folder / "model.safetensors", {"format": "pt"})
 

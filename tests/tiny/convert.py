@@ -19,7 +19,10 @@ def write(folder: Path, llama_cpp: Path) -> None:
         model_arch = family.model_arch
 
         def set_vocab(self) -> None:
-            self._set_vocab_gpt2()
+            if config["model_type"] in ("bert", "xlm-roberta"):
+                super().set_vocab()
+            else:
+                self._set_vocab_gpt2()
 
         def get_vocab_base_pre(self, tokenizer: Any) -> str:
             return "qwen2"

@@ -7,7 +7,7 @@ import struct
 
 import pytest
 from api.replay import XML_TEMPLATE, Replay, copy_model
-from harness import MODELS, TESTS, wait_for
+from harness import EMBEDDERS, MODELS, TESTS, wait_for
 from playwright.sync_api import expect, sync_playwright
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -231,3 +231,25 @@ def test_the_monitor_shows_the_real_engine_and_fits_a_phone(serve, visit):
         page.get_by_role("link", name=view).click()
         expect(page.locator(f"#{view.lower()}")).to_be_visible()
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_the_picker_chooses_among_the_models_that_generate(serve, visit, tmp_path):
+    models = {"first": MODELS / "llama", "<b>second": MODELS / "qwen3", "embed": EMBEDDERS / "bert", "lost": "/none"}
+    config = {"models": {name: str(model) for name, model in models.items()}, "max_tokens": 3}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    daemon = serve(None, "--config", tmp_path / "config.json")
+    page = visit(daemon)
+    picker = page.get_by_label("Model", exact=True)
+    expect(picker.get_by_role("option")).to_have_text(["<b>second", "first", "lost"])
+    picker.select_option("first")
+    say(page, "Hi")
+    answered(page)
+    assert daemon.requests()[0]["model"] == "first"
+    page.reload()
+    expect(picker).to_have_value("first")
+    expect(page.locator("#state")).to_have_text("ready")
+
+    daemon.cli("load", "lost")
+    page.get_by_role("link", name="Monitor").click()
+    rows = ["<b>secondunloaded", "embedunloadedembedding", "firstready", "lostfailed: cannot open the model /none"]
+    expect(page.locator("#models tbody tr")).to_contain_text(rows)

@@ -23,6 +23,8 @@ pub enum ApiError {
     Forbidden(String),
     #[error("{0}")]
     NotFound(String),
+    #[error("{}", unknown_model(asked.as_deref(), names))]
+    UnknownModel { asked: Option<String>, names: Vec<String> },
     #[error("this route does not take that HTTP method")]
     MethodNotAllowed,
     #[error("the request's body arrived too slowly")]
@@ -78,6 +80,7 @@ impl ApiError {
             Self::Unauthorized => (StatusCode::UNAUTHORIZED, "invalid_api_key"),
             Self::Forbidden(_) => (StatusCode::FORBIDDEN, "forbidden"),
             Self::NotFound(_) => (StatusCode::NOT_FOUND, "not_found"),
+            Self::UnknownModel { .. } => (StatusCode::NOT_FOUND, "model_not_found"),
             Self::MethodNotAllowed => (StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed"),
             Self::BodyTimeout => (StatusCode::REQUEST_TIMEOUT, "request_timeout"),
             Self::SlowReader => (StatusCode::REQUEST_TIMEOUT, "slow_reader"),
@@ -116,6 +119,7 @@ impl ApiError {
             Self::Invalid { param: None, .. }
             | Self::Forbidden(_)
             | Self::NotFound(_)
+            | Self::UnknownModel { .. }
             | Self::Violation(_)
             | Self::Job(JobError::Grammar(_)) => "the client got the details".into(),
             Self::ContextLength { .. }
@@ -152,12 +156,21 @@ impl ApiError {
     pub fn body(&self) -> Value {
         let param = match self {
             Self::Invalid { param, .. } => param.as_deref(),
+            Self::UnknownModel { .. } => Some("model"),
             Self::UnknownResponse(_) => Some("previous_response_id"),
             _ => None,
         };
         let error = json!({"type": self.kind(), "code": self.code(), "message": self.to_string(), "param": param});
         json!({"type": "error", "error": error})
     }
+}
+
+fn unknown_model(asked: Option<&str>, names: &[String]) -> String {
+    let problem = asked.map_or("no model was named".into(), |name| format!("there is no model {name:?}"));
+    if names.is_empty() {
+        return format!("{problem}; `strata list` shows those on disk, and `strata pull` downloads one");
+    }
+    format!("{problem}; this server has {}", names.join(", "))
 }
 
 impl IntoResponse for ApiError {

@@ -30,8 +30,7 @@ use tokio::sync::watch;
 use crate::admin::SocketFile;
 use crate::config::Settings;
 use crate::lifecycle::{Daemon, ENGINE_FLAG, run_as_engine};
-use crate::progress::Meter;
-use crate::setup::Setup;
+use crate::setup::Lineup;
 
 fn main() -> ExitCode {
     let command_line: Arc<[OsString]> = std::env::args_os().collect();
@@ -44,12 +43,12 @@ fn main() -> ExitCode {
         return print_completions(shell);
     }
     log::start_daemon();
-    let result = Setup::read(command_line, Meter::default()).and_then(|setup| {
+    let result = Lineup::read(command_line).and_then(|lineup| {
         // The cores are the engine's. Heavy work, such as tokenizing, goes to blocking threads.
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         builder.worker_threads(2).thread_keep_alive(Duration::from_secs(1)).enable_all();
         let runtime = builder.build().map_err(|error| format!("cannot start threads: {error}"))?;
-        let result = runtime.block_on(run(Arc::new(setup)));
+        let result = runtime.block_on(run(lineup));
         runtime.shutdown_background();
         result
     });
@@ -68,12 +67,11 @@ fn print_completions(shell: Shell) -> ExitCode {
     io::stdout().write_all(&script).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
-async fn run(setup: Arc<Setup>) -> Result<ExitCode, String> {
-    let settings = &setup.settings;
-    let (address, port) = listen(settings).await?;
+async fn run(lineup: Lineup) -> Result<ExitCode, String> {
+    let settings = lineup.settings.clone();
+    let (address, port) = listen(&settings).await?;
     settings.check_exposure(address)?;
-    let (daemon, lifecycle) =
-        Daemon::new(setup.clone(), address).map_err(|error| format!("cannot handle signals: {error}"))?;
+    let daemon = Daemon::new(lineup, address).map_err(|error| format!("cannot handle signals: {error}"))?;
     let path = match &settings.socket {
         Some(path) => path.clone(),
         None => runtime::folder().map_err(|error| error.to_string())?.join(runtime::socket_name(address.port())),
@@ -82,17 +80,13 @@ async fn run(setup: Arc<Setup>) -> Result<ExitCode, String> {
         .map_err(|error| format!("cannot open the admin socket {}: {error}; --socket names another", path.display()))?;
     tracing::info!("listening on http://{address}, with the admin socket {}", path.display());
 
-    if settings.lazy {
-        tokio::spawn(look_ahead(setup.clone()));
-    }
     let (open, closed) = watch::channel(());
-    let (public, private) = http::routers(&lifecycle);
+    let (public, private) = http::routers(&daemon.models);
     let port = tokio::spawn(http::serve(port, public, closed.clone()));
     let socket = tokio::spawn(http::serve(socket, private, closed));
     if settings.open {
         tokio::spawn(welcome::open_browser(address));
     }
-    drop(setup);
 
     let success = daemon.run().await;
     drop(open);
@@ -109,11 +103,4 @@ async fn listen(settings: &Settings) -> Result<(std::net::SocketAddr, TcpListene
         ErrorKind::AddrInUse => format!("port {port} on {host} is already in use; stop what has it, or pass --port"),
         _ => format!("cannot listen on {host} port {port}: {error}"),
     })
-}
-
-/// Without an engine, `/health` still wants the model's context length, and its owner an early word of a wrong name.
-async fn look_ahead(setup: Arc<Setup>) {
-    if let Err(problem) = setup.model().await {
-        tracing::warn!("the model will not load as things are: {problem}");
-    }
 }

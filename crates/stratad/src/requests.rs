@@ -52,6 +52,7 @@ pub struct Record {
 #[derive(Clone, Default)]
 struct Notes {
     usage: BTreeMap<usize, Usage>,
+    model: Option<String>,
     error: Option<Failure>,
     first_token: Option<Instant>,
 }
@@ -101,6 +102,11 @@ impl Tally {
 impl Record {
     pub fn for_choice(&self, choice: usize) -> Self {
         Self { choice, ..self.clone() }
+    }
+
+    /// For a server with several.
+    pub fn name_model(&self, name: &str) {
+        self.notes.lock().expect("no holder panics").model = Some(name.into());
     }
 
     pub fn fail(&self, error: &ApiError) {
@@ -159,7 +165,7 @@ impl HttpBody for Streaming {
 
 impl Drop for Open {
     fn drop(&mut self) {
-        let Notes { usage, error, first_token } = self.record.notes.lock().expect("no holder panics").clone();
+        let Notes { usage, model, error, first_token } = self.record.notes.lock().expect("no holder panics").clone();
         let usage: Usage = usage.into_values().sum();
         let outcome = match (&error, self.complete) {
             (Some(_), _) => Outcome::Error,
@@ -175,13 +181,23 @@ impl Drop for Open {
             0 => String::new(),
             _ => format!(": {prompt_tokens} tokens in ({cached_tokens} cached), {generated_tokens} out"),
         };
-        tracing::info!("POST {route} {status} {ending} in {seconds:.2} s{tokens}");
+        let target = model.as_ref().map_or(String::new(), |model| format!(" for {model}"));
+        tracing::info!("POST {route}{target} {status} {ending} in {seconds:.2} s{tokens}");
 
         let time = format!("{:.3}", self.time);
         self.log.tally.add(outcome, first_token.map(|time| time - self.arrival), usage);
         let mut entries = self.log.entries.lock().expect("no holder panics");
         entries.truncate(KEPT - 1);
-        entries.push_front(LoggedRequest { time, route, outcome, status, error, duration_ms: seconds * 1000.0, usage });
+        entries.push_front(LoggedRequest {
+            time,
+            route,
+            model,
+            outcome,
+            status,
+            error,
+            duration_ms: seconds * 1000.0,
+            usage,
+        });
     }
 }
 

@@ -1,29 +1,22 @@
-//! What the HTTP APIs can do: look at the model and the state, and have tokens generated.
+//! What the HTTP APIs can do with one model: look at it and its state, and give its engine work.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use strata_core::chat::Interest;
-use strata_core::protocol::admin::{Status, Usage};
+use strata_core::protocol::admin::{Purpose, Usage};
 use strata_core::protocol::engine::{Finish, Job, JobEvent, Logprobs, Token};
 
-use crate::api::Store;
 use crate::error::ApiError;
 use crate::http::Lease;
-use crate::lifecycle::{Grant, Handle, Inlet, Request, Submission, Ticket};
+use crate::lifecycle::{Grant, Handle, Inlet, Place, Request, Submission, Ticket, Work};
 use crate::requests::Record;
 use crate::setup::Model;
 
 #[derive(Clone)]
 pub struct Service {
-    lifecycle: Handle,
-    places_taken: Arc<AtomicUsize>,
-    pub responses: Store,
+    pub lifecycle: Handle,
 }
-
-/// One of the `--parallel` + `--max-queue` places, given back by `Drop`.
-pub struct Place(Arc<AtomicUsize>);
 
 /// A job in the engine. Dropping it cancels the job.
 pub struct Generation {
@@ -52,16 +45,20 @@ pub enum Step {
         token: Token,
         logprobs: Option<Logprobs>,
     },
+    Vector(Vec<f32>),
     Finished(Finish),
 }
 
 impl Service {
-    pub fn new(lifecycle: Handle) -> Self {
-        Self { lifecycle, places_taken: Arc::default(), responses: Store::default() }
-    }
-
-    pub fn status(&self) -> Status {
-        self.lifecycle.status()
+    /// For one request. No other model is unloaded for one that is known to be of the wrong kind.
+    pub async fn take_place(&self, purpose: Purpose) -> Result<Arc<Place>, ApiError> {
+        let setup = self.lifecycle.setup();
+        if setup.settings.has_several
+            && let Some(outline) = setup.outline().await
+        {
+            outline.require(purpose)?;
+        }
+        self.lifecycle.take_place().await.map(Arc::new)
     }
 
     /// Never starts an engine, but may wait for a download.
@@ -81,7 +78,7 @@ impl Service {
         let job = Job { replaces: Some(old.ticket.id), reasoning_budget: None, ..job };
         let prepare = move |now: &Arc<Model>, _: &Interest| {
             let is_same = Arc::ptr_eq(now, &model) && job.prompt.len() + job.max_tokens <= model.max_context();
-            if is_same { Ok((job.clone(), ())) } else { Err(ApiError::Unloaded) }
+            if is_same { Ok((Work::Generate(job.clone().into()), ())) } else { Err(ApiError::Unloaded) }
         };
         let (new, ()) = self.submit(place, &old.record, lease, prepare).await?;
         Ok(Generation { replaced: Some(old.ticket), ..new })
@@ -94,7 +91,7 @@ impl Service {
         place: Arc<Place>,
         record: &Record,
         lease: &Lease,
-        prepare: impl Fn(&Arc<Model>, &Interest) -> Result<(Job, T), ApiError> + Send + Sync + 'static,
+        prepare: impl Fn(&Arc<Model>, &Interest) -> Result<(Work, T), ApiError> + Send + Sync + 'static,
     ) -> Result<(Generation, T), ApiError> {
         let prepare = Arc::new(prepare);
         let mut model = self.lifecycle.setup().known_model();
@@ -104,12 +101,13 @@ impl Service {
             if let Some(model) = model.take() {
                 let prepare = prepare.clone();
                 let place = place.clone();
-                let work = lease.run(move |interest| prepare(&model, interest).map(|made| (model, place, made)));
-                let (model, place, (job, extra)) = work.await?;
-                let usage = Usage { prompt_tokens: job.prompt.len(), ..Usage::default() };
+                let preparing = lease.run(move |interest| prepare(&model, interest).map(|made| (model, place, made)));
+                let (model, place, (work, extra)) = preparing.await?;
+                let usage = Usage { prompt_tokens: work.prompt_tokens(), ..Usage::default() };
                 record.count(usage);
-                let held = job.reasoning_budget.map(|_| place.clone());
-                let (made, events) = Submission::new(model, job, place);
+                let may_be_replaced = matches!(&work, Work::Generate(job) if job.reasoning_budget.is_some());
+                let held = may_be_replaced.then(|| place.clone());
+                let (made, events) = Submission::new(model, work, place);
                 submission = Some(made);
                 prepared = Some((events, usage, held, extra));
             }
@@ -126,26 +124,6 @@ impl Service {
                 ((Grant::Done, _), None) => unreachable!("only a submission can be taken"),
             }
         }
-    }
-
-    /// For one request, however many jobs it has.
-    pub fn take_place(&self) -> Result<Place, ApiError> {
-        if self.status().state == strata_core::protocol::admin::State::Stopping {
-            return Err(ApiError::Stopping);
-        }
-        let settings = &self.lifecycle.setup().settings;
-        let limit = usize::from(settings.parallel) + usize::from(settings.max_queue);
-        (self
-            .places_taken
-            .try_update(Ordering::Relaxed, Ordering::Relaxed, |taken| (taken < limit).then_some(taken + 1)))
-        .map(|_| Place(self.places_taken.clone()))
-        .map_err(|_| ApiError::QueueFull { limit })
-    }
-}
-
-impl Drop for Place {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Ordering::Relaxed);
     }
 }
 
@@ -174,6 +152,7 @@ impl Generation {
             }
             JobEvent::Read { prompt_tokens } => Ok(Step::Read { tokens: prompt_tokens, ms: elapsed_ms }),
             JobEvent::Scored(scores) => Ok(Step::Scored(scores)),
+            JobEvent::Vector(vector) => Ok(Step::Vector(vector)),
             JobEvent::Drafted { tokens, accepted } => {
                 self.usage.drafted_tokens += tokens;
                 self.usage.accepted_tokens += accepted;

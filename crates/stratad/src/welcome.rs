@@ -4,16 +4,18 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::process::Stdio;
 use std::sync::Once;
 
-use crate::config::Settings;
 use crate::lifecycle::helper_command;
+use crate::setup::Lineup;
 
 /// Shows a newcomer what to try, once.
-pub fn greet(address: SocketAddr, settings: &Settings) {
+pub fn greet(address: SocketAddr, lineup: &Lineup) {
     static GREETED: Once = Once::new();
     GREETED.call_once(|| {
         let url = local_url(address);
-        let key = if settings.api_key.is_empty() { "" } else { r#" -H "Authorization: Bearer $STRATA_API_KEY""# };
-        let body = r#"{"messages": [{"role": "user", "content": "Hello!"}]}"#;
+        let key =
+            if lineup.settings.api_key.is_empty() { "" } else { r#" -H "Authorization: Bearer $STRATA_API_KEY""# };
+        let model = if lineup.default.is_some() { "" } else { r#""model": "NAME", "# };
+        let body = format!(r#"{{{model}"messages": [{{"role": "user", "content": "Hello!"}}]}}"#);
         tracing::info!("ready; open {url} in a browser, or try `strata chat`, or:");
         tracing::info!("curl {url}v1/chat/completions{key} -H 'Content-Type: application/json' -d '{body}'");
     });

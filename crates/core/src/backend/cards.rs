@@ -18,6 +18,15 @@ pub struct Share {
     pub plan: VramPlan,
 }
 
+impl Share {
+    fn new(card: &Arc<Card>, part: Part, model: &Model, config: &EngineConfig) -> Result<Self, DeviceError> {
+        let slots = wanted_slots(&Sizes::of(model, 1), config.expert_cache);
+        let sizes = Sizes::of_part(model, &part, config.parallel);
+        let plan = VramPlan::new(&sizes, config, slots, card.spare_bytes(), card.limits().graph_node_bytes)?;
+        Ok(Self { card: card.clone(), part, sizes, plan })
+    }
+}
+
 /// At least one. Cards that were named must all work; under `auto`, one that does not is left out with a warning.
 pub struct Cards {
     pub open: Vec<Arc<Card>>,
@@ -72,19 +81,30 @@ impl Cards {
         }
     }
 
+    /// The same shares, with each card's budget lowered to what its own can use. The rest is for other engines.
+    pub fn leave_surplus(
+        &self,
+        shares: &[Share],
+        model: &Model,
+        config: &EngineConfig,
+    ) -> Result<Vec<Share>, DeviceError> {
+        let mut lowered = Vec::new();
+        for Share { card, part, plan, .. } in shares {
+            card.set_budget(card.used_bytes() + card.spare_bytes() - plan.surplus_bytes());
+            lowered.push(Share::new(card, part.clone(), model, config)?);
+        }
+        Ok(lowered)
+    }
+
     fn split(&self, model: &Model, config: &EngineConfig) -> Result<Vec<Share>, DeviceError> {
         let depth = model.layers.len();
         if self.open.len() > depth {
             return Err(DeviceError(format!("the model has only {depth} layers")));
         }
-        let slots = wanted_slots(&Sizes::of(model, 1), config.expert_cache);
         let mut shares = Vec::new();
         let mut first = 0;
         for (card, count) in self.open.iter().zip(self.layer_counts(model)) {
-            let part = model.part(first..first + count);
-            let sizes = Sizes::of_part(model, &part, config.parallel);
-            let plan = VramPlan::new(&sizes, config, slots, card.spare_bytes(), card.limits().graph_node_bytes)?;
-            shares.push(Share { card: card.clone(), part, sizes, plan });
+            shares.push(Share::new(card, model.part(first..first + count), model, config)?);
             first += count;
         }
         // Every card takes a prompt in chunks of the same length.

@@ -51,6 +51,20 @@ pub fn host_bytes(tower: &Tower, on_gpu: bool) -> usize {
     KEPT_BYTES + PIXEL_BYTES + if on_gpu { 0 } else { tower.manifest.dense_bytes() + buffer_bytes(tower) + pages }
 }
 
+pub fn vram_bytes(tower: &Tower) -> usize {
+    vram_budget(tower).fixed_bytes() + Gpu::slab_bytes(page_count(tower), tower.layout.bytes(BlockKind::Page))
+}
+
+fn vram_budget(tower: &Tower) -> VramBudget {
+    let patches = tower.max_patches();
+    VramBudget {
+        weights: tower.manifest.dense_bytes() + tower.manifest.dense_tensors() * padded(4),
+        workspace: buffer_bytes(tower) + Gpu::own_workspace_bytes(patches, 1, patches, 0),
+        graphs: 0,
+        staging: STAGING_BYTES,
+    }
+}
+
 fn page_count(tower: &Tower) -> usize {
     tower.max_patches().div_ceil(PAGE_TOKENS)
 }
@@ -68,14 +82,7 @@ impl Encoder {
 
     /// Takes all the VRAM that the largest view needs, so that no image can fail for want of it.
     pub fn on_gpu(tower: Tower, card: &Arc<Card>, cpu: &Cpu, loader: &mut Loader) -> Result<Self, LoadError> {
-        let patches = tower.max_patches();
-        let budget = VramBudget {
-            weights: tower.manifest.dense_bytes() + tower.manifest.dense_tensors() * padded(4),
-            workspace: buffer_bytes(&tower) + Gpu::own_workspace_bytes(patches, 1, patches, 0),
-            graphs: 0,
-            staging: STAGING_BYTES,
-        };
-        let device = Gpu::new(card, cpu.sibling(tower.layout, 0), budget)
+        let device = Gpu::new(card, cpu.sibling(tower.layout, 0), vram_budget(&tower))
             .map_err(|error| DeviceError(format!("{error}, for the vision encoder")))?;
         Self::new(tower, device, loader)
     }

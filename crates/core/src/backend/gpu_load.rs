@@ -8,14 +8,16 @@ use strata_kernels::gpu::{Card, Gpu};
 use strata_kernels::{Bytes, DeviceError};
 
 use super::cards::{Cards, Share};
-use super::encoder::Encoder;
+use super::encoder::{self, Encoder};
 use super::gpu_stage::GpuStage;
 use super::load::{Loader, Progress};
+use super::plan::MIN_CONTEXT;
 use super::self_check;
 use super::stage::{Layers, Stage};
 use super::start::{Load, LoadError, Placement, Started, describe};
+use super::vram::VramPlan;
 use crate::experts::{ExpertStore, ScoreFile};
-use crate::protocol::engine::{Device, ExpertCache};
+use crate::protocol::engine::{Device, ExpertCache, NeighbourVram};
 use crate::system::terminal::size;
 
 impl Load<'_> {
@@ -23,17 +25,23 @@ impl Load<'_> {
         let config = self.config;
         cards.check(|card| self.check(card, progress))?;
         let limit = config.vram_limit_bytes.map_or(usize::MAX, |bytes| bytes as usize);
+        let neighbours = config.neighbours.unwrap_or_default();
         for card in &cards.open {
-            card.set_budget(card.free_bytes().min(limit).saturating_sub(config.vram_reserve_bytes as usize));
+            let free = card.free_bytes().saturating_sub(neighbours.unused_bytes as usize);
+            card.set_budget(free.min(limit).saturating_sub(config.vram_reserve_bytes as usize));
         }
         let host = self.cpu()?;
         let mut loader = Loader::new(host.pool(), &self.plan, &self.sizes, progress);
         let mut encoder = None;
+        self.check_room(&cards, neighbours)?;
         if let Some(tower) = self.tower.take() {
             let largest = cards.open.iter().max_by_key(|card| card.spare_bytes()).expect("there is a card");
             encoder = Some(Encoder::on_gpu(tower, largest, &host, &mut loader)?);
         }
-        let shares = cards.share_out(&self.model, config)?;
+        let mut shares = cards.share_out(&self.model, config)?;
+        if config.neighbours.is_some() {
+            shares = cards.leave_surplus(&shares, &self.model, config)?;
+        }
         self.warnings.append(&mut cards.warnings);
 
         let tables = loader.tables(&self.model)?;
@@ -88,6 +96,25 @@ impl Load<'_> {
         // A shape that the kernels cannot take, or a fault, should end the load and not the first request.
         started.runner.try_one_token()?;
         Ok(started)
+    }
+
+    /// A model that would fit without its neighbours takes their place, rather than the CPU or a shorter context.
+    fn check_room(&self, cards: &Cards, neighbours: NeighbourVram) -> Result<(), LoadError> {
+        let config = self.config;
+        let count = cards.open.len();
+        let spare: usize = cards.open.iter().map(|card| card.spare_bytes()).sum();
+        let tower_bytes = self.tower.as_ref().map_or(0, encoder::vram_bytes);
+        for tokens in [config.assured_context, MIN_CONTEXT].map(|tokens| tokens.min(config.max_context)) {
+            let needed = VramPlan::min_bytes(&self.sizes, config, tokens, cards.open[0].limits().graph_node_bytes);
+            match (needed + tower_bytes).saturating_sub(spare).div_ceil(count) as u64 {
+                0 => break,
+                missing_bytes if missing_bytes <= neighbours.claimed_bytes => {
+                    return Err(LoadError::Crowded { missing_bytes });
+                }
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
     /// Compares the GPU with the CPU. This also loads the kernels, so the VRAM that is free afterwards is ours.

@@ -59,7 +59,7 @@ impl<'a> Loader<'a> {
 
     /// The host looks their rows up, for all stages.
     pub fn tables(&mut self, model: &Model) -> Result<Vec<Table>, LoadError> {
-        let role = if model.tied_output.is_some() { Role::Matrix } else { Role::Table };
+        let role = if model.tied_output().is_some() { Role::Matrix } else { Role::Table };
         let mut tables = Vec::new();
         for (index, tensor) in model.manifest.tables.iter().enumerate() {
             tables.push(Table(if index == model.embedding.0 {
@@ -82,7 +82,7 @@ impl<'a> Loader<'a> {
         device: &D,
     ) -> Result<Weights<D>, LoadError> {
         let first_matrix = part.matrices.start;
-        let tied = model.tied_output.filter(|_| part.is_last).map(|tied| tied.0 - first_matrix);
+        let tied = model.tied_output().filter(|_| part.is_last).map(|tied| tied.0 - first_matrix);
         let mut tensors = Vec::from_iter(&model.manifest.matrices[part.matrices.clone()]);
         if let Some(tied) = tied {
             tensors.remove(tied);

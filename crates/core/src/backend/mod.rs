@@ -21,7 +21,7 @@ mod vram;
 pub use load::Progress;
 pub(crate) use plan::{CacheBudget, MAX_DRAFT_TOKENS, MTP_WINDOW_TOKENS};
 pub use plan::{MemoryNeed, Sizes, memory_need};
-pub(crate) use runner::{Runner, SequenceInput};
+pub(crate) use runner::{ModelRunner, Runner, SequenceInput};
 #[cfg(test)]
 pub(crate) use stage::Blocks;
 pub(crate) use stage::Outputs;

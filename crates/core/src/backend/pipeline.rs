@@ -110,6 +110,9 @@ fn batch(blocks: &BlockMap, chunk: &Chunk, stage: usize) -> Batch {
                 batch.save_state(len, block);
             }
         }
+        if sequence.is_bidirectional {
+            batch.make_bidirectional();
+        }
         batch.is_tentative = sequence.is_tentative;
     }
     batch

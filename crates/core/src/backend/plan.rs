@@ -6,6 +6,7 @@ use strata_kernels::{BlockKind, CacheLayout, KvType, PAGE_TOKENS};
 use super::encoder;
 use crate::layers::{ExpertTensors, dense_bytes};
 use crate::model::{Model, Part, converted, target_format};
+use crate::protocol::admin::Purpose;
 use crate::protocol::engine::EngineConfig;
 use crate::store::{Error, Header, Tensor};
 use crate::vision::Tower;
@@ -28,6 +29,9 @@ pub struct MemoryNeed {
     pub required_bytes: u64,
     /// With the experts in RAM.
     pub wanted_bytes: u64,
+    /// Beyond either: for the context that is assured, and the most that conversations and cached prompts could use.
+    pub context_bytes: u64,
+    pub max_extra_bytes: u64,
 }
 
 pub fn memory_need(header: &Header, config: &EngineConfig) -> Result<MemoryNeed, Error> {
@@ -36,13 +40,24 @@ pub fn memory_need(header: &Header, config: &EngineConfig) -> Result<MemoryNeed,
         None => Model::for_engine(header, config)?,
     };
     let sizes = Sizes::of(&model, config.parallel);
-    let mut required = sizes.required(config.max_context.min(MIN_CONTEXT));
+    let min_context = config.max_context.min(MIN_CONTEXT);
+    let assured_context = config.max_context.min(config.assured_context).max(min_context);
+    let conversation = sizes.kv(config.max_context.max(MIN_CONTEXT)) + KEPT_SNAPSHOTS * sizes.state();
+    let max_extra = match model.purpose() {
+        Purpose::Generation => {
+            config.parallel * conversation + config.cache_ram_bytes.map_or(conversation, |bytes| bytes as usize)
+        }
+        Purpose::Embedding | Purpose::Reranking => conversation,
+    };
+    let mut required = sizes.required(min_context);
     if let Some(vision) = &config.vision {
         required += encoder::host_bytes(&Tower::read(vision, model.hidden, KvType::F32)?, false);
     }
     Ok(MemoryNeed {
         required_bytes: required as u64,
         wanted_bytes: (required + if config.map_experts { 0 } else { sizes.experts }) as u64,
+        context_bytes: (sizes.kv(assured_context + PAGE_TOKENS) - sizes.kv(min_context)) as u64,
+        max_extra_bytes: max_extra as u64,
     })
 }
 
@@ -61,6 +76,8 @@ pub struct Sizes {
     pub(crate) expert_count: usize,
     pub(crate) top_k: usize,
     pub(crate) attended_tokens: Option<usize>,
+    /// An encoder takes its longest text in one pass.
+    pub(crate) min_chunk_tokens: usize,
     /// Tables that are always read from disk.
     pub mapped: usize,
     /// Buffers, for each token of a pass.
@@ -87,7 +104,7 @@ impl Sizes {
         vectors.extend(experts.iter().flat_map(ExpertTensors::biases).cloned());
         Self {
             dense: dense_bytes(&manifest.matrices[part.matrices.clone()], &vectors),
-            embedding: if model.tied_output.is_some() { 0 } else { embedding },
+            embedding: if model.tied_output().is_some() { 0 } else { embedding },
             experts: experts.iter().map(ExpertTensors::bytes).sum(),
             dense_tensors: part.matrices.len() + vectors.len(),
             layers: part.layers.len(),
@@ -95,6 +112,7 @@ impl Sizes {
             expert_count: experts.first().map_or(0, |layer| layer.count),
             top_k: experts.first().map_or(0, |layer| layer.top_k),
             attended_tokens: manifest.attended_tokens,
+            min_chunk_tokens: MIN_CHUNK_TOKENS.max(if model.is_encoder() { model.context_length } else { 0 }),
             mapped: manifest.tables.iter().map(Tensor::bytes).sum::<usize>() - embedding,
             token_buffers: 4 * model.activation_floats(),
             logits: if part.is_last { 4 * model.vocab_size * parallel.max(1 + MAX_DRAFT_TOKENS) } else { 0 },
@@ -130,7 +148,7 @@ impl Sizes {
     /// But its buffers should stay small beside the weights.
     pub(crate) fn cpu_chunk_tokens(&self) -> usize {
         let affordable = (self.dense + self.experts) / 20 / self.token_buffers;
-        (256 * self.expert_count / self.top_k.max(1)).min(affordable).clamp(MIN_CHUNK_TOKENS, 2048)
+        (256 * self.expert_count / self.top_k.max(1)).min(affordable).min(2048).max(self.min_chunk_tokens)
     }
 
     /// Host memory for everything but experts, pages and states.
@@ -167,12 +185,15 @@ pub struct CacheBudget {
 }
 
 impl HostPlan {
-    pub fn new(sizes: &Sizes, on_gpu: bool, config: &EngineConfig, available: usize) -> Self {
+    /// `taken` is the part of what is available that a vision encoder needs.
+    pub fn new(sizes: &Sizes, on_gpu: bool, config: &EngineConfig, available: usize, taken: usize) -> Self {
         let blocks_for = |tokens: usize| {
             sizes.states + if on_gpu { 0 } else { sizes.kv(config.max_context.min(tokens) + PAGE_TOKENS) }
         };
         let assured_bytes = blocks_for(config.assured_context);
-        let spare = available.saturating_sub(sizes.fixed(on_gpu));
+        let limit = config.ram_limit_bytes.map_or(usize::MAX, |bytes| (bytes as usize).saturating_sub(taken));
+        let available = available.saturating_sub(taken);
+        let spare = available.min(limit).saturating_sub(sizes.fixed(on_gpu));
         let experts_in_ram = sizes.experts == 0 || (spare >= sizes.experts + assured_bytes && !config.map_experts);
         // Mapped experts need some room among the system's cached files.
         let block_bytes = if experts_in_ram { spare - sizes.experts } else { spare / 4 * 3 };

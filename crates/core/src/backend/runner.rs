@@ -34,6 +34,9 @@ pub struct SequenceInput<'a> {
     pub saves: &'a [(usize, BlockId)],
     /// The state stays as it is until [`Runner::replay`]. Only for a short pass of one sequence.
     pub is_tentative: bool,
+    /// Each token also sees those after it. The pass must then be no longer than [`Runner::pass_tokens`].
+    pub is_bidirectional: bool,
+    pub document_start: Option<usize>,
     /// So many of the last tokens give their logits. A pass's last sequence can also ask for hidden states.
     pub logit_rows: usize,
     pub hidden_rows: usize,
@@ -68,7 +71,7 @@ pub trait Runner {
 
 /// Chains a model's stages through host memory. The last has the head and the MTP layer.
 pub struct ModelRunner {
-    pub(super) model: Rc<Model>,
+    pub model: Rc<Model>,
     /// The files that passes still read from.
     pub(super) mapped: Sources,
     pub(super) encoder: Option<Encoder>,
@@ -126,6 +129,7 @@ impl ModelRunner {
             let first_row = tokens.images.len();
             for position in sequence.computed..sequence.tokens.len() {
                 tokens.histories.push(&sequence.tokens[..=position]);
+                tokens.in_document.push(sequence.document_start.is_some_and(|start| position >= start));
                 tokens.images.push(ImageInput { images: sequence.images, embedding: None });
             }
             if let Some(encoder) = &self.encoder

@@ -140,9 +140,9 @@ where
             Output::Nothing => cx.device.read(&mut []),
             Output::Hidden(values) => cx.device.read(&mut [(x, values)]),
             Output::Logits { outputs, hidden_rows } => {
-                let head = model.head(self.is_mtp);
-                let logits = self.has_outputs.then(|| model.logits(cx, head, x));
-                let hidden = (hidden_rows > 0).then(|| head.hidden_state(cx, cx.device.tail(x, hidden_rows)));
+                let logits = self.has_outputs.then(|| model.logits(cx, self.is_mtp, x));
+                let hidden =
+                    (hidden_rows > 0).then(|| model.hidden_state(cx, self.is_mtp, cx.device.tail(x, hidden_rows)));
                 let mut wanted = Vec::new();
                 for (buffer, values) in [(&logits, &mut outputs.logits), (&hidden, &mut outputs.hidden)] {
                     values.clear();

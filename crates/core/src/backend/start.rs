@@ -19,7 +19,7 @@ use super::runner::ModelRunner;
 use super::stage::{Layers, Stage};
 use crate::experts::{ExpertStore, ScoreFile};
 use crate::layers::ExpertTensors;
-use crate::model::{Model, target_format};
+use crate::model::{Model, is_encoder, target_format};
 use crate::protocol::engine::{Device, EngineConfig, EngineInfo, KvFormat};
 use crate::store::prompts::Key;
 use crate::store::{self, Header, Sources, Tensor};
@@ -38,6 +38,9 @@ pub enum LoadError {
     /// Under `--device auto`. The CPU should run the model, in a process that the driver holds nothing in.
     #[error("{0}")]
     GaveUpGpu(String),
+    /// See [`FromEngine::Crowded`](crate::protocol::engine::FromEngine::Crowded).
+    #[error("other models leave too little VRAM")]
+    Crowded { missing_bytes: u64 },
     #[error("the system refused memory or a thread: {0}")]
     System(std::io::Error),
     #[error(
@@ -60,6 +63,13 @@ pub struct Started {
 pub fn start(header: &Header, config: &EngineConfig, progress: Progress) -> Result<Started, LoadError> {
     let load = |on_gpu| Load::new(header, config, on_gpu);
     match config.device {
+        Device::Auto | Device::Prefer(_) | Device::Cuda(_) if is_encoder(header) => {
+            let mut started = load(false)?.onto_cpu(progress)?.because("encoders run there");
+            if let Device::Cuda(_) = config.device {
+                started.info.warnings.push("--device cuda is not used: encoders run on the CPU".into());
+            }
+            return Ok(started);
+        }
         Device::Cpu => return load(false)?.onto_cpu(progress),
         Device::Cuda(_) => {
             let cards = Cards::open(config).map_err(LoadError::NoGpu)?;
@@ -125,12 +135,10 @@ impl<'a> Load<'a> {
     fn new(header: &Header, config: &'a EngineConfig, on_gpu: bool) -> Result<Self, LoadError> {
         let model = Model::for_engine(header, config)?;
         let sizes = Sizes::of(&model, config.parallel);
-        let mut available = memory::available(&[]).map_or(usize::MAX, |memory| memory.bytes as usize);
+        let available = memory::available(&[]).map_or(usize::MAX, |memory| memory.bytes as usize);
         let tower = read_tower(config, &model, on_gpu)?;
-        if let Some(tower) = &tower {
-            available = available.saturating_sub(encoder::host_bytes(tower, on_gpu));
-        }
-        let plan = HostPlan::new(&sizes, on_gpu, config, available);
+        let tower_bytes = tower.as_ref().map_or(0, |tower| encoder::host_bytes(tower, on_gpu));
+        let plan = HostPlan::new(&sizes, on_gpu, config, available, tower_bytes);
         let can_map = model.manifest.experts.iter().flat_map(ExpertTensors::stacks).all(Tensor::can_map);
         if !plan.experts_in_ram && !can_map {
             return Err(LoadError::CannotMap(size(sizes.experts as u64)));
@@ -220,11 +228,12 @@ impl<'a> Load<'a> {
         let max_context = self.max_context(&placement);
         let cache_budget = self.cache_budget(placement.prefix_vram_bytes, max_context);
         let Placement { stages, experts, scores, encoder, cards, .. } = placement;
+        let vram_bytes = cards.iter().map(|card| card.used_bytes() + card.spare_bytes()).max().unwrap_or(0) as u64;
         let blocks = BlockMap::new(stages);
         let runner = ModelRunner { model: self.model, mapped: self.sources.mapped(), encoder, experts, scores, blocks };
         Ok(Started {
             runner: Rc::new(runner),
-            info: EngineInfo { device: placement.description, max_context, warnings: self.warnings },
+            info: EngineInfo { device: placement.description, max_context, vram_bytes, warnings: self.warnings },
             cache_budget,
             fingerprint,
             cards,

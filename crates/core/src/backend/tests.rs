@@ -23,7 +23,7 @@ fn runner(cuts: &[usize], chunk_tokens: usize) -> ModelRunner {
     let config = EngineConfig { speculation: Speculation::Mtp, ..EngineConfig::new(path) };
     let model = Rc::new(Model::for_engine(&model::open(&config.model).unwrap(), &config).unwrap());
     let sizes = Sizes::of(&model, 1);
-    let plan = HostPlan::new(&sizes, false, &config, 1 << 30);
+    let plan = HostPlan::new(&sizes, false, &config, 1 << 30, 0);
     let cpu = Cpu::new(Isa::available()[0], Pool::new(1).unwrap(), model.layout, 0);
     let mut progress = |_: &str, _, _| ();
     let mut loader = Loader::new(cpu.pool(), &plan, &sizes, &mut progress);

@@ -107,6 +107,23 @@ impl VramPlan {
         Ok(plan)
     }
 
+    /// The least that holds a sequence of this length, with no expert cached.
+    pub fn min_bytes(sizes: &Sizes, config: &EngineConfig, tokens: usize, graph_node_bytes: usize) -> usize {
+        const PLENTY: usize = 1 << 50;
+        let Ok(plan) = Self::new(sizes, config, 0, PLENTY, graph_node_bytes) else { return PLENTY };
+        let longer = page_bytes(sizes, tokens).saturating_sub(page_bytes(sizes, config.max_context.min(MIN_CONTEXT)));
+        PLENTY - plan.left_bytes + longer
+    }
+
+    /// What the engine can do without, beside its experts, one whole conversation and passes of a good length.
+    pub fn surplus_bytes(&self) -> usize {
+        let sizes = &self.sizes;
+        let experts = self.slots * footprint(slot_bytes(sizes.expert_matrices.iter().copied()));
+        let conversations =
+            page_bytes(sizes, self.context) + block_bytes(sizes, BlockKind::State, self.sequences + SAVED_STATES);
+        self.left_bytes.saturating_sub(experts + conversations + self.borrowed_bytes(4 * STEP_ROWS))
+    }
+
     pub fn borrowed_workspace_bytes(&self, rows: usize) -> usize {
         workspace_bytes(&self.sizes, self.sequences, self.context, rows.next_multiple_of(STEP_ROWS))
     }
@@ -219,6 +236,7 @@ mod tests {
             expert_count: 512,
             top_k: 10,
             attended_tokens: None,
+            min_chunk_tokens: 512,
             mapped: 0,
             token_buffers: 330_000,
             logits: 4 << 20,

@@ -12,6 +12,7 @@ mod jinja;
 mod notation;
 mod output;
 mod pattern;
+mod pipeline;
 mod probe;
 mod promise;
 mod recent_tools;
@@ -19,6 +20,7 @@ mod schema;
 mod shaper;
 mod syntax;
 mod template;
+mod texts;
 mod tokenizer;
 mod truncation;
 mod unreadable;
@@ -43,6 +45,7 @@ use self::output::{Calls, Opening, Rules};
 use self::recent_tools::RecentTools;
 use self::syntax::known;
 use self::template::Template;
+use self::texts::Brackets;
 use crate::protocol::engine::{Grammar, Image, Sampling, Token, VisionConfig};
 use crate::store::vocab::{self, Kind, Vocab};
 use crate::store::{self, Header, Metadata};
@@ -67,6 +70,7 @@ pub struct ChatModel {
     template: Result<Template, Error>,
     vision: Result<Vision, ImageError>,
     infill: Option<Infill>,
+    brackets: Brackets,
     grammars: Grammars,
     recent_tools: RecentTools,
     stop_spellings: Vec<String>,
@@ -181,6 +185,7 @@ impl ChatModel {
         }
         Ok(Self {
             infill: Infill::read(keys, &tokenizer)?,
+            brackets: Brackets::read(keys, &vocab, tokenizer.bos)?,
             tokenizer,
             recent_tools: RecentTools::default(),
             stop_spellings,
@@ -222,6 +227,21 @@ impl ChatModel {
     pub fn count(&self, conversation: &Conversation, context: usize, interest: &Interest) -> Result<usize, Error> {
         let template = self.template.as_ref().map_err(Error::clone)?;
         Ok(self.encode(template, conversation, context, interest)?.tokens.len())
+    }
+
+    /// The prompt as the template writes it, without the tokens of any image.
+    pub fn prompt_text(
+        &self,
+        conversation: &Conversation,
+        context: usize,
+        interest: &Interest,
+    ) -> Result<String, Error> {
+        let template = self.template.as_ref().map_err(Error::clone)?;
+        Ok(guard::remove(&self.render(template, conversation, context, interest)?.0).into())
+    }
+
+    pub fn can_infill(&self) -> bool {
+        self.infill.is_some()
     }
 
     /// A prompt that is this text and no more.

@@ -8,11 +8,12 @@ use std::collections::HashSet;
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use tokenizers::Model;
-use tokenizers::models::bpe::{BPE, Merges};
+use tokenizers::models::bpe::{self, BPE, Merges};
 use unicode_normalization::{UnicodeNormalization, is_nfc};
 
 use super::cutter::Cutter;
 use super::guard::{self, Guard};
+use super::pipeline;
 use crate::protocol::engine::Token;
 use crate::store::vocab::{Kind, Scheme, Vocab, invalid_length};
 use crate::store::{Error, Metadata};
@@ -21,8 +22,7 @@ use crate::store::{Error, Metadata};
 const MAX_WORD_BYTES: usize = 1 << 16;
 
 pub struct Tokenizer {
-    bpe: BPE,
-    cutter: Cutter,
+    plain: Plain,
     nfc: bool,
     added: AhoCorasick,
     added_tokens: Vec<Token>,
@@ -30,8 +30,15 @@ pub struct Tokenizer {
     strips_left: Vec<Token>,
     strips_right: Vec<Token>,
     pieces: Vec<Piece>,
-    bos: Option<Token>,
+    pub(super) bos: Option<Token>,
     pub(super) guard: Guard,
+}
+
+/// What reads the text between added tokens.
+enum Plain {
+    Merges(Box<BPE>, Cutter),
+    /// An encoder's texts are short, so the crate does all the work.
+    Pipeline(Box<tokenizers::Tokenizer>),
 }
 
 struct Piece {
@@ -41,15 +48,21 @@ struct Piece {
 
 impl Tokenizer {
     pub(super) fn new(keys: &Metadata, vocab: &Vocab) -> Result<Self, Error> {
-        let (merges, whole_words, usually_adds_bos) = match vocab.scheme {
-            Scheme::ByteLevel(splitter) => (listed_merges(keys, vocab)?, splitter.whole_words, splitter.adds_bos),
-            Scheme::SentencePiece => (scored_merges(keys, vocab)?, false, true),
-            Scheme::Characters => (listed_merges(keys, vocab)?, false, true),
+        let merging = |merges, whole_words| {
+            let whole_words = keys.get("tokenizer.ggml.ignore_merges")?.unwrap_or(whole_words);
+            let ids: bpe::Vocab = vocab.spellings.iter().map(|&text| text.into()).zip(0..).collect();
+            let bpe = BPE::builder().vocab_and_merges(ids, merges).ignore_merges(whole_words);
+            let bpe = bpe.byte_fallback(!matches!(vocab.scheme, Scheme::ByteLevel(_))).build().map_err(bad_merge)?;
+            Ok::<_, Error>(Plain::Merges(bpe.into(), Cutter::new(keys, vocab)?))
         };
-        let whole_words = keys.get("tokenizer.ggml.ignore_merges")?.unwrap_or(whole_words);
-        let ids: tokenizers::models::bpe::Vocab = vocab.spellings.iter().map(|&text| text.into()).zip(0..).collect();
-        let bpe = BPE::builder().vocab_and_merges(ids, merges).ignore_merges(whole_words);
-        let bpe = bpe.byte_fallback(!matches!(vocab.scheme, Scheme::ByteLevel(_))).build().map_err(bad_merge)?;
+        let plain = match vocab.scheme {
+            Scheme::ByteLevel(splitter) => merging(listed_merges(keys, vocab)?, splitter.whole_words)?,
+            Scheme::SentencePiece => merging(scored_merges(keys, vocab)?, false)?,
+            Scheme::Characters => merging(listed_merges(keys, vocab)?, false)?,
+            Scheme::WordPiece => Plain::Pipeline(pipeline::word_piece(keys, vocab)?.into()),
+            Scheme::Unigram => Plain::Pipeline(pipeline::unigram(keys, vocab)?.into()),
+        };
+        let usually_adds_bos = if let Scheme::ByteLevel(splitter) = vocab.scheme { splitter.adds_bos } else { true };
 
         let (added_tokens, spellings): (_, Vec<_>) = vocab.added().unzip();
         let too_many = |error| Error::Unsupported(format!("the model has too many added tokens: {error}"));
@@ -58,8 +71,7 @@ impl Tokenizer {
         let bos = keys.get("tokenizer.ggml.bos_token_id")?;
         let piece = |token| Piece { bytes: vocab.bytes(token).into(), silent: vocab.is_silent(token) };
         Ok(Self {
-            bpe,
-            cutter: Cutter::new(keys, vocab)?,
+            plain,
             nfc: keys.get("tokenizer.ggml.normalizer.nfc")?.unwrap_or(false),
             added,
             added_tokens,
@@ -106,12 +118,15 @@ impl Tokenizer {
     }
 
     pub(super) fn token(&self, spelling: &str) -> Option<Token> {
-        self.bpe.token_to_id(spelling)
+        match &self.plain {
+            Plain::Merges(bpe, _) => bpe.token_to_id(spelling),
+            Plain::Pipeline(pipeline) => pipeline.token_to_id(spelling),
+        }
     }
 
     /// Whether a text's first token brings a space that is not part of the text.
     pub(super) fn prefixes_space(&self) -> bool {
-        self.cutter.prefixes_space()
+        matches!(&self.plain, Plain::Merges(_, cutter) if cutter.prefixes_space())
     }
 
     fn encode_between_added<'a>(&self, text: &'a str, clean: impl Fn(&'a str) -> Cow<'a, str>) -> Vec<Token> {
@@ -132,10 +147,14 @@ impl Tokenizer {
 
     fn encode_plain(&self, text: &str, tokens: &mut Vec<Token>) {
         let text = if self.nfc && !is_nfc(text) { Cow::Owned(text.nfc().collect()) } else { Cow::Borrowed(text) };
-        self.cutter.cut(&text, tokens.is_empty(), &mut |mut word| {
+        let (bpe, cutter) = match &self.plain {
+            Plain::Merges(bpe, cutter) => (bpe, cutter),
+            Plain::Pipeline(pipeline) => return pipeline::encode(pipeline, &text, tokens),
+        };
+        cutter.cut(&text, tokens.is_empty(), &mut |mut word| {
             while !word.is_empty() {
                 let (piece, rest) = word.split_at(word.floor_char_boundary(MAX_WORD_BYTES));
-                let merged = self.bpe.tokenize(piece).expect("fails only for an unknown-token setting");
+                let merged = bpe.tokenize(piece).expect("fails only for an unknown-token setting");
                 tokens.extend(merged.iter().map(|token| token.id));
                 word = rest;
             }

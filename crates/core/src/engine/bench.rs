@@ -57,6 +57,9 @@ impl Bench {
     pub fn load(config: &EngineConfig, progress: Progress) -> Result<Self> {
         let header = conversions::open(&config.model, config.quantize.as_ref(), progress)?;
         let model = Model::with_kv(&header, config.kv)?;
+        if model.pooling().is_some() {
+            return Err("this measures generation, and the model only embeds or reranks".into());
+        }
         if config.max_context > model.context_length {
             return Err(format!(
                 "this needs {} tokens, but the model's context is {}",

@@ -2,6 +2,7 @@
 
 mod bench;
 mod blocks;
+mod embedder;
 pub(crate) mod grammar;
 mod grammar_compiler;
 mod link;
@@ -19,6 +20,7 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 pub use bench::{Bench, Measurement};
+use embedder::Embedder;
 use grammar::Grammars;
 use grammar_compiler::GrammarCompiler;
 use link::{Incoming, Link};
@@ -43,6 +45,7 @@ pub fn run(socket: UnixStream) -> ExitCode {
             let Err(error) = serve(&mut link);
             link.tell(&match error.downcast_ref() {
                 Some(LoadError::GaveUpGpu(reason)) => FromEngine::GaveUpGpu(reason.clone()),
+                Some(&LoadError::Crowded { missing_bytes }) => FromEngine::Crowded { missing_bytes },
                 _ => FromEngine::Failed(error.to_string()),
             });
         }
@@ -60,7 +63,15 @@ fn serve(link: &mut Link) -> Result<std::convert::Infallible, Box<dyn Error>> {
     if let Some(scaling) = config.rope_scaling {
         scale_rope(&mut header, scaling)?;
     }
-    let vocab_size = Model::read(&header)?.vocab_size;
+    let model = Model::read(&header)?;
+    let vocab_size = model.vocab_size;
+    if let Some(pooling) = model.pooling() {
+        let started = backend::start(&header, &config, progress)?;
+        drop(header);
+        link.tell(&FromEngine::Ready(started.info));
+        return Embedder::new(&started.runner, pooling, config.parallel).serve(link);
+    }
+    drop(model);
     let grammars = Grammars::new(&Vocab::read(&*vocab::keys(&header)?)?, &config.markers, vocab_size);
     let mut started = backend::start(&header, &config, progress)?;
     drop(header);
@@ -127,6 +138,7 @@ fn take(
             link.publish(scheduler.stats(), false);
         }
         Incoming::Message(ToEngine::ClearDiskCache) => scheduler.cache.clear_disk(),
+        Incoming::Message(ToEngine::Embed(..)) => return Err("this model embeds nothing"),
         Incoming::Message(ToEngine::Load(_)) => return Err("an engine loads one model"),
         Incoming::Stop => {
             scheduler.stop();

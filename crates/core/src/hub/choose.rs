@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::is_mtp_file;
+use crate::model::{POOLING_CONFIG, is_mtp_file};
 use crate::store::vocab::TOOL_TEMPLATE;
 
 pub const INDEX: &str = "model.safetensors.index.json";
-const SETTINGS: [&str; 11] = [
+const SETTINGS: [&str; 14] = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -17,6 +17,9 @@ const SETTINGS: [&str; 11] = [
     TOOL_TEMPLATE,
     "preprocessor_config.json",
     "processor_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    POOLING_CONFIG,
     INDEX,
 ];
 

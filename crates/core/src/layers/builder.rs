@@ -24,6 +24,7 @@ pub struct Builder<'a> {
     pub manifest: Manifest,
     pub layout: CacheLayout,
     pub ropes: Vec<RopeSpec>,
+    shared_cache: Option<CacheId>,
     used: BTreeSet<String>,
     read_keys: RefCell<BTreeSet<String>>,
 }
@@ -39,6 +40,7 @@ impl<'a> Builder<'a> {
             manifest: Manifest::default(),
             layout: CacheLayout::new(kv_type),
             ropes: Vec::new(),
+            shared_cache: None,
             used: BTreeSet::new(),
             read_keys: RefCell::default(),
         };
@@ -225,6 +227,11 @@ impl<'a> Builder<'a> {
     pub fn cache(&mut self, spec: CacheSpec) -> CacheId {
         self.manifest.caches.push(spec);
         self.layout.add_to(if self.is_mtp { BlockKind::MtpPage } else { BlockKind::Page }, spec)
+    }
+
+    /// One that every layer uses in turn, because no later pass reads it.
+    pub fn shared_cache(&mut self, spec: CacheSpec) -> CacheId {
+        *self.shared_cache.get_or_insert_with(|| self.layout.add(spec))
     }
 
     /// Layers with equal specs share their angles.

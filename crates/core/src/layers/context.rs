@@ -1,9 +1,9 @@
 //! What layers see of a forward pass.
 
-use strata_kernels::{Activation, Device, Heads, Norm, Rope};
+use strata_kernels::{Activation, Device, Gelu, Heads, Norm, Rope};
 
 use super::rope::RopeId;
-use super::{Experts, ImageInput, MatrixId, RmsNorm, RopeSpec, Table, TableId, VectorId, Weights};
+use super::{Experts, ImageInput, LayerNorm, Linear, MatrixId, RmsNorm, RopeSpec, Table, TableId, VectorId, Weights};
 use crate::protocol::engine::Token;
 
 /// An entry for each row of the batch.
@@ -12,6 +12,8 @@ pub struct BatchTokens<'a> {
     /// The row's sequence, up to and including its own token.
     pub histories: Vec<&'a [Token]>,
     pub images: Vec<ImageInput<'a>>,
+    /// Whether the token belongs to the document that follows a reranker's query.
+    pub in_document: Vec<bool>,
 }
 
 pub struct ForwardContext<'a, D: Device> {
@@ -46,6 +48,14 @@ impl<'a, D: Device> ForwardContext<'a, D> {
 
     pub fn grouped_linear(&self, matrix: MatrixId, x: &D::Buffer) -> D::Buffer {
         self.device.grouped_linear(self.weights.matrix(matrix), x)
+    }
+
+    pub fn affine(&self, linear: Linear, x: &D::Buffer, gelu: Option<Gelu>) -> D::Buffer {
+        linear.forward(self.device, self.weights, x, gelu)
+    }
+
+    pub fn layer_norm(&self, norm: LayerNorm, x: &D::Buffer) -> D::Buffer {
+        norm.forward(self.device, self.weights, x)
     }
 
     pub fn add_bias(&self, x: &mut D::Buffer, bias: Option<VectorId>) {

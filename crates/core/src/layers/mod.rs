@@ -1,5 +1,6 @@
 //! The parts that models are made of. Each names its tensors and its cache, and is written once for every device.
 
+mod affine;
 mod attention;
 mod builder;
 mod compressed_attention;
@@ -23,6 +24,7 @@ mod rope;
 mod routed;
 mod streams;
 
+pub(crate) use affine::{LayerNorm, Linear};
 pub(crate) use attention::{Attention, AttentionOptions, Positions, QkNorm};
 pub(crate) use builder::Builder;
 pub(crate) use compressed_attention::CompressedAttention;

@@ -63,9 +63,10 @@ pub fn converted(header: &Header, target: Format) -> Header {
 
 /// The type that a tensor gets in a model converted to `target`.
 fn converted_format(name: &str, tensor: &Tensor, target: Format) -> Format {
-    // Routers and the weights of streams decide between near ties, a table of experts has integers, and the others are
+    // Routers, the weights of streams and a reranker's head decide between near ties, a table of experts has integers, and the others are
     // used as f32.
-    let exact = ["ffn_gate_inp", "_fn.", "tid2eid", "conv1d", "norm", "_ape.", ".bias"];
+    let exact =
+        ["ffn_gate_inp", "_fn.", "tid2eid", "conv1d", "norm", "_ape.", ".bias", "position_embd", "token_types", "cls."];
     if tensor.shape.len() < 2 || tensor.cols() == 1 || exact.iter().any(|part| name.contains(part)) {
         Format::F32
     } else if tensor.format == Format::MXFP4 && !target.is_float() {

@@ -13,7 +13,7 @@ pub const MOE: Family = Family {
     complete_config,
     import_settings,
     import_tensors: |import| import.rename(&[TENSORS, STREAM_TENSORS]),
-    head,
+    head: Some(head),
     ..Family::new("deepseek4", "deepseek_v4", layer)
 };
 

@@ -13,7 +13,7 @@ pub const MOE: Family = Family {
     complete_config,
     import_settings,
     import_tensors,
-    head: |builder| Residual::mixed(builder, None, "output_norm"),
+    head: Some(|builder| Residual::mixed(builder, None, "output_norm")),
     ..Family::new("glm5-next", "glm5_next", layer)
 };
 

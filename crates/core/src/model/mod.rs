@@ -1,5 +1,6 @@
 //! The model families. Each is one file with its settings, tensor names and layer, and no arithmetic or device code.
 
+mod bert;
 mod convert;
 mod decoder;
 mod deepseek_v3;
@@ -16,6 +17,7 @@ mod minimax_m2;
 mod mtp;
 mod mtp_file;
 mod nemotron_h;
+mod output;
 mod qwen2;
 mod qwen3;
 mod qwen3_5;
@@ -28,10 +30,11 @@ mod unread;
 use std::path::Path;
 
 pub use convert::{convert, converted, narrowed, target_format};
-pub(crate) use import::check_family;
 use import::{Config, Import};
+pub(crate) use import::{POOLING_CONFIG, check_family};
 pub use mtp_file::{MtpSource, find_mtp};
 pub(crate) use mtp_file::{is_mtp_file, mtp_files};
+pub(crate) use output::Pooling;
 pub use rope_scaling::scale_rope;
 use strata_kernels::Device;
 use strata_kernels::cpu::Cpu;
@@ -67,6 +70,8 @@ const FAMILIES: &[Family] = &[
     deepseek_v3::KIMI_K2,
     deepseek_v3::GLM4_MOE_LITE,
     deepseek_v4::MOE,
+    bert::BERT,
+    bert::XLM_ROBERTA,
 ];
 
 struct Family {
@@ -79,7 +84,8 @@ struct Family {
     import_settings: fn(&mut Import) -> Result<(), Error>,
     import_tensors: fn(&mut Import) -> Result<(), Error>,
     layer: BuildLayer,
-    head: Head,
+    /// An encoder has none.
+    head: Option<Head>,
     mtp_head: Option<Head>,
     scales: fn(&Builder) -> Result<Scales, Error>,
 }
@@ -115,7 +121,7 @@ impl Family {
             import_settings: |_| Ok(()),
             import_tensors: |import| import.rename(&[]),
             layer,
-            head: decoder::output_norm,
+            head: Some(decoder::output_norm),
             mtp_head: None,
             scales: decoder::scales,
         }
@@ -138,6 +144,11 @@ impl Family {
 /// The header of a Hugging Face folder, a GGUF file, or the first file of a split GGUF.
 pub fn open(path: &Path) -> Result<Header, Error> {
     if path.is_dir() { import::read(path) } else { gguf::read(path).and_then(convert::migrate) }
+}
+
+/// Whether each of the model's tokens sees the whole text.
+pub(crate) fn is_encoder(header: &Header) -> bool {
+    Family::of(header).is_ok_and(|family| family.head.is_none())
 }
 
 /// As [`open`], but only if Strata has the model's layers, settings and kind of tokenizer.

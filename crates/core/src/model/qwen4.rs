@@ -11,7 +11,7 @@ use crate::store::{Error, Tensor};
 pub const EXP: Family = Family {
     import_settings,
     import_tensors,
-    head: |builder| Residual::hyper_connection_head(builder, "output_hc"),
+    head: Some(|builder| Residual::hyper_connection_head(builder, "output_hc")),
     mtp_head: Some(|builder| Residual::hyper_connection_head(builder, "nextn.hc_head")),
     ..Family::new("qwen4exp", "qwen4_exp", layer)
 };

@@ -6,9 +6,11 @@ use strata_kernels::{BlockKind, CacheLayout, CacheSpec, Device, Function, KvType
 
 use super::mtp::Mtp;
 use super::mtp_file::{mtp_layer, with_mtp_from};
+use super::output::{Output, Pooling};
 use super::unread::refuse_unread;
 use super::{AnyLayer, Family, Layer, Scales, narrowed};
 use crate::layers::{Builder, ForwardContext, Manifest, MatrixId, Residual, RopeSpec, TableId};
+use crate::protocol::admin::Purpose;
 use crate::protocol::engine::{EngineConfig, KvFormat, Speculation};
 use crate::store::{Error, Header};
 
@@ -23,14 +25,12 @@ pub struct Model {
     pub(crate) layout: CacheLayout,
     pub(crate) ropes: Vec<RopeSpec>,
     pub(crate) embedding: TableId,
-    /// The output matrix, if it is the embedding table again.
-    pub(crate) tied_output: Option<MatrixId>,
     scales: Scales,
     pub(crate) layers: Vec<Box<dyn AnyLayer>>,
     /// Before each layer, after the last, and after the head.
     marks: Vec<Mark>,
-    head: Residual,
-    output: MatrixId,
+    head: Option<Residual>,
+    output: Output,
     mtp: Option<Mtp>,
 }
 
@@ -71,6 +71,32 @@ impl Model {
 
     pub fn is_recurrent(&self) -> bool {
         self.layout.bytes(BlockKind::State) > 0
+    }
+
+    pub fn purpose(&self) -> Purpose {
+        match self.output {
+            Output::Logits { .. } => Purpose::Generation,
+            Output::States(_) => Purpose::Embedding,
+            Output::Score { .. } => Purpose::Reranking,
+        }
+    }
+
+    /// `None` for a model that generates.
+    pub(crate) fn pooling(&self) -> Option<Pooling> {
+        match self.output {
+            Output::Logits { .. } => None,
+            Output::States(pooling) => Some(pooling),
+            Output::Score { .. } => Some(Pooling::First),
+        }
+    }
+
+    pub(crate) fn is_encoder(&self) -> bool {
+        self.head.is_none()
+    }
+
+    /// The output matrix, if it is the embedding table again.
+    pub(crate) fn tied_output(&self) -> Option<MatrixId> {
+        if let Output::Logits { matrix, is_tied: true } = self.output { Some(matrix) } else { None }
     }
 
     /// What each layer keeps of a sequence.
@@ -144,9 +170,10 @@ impl Model {
         let mtp = if with_mtp { Some(Mtp::new(&mut builder, family)?) } else { None };
         builder.layer = None;
 
-        let tied = builder.find("output").is_none() && builder.find("token_embd").is_some();
-        let output = builder.matrix(if tied { "token_embd" } else { "output" }, vocab_size, builder.hidden)?;
-        let head = (family.head)(&mut builder)?;
+        let (output, head) = match family.head {
+            Some(head) => (Output::of_decoder(&mut builder, vocab_size)?, Some(head(&mut builder)?)),
+            None => (Output::of_encoder(&mut builder)?, None),
+        };
         marks.push(Mark::of(&builder));
         if let Some(name) = builder.leftover(depth) {
             return Err(Error::unknown_tensor(name));
@@ -160,7 +187,6 @@ impl Model {
             context_length,
             hidden: builder.hidden,
             embedding,
-            tied_output: tied.then_some(output),
             scales,
             layers,
             marks,
@@ -196,7 +222,7 @@ impl Model {
     pub(crate) fn activation_floats(&self) -> usize {
         let widest_rope = self.ropes.iter().map(|rope| rope.dim).max().unwrap_or(0);
         let angles = self.ropes.len().max(2) * widest_rope;
-        self.manifest.scratch_floats + (self.head.stream_count() + 3) * self.hidden + angles
+        self.manifest.scratch_floats + (self.stream_count() + 3) * self.hidden + angles
     }
 
     /// The width of the hidden states that the MTP layer takes, if there is one.
@@ -207,7 +233,7 @@ impl Model {
     /// The first layer's input.
     pub(crate) fn embed<D: Device>(&self, cx: &ForwardContext<D>) -> D::Buffer {
         let x = self.embeddings(cx);
-        match self.head.stream_count() {
+        match self.stream_count() {
             1 => x,
             streams => cx.device.repeat(&x, streams),
         }
@@ -221,15 +247,21 @@ impl Model {
         self.mtp().forward(cx, &self.embeddings(cx), hidden)
     }
 
-    /// What reads the output of the last layer, or of the MTP layer.
-    pub(crate) fn head(&self, of_mtp: bool) -> &Residual {
-        if of_mtp { &self.mtp().head } else { &self.head }
+    /// What the MTP layer takes of the last layer's output, or of its own.
+    pub(crate) fn hidden_state<D: Device>(&self, cx: &ForwardContext<D>, of_mtp: bool, x: D::Buffer) -> D::Buffer {
+        self.head(of_mtp).expect("a model with an MTP layer has a head").hidden_state(cx, x)
     }
 
-    /// For the rows that the batch wants them of.
-    pub(crate) fn logits<D: Device>(&self, cx: &ForwardContext<D>, head: &Residual, x: &D::Buffer) -> D::Buffer {
-        let (normed, _) = head.read(cx, &cx.device.outputs(x));
-        let mut logits = cx.linear(self.output, &normed);
+    /// For the rows that the batch wants them of. A model that embeds gives their states instead.
+    pub(crate) fn logits<D: Device>(&self, cx: &ForwardContext<D>, of_mtp: bool, x: &D::Buffer) -> D::Buffer {
+        let mut states = cx.device.outputs(x);
+        if let Some(head) = self.head(of_mtp) {
+            states = head.read(cx, &states).0;
+        }
+        let mut logits = self.output.forward(cx, states);
+        if self.purpose() != Purpose::Generation {
+            return logits;
+        }
         if self.scales.logit_divisor != 1.0 {
             cx.device.apply(&mut logits, Function::Scale(self.scales.logit_divisor.recip()));
         }
@@ -237,6 +269,14 @@ impl Model {
             cx.device.apply(&mut logits, Function::SoftCap(cap));
         }
         logits
+    }
+
+    fn head(&self, of_mtp: bool) -> Option<&Residual> {
+        if of_mtp { Some(&self.mtp().head) } else { self.head.as_ref() }
+    }
+
+    fn stream_count(&self) -> usize {
+        self.head.as_ref().map_or(1, Residual::stream_count)
     }
 
     fn mtp(&self) -> &Mtp {

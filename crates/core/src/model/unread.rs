@@ -28,8 +28,6 @@ const HARMLESS: &[&str] = &[
     "rope.scaling.yarn_truncate",
     // Both llama.cpp and transformers ignore what converters copy to here.
     "rope.scaling.yarn_attn_factor",
-    // For embeddings.
-    "pooling_type",
 ];
 
 /// These change nothing as long as they are 1.

@@ -1,5 +1,7 @@
 //! The admin API: JSON over HTTP on the daemon's Unix socket.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::engine::{EngineStats, Progress};
@@ -28,7 +30,16 @@ impl State {
     }
 }
 
-/// The answer to `GET /admin/status`.
+/// What a model is for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Purpose {
+    Generation,
+    Embedding,
+    Reranking,
+}
+
+/// The answer to `GET /admin/status`. With several models it is the default one's, with the counts of all.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Status {
     pub state: State,
@@ -36,6 +47,7 @@ pub struct Status {
     pub aliases: Vec<String>,
     /// Unknown until the model's header has been read.
     pub max_context: Option<usize>,
+    pub purpose: Option<Purpose>,
     /// Whether it takes images, and whether it reasons. Until it has been read, only what the settings ask for counts.
     pub images: bool,
     pub reasoning: bool,
@@ -58,6 +70,9 @@ pub struct Status {
     pub engine: Option<EngineStats>,
     pub totals: Totals,
     pub version: String,
+    /// By name, if there are several.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub models: BTreeMap<String, Status>,
 }
 
 /// Since the daemon started. They grow while requests run.
@@ -81,6 +96,9 @@ pub struct LoggedRequest {
     /// When the request arrived, in RFC 3339.
     pub time: String,
     pub route: String,
+    /// If there are several.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
     pub outcome: Outcome,
     /// The HTTP status that was sent, or 499 if the client left before one was.
     pub status: u16,
@@ -155,7 +173,7 @@ pub struct CachedPrompts {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Order {
-    /// For `load`: the model to switch to.
+    /// For `load` and `unload`: one of several models. For `load` also a model to switch to.
     pub model: Option<String>,
     /// End running requests instead of waiting for them.
     pub force: bool,

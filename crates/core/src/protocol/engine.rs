@@ -1,7 +1,7 @@
 //! The messages between the daemon and its engine. Each is one frame on a socket pair.
 //!
 //! The engine opens with [`FromEngine::Hello`], the daemon answers [`ToEngine::Load`], and progress follows until
-//! `Ready`, `GaveUpGpu` or `Failed`. The engine exits when the socket closes.
+//! `Ready`, `GaveUpGpu`, `Crowded` or `Failed`. The engine exits when the socket closes.
 
 use std::ops::Range;
 use std::path::PathBuf;
@@ -15,7 +15,7 @@ pub use strata_kernels::gpu::Bypass;
 use super::ImageFile;
 
 /// Goes up with every change to these messages. The daemon refuses an engine of another version.
-pub const VERSION: u32 = 7;
+pub const VERSION: u32 = 8;
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 
 pub type Token = u32;
@@ -25,6 +25,8 @@ pub type JobId = u64;
 pub enum ToEngine {
     Load(Box<EngineConfig>),
     Generate(JobId, Box<Job>),
+    /// For a model that embeds or reranks. The job yields `Started`, a vector for each text, and `Finished`.
+    Embed(JobId, Vec<Text>),
     /// Frees the job's slot or its place in the queue. Events that were already on their way still arrive.
     Cancel(JobId),
     /// Empties the folder of cached prompts, and calls off what is still to be written there.
@@ -42,6 +44,10 @@ pub enum FromEngine {
     Failed(String),
     /// The GPU that `auto` chose is of no use, for this reason. The engine exits, and the next should take the CPU.
     GaveUpGpu(String),
+    /// The model would have room in VRAM if the daemon's other engines had this much less. The engine exits.
+    Crowded {
+        missing_bytes: u64,
+    },
     Heartbeat(Box<Heartbeat>),
     ExpertUse(ExpertUse),
     Job(JobId, JobEvent),
@@ -79,6 +85,10 @@ pub struct EngineConfig {
     pub vram_reserve_bytes: u64,
     /// Treats the card as if it had no more memory than this.
     pub vram_limit_bytes: Option<u64>,
+    /// The same for RAM.
+    pub ram_limit_bytes: Option<u64>,
+    /// Set if the daemon may run other engines beside this one.
+    pub neighbours: Option<NeighbourVram>,
     /// Leaves the experts on disk even if they would fit in RAM.
     pub map_experts: bool,
     /// Keeps weights in the file's order, as they are beside a GPU.
@@ -116,6 +126,8 @@ impl EngineConfig {
             expert_cache: ExpertCache::Auto,
             vram_reserve_bytes: 700 << 20,
             vram_limit_bytes: None,
+            ram_limit_bytes: None,
+            neighbours: None,
             map_experts: false,
             no_repack: false,
             speculation: Speculation::Off,
@@ -129,6 +141,14 @@ impl EngineConfig {
     pub fn wants_mtp(&self) -> bool {
         matches!(self.speculation, Speculation::Auto | Speculation::Mtp) && self.mtp_tokens != Some(0)
     }
+}
+
+/// What the daemon's other engines have of each card.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct NeighbourVram {
+    pub claimed_bytes: u64,
+    /// The part of that which they have yet to take.
+    pub unused_bytes: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -223,6 +243,8 @@ pub struct EngineInfo {
     pub device: String,
     /// The longest sequence that it has memory for, up to the one that was asked for.
     pub max_context: usize,
+    /// The most that it will take of any one card.
+    pub vram_bytes: u64,
     /// Things that the user should know, such as experts that are read from disk.
     pub warnings: Vec<String>,
 }
@@ -359,6 +381,14 @@ pub struct Job {
     pub images: Vec<Image>,
 }
 
+/// What is embedded or scored as a whole. It is not empty, and fits the context.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Text {
+    pub tokens: Vec<Token>,
+    /// Where the document begins, after a reranker's query.
+    pub document_start: Option<usize>,
+}
+
 /// What a job's output must follow.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Grammar {
@@ -470,6 +500,8 @@ pub enum JobEvent {
         token: Token,
         logprobs: Option<Logprobs>,
     },
+    /// For the next of the job's texts, and not normalized. A reranker's has one value, its logit.
+    Vector(Vec<f32>),
     Finished(Finish),
     Failed(JobError),
 }

@@ -30,9 +30,9 @@ pub struct EngineFlags {
     #[arg(long, help_heading = "Engine", value_name = "HOW_MANY", default_value = "auto")]
     #[arg(value_parser = values::expert_cache)]
     expert_cache: ExpertCache,
-    /// The most VRAM that the engine may use
+    /// The most VRAM that may be used on each card
     #[arg(long, help_heading = "Engine", value_name = "SIZE", value_parser = values::size)]
-    vram_limit: Option<u64>,
+    pub vram_limit: Option<u64>,
     /// To find a fault, run the GPU without these: graphs, pinning, tensor-cores
     #[arg(long, help_heading = "Engine", value_name = "FEATURES", value_delimiter = ',', value_parser = values::bypass)]
     gpu_bypass: Vec<Bypass>,

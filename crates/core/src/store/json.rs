@@ -17,7 +17,7 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
 }
 
 /// `None` for a file that does not exist.
-pub(super) fn optional<T>(read: Result<T, Error>) -> Result<Option<T>, Error> {
+pub fn optional<T>(read: Result<T, Error>) -> Result<Option<T>, Error> {
     match read {
         Err(Error::Io { source, .. }) if source.kind() == ErrorKind::NotFound => Ok(None),
         other => other.map(Some),

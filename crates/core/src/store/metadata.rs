@@ -7,6 +7,7 @@ use super::Error;
 #[derive(Debug, Clone, PartialEq)]
 pub enum Value {
     Bool(bool),
+    U8(u8),
     U32(u32),
     I32(i32),
     U64(u64),
@@ -56,7 +57,9 @@ impl std::fmt::Display for Value {
             Self::F32(number) => write!(out, "{number}"),
             Self::Text(text) => write!(out, "{text:?}"),
             Self::List(items) => write!(out, "a list of {}", items.len()),
-            Self::U32(_) | Self::I32(_) | Self::U64(_) | Self::I64(_) => write!(out, "{}", self.integer().unwrap_or(0)),
+            Self::U8(_) | Self::U32(_) | Self::I32(_) | Self::U64(_) | Self::I64(_) => {
+                write!(out, "{}", self.integer().unwrap_or(0))
+            }
         }
     }
 }
@@ -68,6 +71,7 @@ impl Value {
 
     fn integer(&self) -> Option<i128> {
         match *self {
+            Self::U8(n) => Some(n.into()),
             Self::U32(n) => Some(n.into()),
             Self::I32(n) => Some(n.into()),
             Self::U64(n) => Some(n.into()),
@@ -115,7 +119,7 @@ macro_rules! values {
     )*};
 }
 
-values!(bool => Bool, u32 => U32, i32 => I32, u64 => U64, i64 => I64, f32 => F32, String => Text, &str => Text);
+values!(bool => Bool, u8 => U8, u32 => U32, i32 => I32, u64 => U64, i64 => I64, f32 => F32, String => Text, &str => Text);
 
 impl<T: Into<Value>> From<Vec<T>> for Value {
     fn from(items: Vec<T>) -> Self {

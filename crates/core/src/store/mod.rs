@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 
 pub use header::Header;
 pub(crate) use header::tensor_name;
-pub(crate) use json::read_json;
+pub(crate) use json::{optional, read_json};
 pub(crate) use metadata::Setting;
 pub use metadata::{Metadata, Value};
 pub(crate) use raw::{Raw, RawType};

@@ -1,6 +1,7 @@
 //! A model's vocabulary, read from its `tokenizer.*` keys. A Hugging Face folder is first described in the same
 //! keys, so a model has the same ids before and after conversion.
 
+mod encoder_folder;
 mod folder;
 mod splitter;
 
@@ -56,6 +57,10 @@ pub(crate) enum Scheme {
     SentencePiece,
     /// The same, but its merges are listed and not scored.
     Characters,
+    /// BERT's longest matches. A piece that starts a word has a `▁` before it.
+    WordPiece,
+    /// The likeliest way to cut a word into scored pieces.
+    Unigram,
 }
 
 pub(crate) struct Vocab<'a> {
@@ -79,7 +84,9 @@ impl<'a> Vocab<'a> {
             "gpt2" => Scheme::ByteLevel(splitter::named(keys.require("tokenizer.ggml.pre")?)?),
             "llama" => Scheme::SentencePiece,
             "gemma4" => Scheme::Characters,
-            other => return Err(unsupported("tokenizer", other, "gpt2, llama, gemma4")),
+            "bert" => Scheme::WordPiece,
+            "t5" => Scheme::Unigram,
+            other => return Err(unsupported("tokenizer", other, "gpt2, llama, gemma4, bert, t5")),
         };
         let spellings: Vec<&str> = keys.require("tokenizer.ggml.tokens")?;
         let types = keys.get("tokenizer.ggml.token_type")?.unwrap_or_else(|| vec![1_u32; spellings.len()]);
@@ -121,7 +128,7 @@ impl<'a> Vocab<'a> {
         let spelling = self.spellings[token];
         let decoded = match (self.kinds[token], &self.scheme) {
             (Kind::Normal, Scheme::ByteLevel(_)) => spelling.chars().map(char_byte).collect(),
-            (Kind::Normal, Scheme::SentencePiece | Scheme::Characters) => Some(spelling.replace('▁', " ").into_bytes()),
+            (Kind::Normal, _) => Some(spelling.replace('▁', " ").into_bytes()),
             (Kind::Byte, _) => escaped_byte(spelling).map(|byte| vec![byte]),
             (Kind::Unused, _) => Some(Vec::new()),
             (Kind::Unknown | Kind::Control | Kind::Added, _) => None,

@@ -9,7 +9,7 @@ use strata_kernels::{CacheId, CacheLayout, CacheSpec, Device, Format, Gelu, KvTy
 use super::patches::Patches;
 use super::processor::Kind;
 use super::{Processor, locate};
-use crate::layers::{Builder, Manifest, MatrixId, VectorId, Weights};
+use crate::layers::{Builder, LayerNorm, Linear, Manifest, MatrixId, VectorId, Weights};
 use crate::protocol::engine::VisionConfig;
 use crate::store::{Error, Tensor};
 
@@ -31,7 +31,6 @@ pub struct Tower {
     head_dim: usize,
     /// Heads are padded to a size that pages take.
     padded_dim: usize,
-    epsilon: f32,
     /// A matrix for each frame that a patch spans. A still image is every frame.
     frames: Vec<MatrixId>,
     patch_bias: VectorId,
@@ -52,18 +51,6 @@ struct Block {
 enum Projector {
     Matrix(MatrixId),
     Mlp { up: Linear, down: Linear },
-}
-
-#[derive(Clone, Copy)]
-struct Linear {
-    weights: MatrixId,
-    bias: VectorId,
-}
-
-#[derive(Clone, Copy)]
-struct LayerNorm {
-    weights: VectorId,
-    bias: VectorId,
 }
 
 impl Tower {
@@ -92,13 +79,14 @@ impl Tower {
         let side = builder.size_where("image_size", "at least a patch", |size| size >= patch)? / patch;
         let positions = builder.tensor("position_embd", &[side * side, hidden])?;
         let patch_bias = builder.vector("patch_embd.bias", &[hidden])?;
+        let epsilon = if is_qwen { QWEN_EPSILON } else { builder.require("attention.layer_norm_epsilon")? };
         let mut blocks = Vec::new();
         for layer in 0..builder.size_where("block_count", "between 1 and 1024", |count| count <= 1024)? {
             builder.layer = Some(layer);
-            blocks.push(Block::new(builder)?);
+            blocks.push(Block::new(builder, epsilon)?);
         }
         builder.layer = None;
-        let norm = LayerNorm::new(builder, "post_ln")?;
+        let norm = LayerNorm::new(builder, "post_ln", epsilon)?;
         let projector = if is_qwen {
             let up = Linear::new(builder, "mm.0", merged, merged)?;
             Projector::Mlp { up, down: Linear::new(builder, "mm.2", text_hidden, merged)? }
@@ -124,7 +112,6 @@ impl Tower {
             cache: builder.cache(CacheSpec::Kv { heads, dim: padded_dim }),
             layout: builder.layout,
             patch_floats: builder.manifest.scratch_floats + 3 * hidden + head_dim,
-            epsilon: if is_qwen { QWEN_EPSILON } else { builder.require("attention.layer_norm_epsilon")? },
             manifest: std::mem::take(&mut builder.manifest),
             processor,
             positions,
@@ -208,14 +195,11 @@ impl<D: Device> Context<'_, D> {
     }
 
     fn linear(&self, linear: Linear, x: &D::Buffer, gelu: Option<Gelu>) -> D::Buffer {
-        let mut y = self.product(linear.weights, x);
-        self.device.bias(&mut y, &self.weights.vectors[linear.bias.0], gelu);
-        y
+        linear.forward(self.device, self.weights, x, gelu)
     }
 
     fn layer_norm(&self, norm: LayerNorm, x: &D::Buffer) -> D::Buffer {
-        let vectors = &self.weights.vectors;
-        self.device.layer_norm(x, [&vectors[norm.weights.0], &vectors[norm.bias.0]], self.tower.epsilon)
+        norm.forward(self.device, self.weights, x)
     }
 
     fn resize_heads(&self, x: D::Buffer, from: usize, to: usize) -> D::Buffer {
@@ -241,7 +225,7 @@ impl<D: Device> Context<'_, D> {
 }
 
 impl Block {
-    fn new(builder: &mut Builder) -> Result<Self, Error> {
+    fn new(builder: &mut Builder, epsilon: f32) -> Result<Self, Error> {
         let hidden = builder.hidden;
         let qkv = if builder.find("attn_qkv").is_some() {
             let weights = builder.tensor("attn_qkv", &[3 * hidden, hidden])?;
@@ -260,26 +244,12 @@ impl Block {
         let inner = builder.find(up).map_or(hidden, Tensor::rows);
         builder.scratch(inner);
         Ok(Self {
-            attention_norm: LayerNorm::new(builder, "ln1")?,
-            ffn_norm: LayerNorm::new(builder, "ln2")?,
+            attention_norm: LayerNorm::new(builder, "ln1", epsilon)?,
+            ffn_norm: LayerNorm::new(builder, "ln2", epsilon)?,
             qkv,
             output: Linear::new(builder, "attn_out", hidden, hidden)?,
             up: Linear::new(builder, up, inner, hidden)?,
             down: Linear::new(builder, down, hidden, inner)?,
         })
-    }
-}
-
-impl Linear {
-    fn new(builder: &mut Builder, stem: &str, rows: usize, cols: usize) -> Result<Self, Error> {
-        let weights = builder.matrix(stem, rows, cols)?;
-        Ok(Self { weights, bias: builder.vector(&format!("{stem}.bias"), &[rows])? })
-    }
-}
-
-impl LayerNorm {
-    fn new(builder: &mut Builder, stem: &str) -> Result<Self, Error> {
-        let weights = builder.vector(stem, &[builder.hidden])?;
-        Ok(Self { weights, bias: builder.vector(&format!("{stem}.bias"), &[builder.hidden])? })
     }
 }

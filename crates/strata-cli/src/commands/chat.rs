@@ -14,6 +14,9 @@ use crate::error::Error;
 pub struct Arguments {
     /// The question. Piped input follows it, or takes the place of a `-`. With neither, a terminal gets a conversation
     prompt: Vec<String>,
+    /// One of the daemon's several models
+    #[arg(long, value_name = "NAME")]
+    model: Option<String>,
     /// A system message
     #[arg(long, value_name = "TEXT")]
     system: Option<String>,
@@ -35,7 +38,8 @@ pub async fn run(daemon: &Daemon, arguments: Arguments) -> Result<(), Error> {
         messages.push(question(images, &prompt(&arguments.prompt)?));
         return answer(daemon, &arguments, &messages).await.map(drop);
     }
-    writeln!(stderr(), "Talking to {}. Ctrl+D ends.", printable(&daemon.status().await?.model, &[]))?;
+    let status = super::pick(daemon.status().await?, arguments.model.as_deref())?;
+    writeln!(stderr(), "Talking to {}. Ctrl+D ends.", printable(&status.model, &[]))?;
     loop {
         write!(stderr(), "\n> ")?;
         let Some(line) = stdin().lines().next().transpose()? else { return Ok(writeln!(stderr())?) };
@@ -93,8 +97,8 @@ fn image(path: &Path) -> Result<Value, Error> {
 
 /// Streams the answer to stdout and the model's reasoning to stderr.
 async fn answer(daemon: &Daemon, arguments: &Arguments, messages: &[Value]) -> Result<String, Error> {
-    let Arguments { max_tokens, temperature, .. } = arguments;
-    let request = json!({"messages": messages, "stream": true, "max_tokens": max_tokens, "temperature": temperature});
+    let Arguments { model, max_tokens, temperature, .. } = arguments;
+    let request = json!({"model": model, "messages": messages, "stream": true, "max_tokens": max_tokens, "temperature": temperature});
     let mut body = daemon.post("/v1/chat/completions", &request).await?;
     let mut unread = Vec::new();
     let mut reply = Reply::default();

@@ -3,6 +3,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use strata_core::engine::Sizes;
 use strata_core::model::{self, Model, converted, narrowed, target_format};
+use strata_core::protocol::admin::Purpose;
 use strata_core::protocol::values::{self, Kv};
 use strata_core::store::Header;
 use strata_core::system::terminal::size;
@@ -29,6 +30,7 @@ pub struct Arguments {
 #[derive(Serialize)]
 struct Report<'a> {
     architecture: &'a str,
+    purpose: Purpose,
     layers: usize,
     experts: usize,
     experts_used: usize,
@@ -75,11 +77,17 @@ pub fn run(arguments: Arguments) -> Result<(), Error> {
     let types = report.weight_types.iter().map(|(name, share)| format!("{name} {}", bytes(share.bytes)));
     let memory = bytes(report.memory_bytes);
     let min_memory = bytes(report.min_memory_bytes);
+    let purpose = match report.purpose {
+        Purpose::Generation => None,
+        Purpose::Embedding => Some("embedding"),
+        Purpose::Reranking => Some("reranking"),
+    };
     let rows = [
         (
             "architecture",
             Some(format!("{}, {layers} layers, {vocab_size} tokens in the vocabulary", report.architecture)),
         ),
+        ("purpose", purpose.map(String::from)),
         ("parameters", Some(format!("{:.3} billion", report.parameters as f64 / 1e9))),
         ("context", Some(format!("{context_length} tokens"))),
         ("weight types", Some(types.collect::<Vec<_>>().join(", "))),
@@ -88,7 +96,7 @@ pub fn run(arguments: Arguments) -> Result<(), Error> {
         ("on disk only", (report.mapped_bytes > 0).then(|| bytes(report.mapped_bytes))),
         ("KV", Some(format!("{} for {max_context} tokens", bytes(report.kv_bytes)))),
         ("state", (report.state_bytes > 0).then(|| format!("{} at any length", bytes(report.state_bytes)))),
-        ("caches", Some(report.caches.join("; "))),
+        ("caches", (!report.caches.is_empty()).then(|| report.caches.join("; "))),
         ("memory", Some(format!("{memory} on the CPU, with that KV"))),
         ("at the least", (experts > 0).then(|| format!("{min_memory}, with the experts read from disk"))),
     ];
@@ -114,6 +122,7 @@ fn report<'a>(header: &'a Header, arguments: &Arguments) -> Result<Report<'a>, s
     let max_context = arguments.max_context.map_or(model.context_length, |tokens| tokens as usize);
     Ok(Report {
         architecture,
+        purpose: model.purpose(),
         layers: count("block_count")? - count("nextn_predict_layers")?,
         experts: count("expert_count")?,
         experts_used: count("expert_used_count")?,

@@ -22,6 +22,7 @@ mod unload;
 
 use std::io::{Write, stdout};
 
+use strata_core::protocol::admin::Status;
 use strata_core::system::terminal::printable;
 
 use crate::daemon::Target;
@@ -37,11 +38,11 @@ pub enum Command {
     Chat(chat::Arguments),
     /// Print the settings that point a client at this daemon
     Connect(connect::Arguments),
-    /// Load the model, or switch to another
+    /// Load a model, or switch to another
     Load(load::Arguments),
-    /// End the engine and free its memory
-    Unload(Ending),
-    /// Read the config again and replace the engine
+    /// End a model's engine and free its memory
+    Unload(unload::Arguments),
+    /// Read the config again and replace the engines
     Reload(Ending),
     /// Stop the daemon, and wait until it is gone
     Stop,
@@ -113,6 +114,22 @@ impl Output {
     fn show(&self, value: &impl serde::Serialize, lines: impl IntoIterator<Item = String>) -> Result<(), Error> {
         if self.json { say_json(value) } else { say_lines(lines) }
     }
+}
+
+/// The status of one model, of a daemon that may have several. Its default takes any other name.
+fn pick(mut status: Status, name: Option<&str>) -> Result<Status, Error> {
+    let is_named = |model: &Status| {
+        name.is_some_and(|name| model.model == name || model.aliases.iter().any(|alias| alias == name))
+    };
+    let models = std::mem::take(&mut status.models);
+    if let Some(named) = models.values().find(|model| is_named(model)) {
+        return Ok(named.clone());
+    }
+    if !status.model.is_empty() {
+        return Ok(status);
+    }
+    let names = Vec::from_iter(models.into_keys()).join(", ");
+    Err(Error::Usage(format!("the daemon has no default model; pass --model with one of: {names}")))
 }
 
 /// `time` is in RFC 3339.

@@ -6,5 +6,6 @@ use crate::error::Error;
 
 pub async fn run(daemon: &Daemon, Ending { force, output }: Ending) -> Result<(), Error> {
     let status = daemon.order("reload", &Order { model: None, force }).await?;
-    output.show(&status, [format!("reloaded, with {}", status.model)])
+    let names = Vec::from_iter(status.models.keys().cloned()).join(", ");
+    output.show(&status, [format!("reloaded, with {}", if names.is_empty() { &status.model } else { &names })])
 }

@@ -20,6 +20,8 @@ pub fn table(requests: &[LoggedRequest]) -> impl Iterator<Item = String> {
 fn cells(request: LoggedRequest) -> [String; 9] {
     let Usage { prompt_tokens, cached_tokens, generated_tokens, generation_ms, .. } = request.usage;
     let speed = (generation_ms > 0.0).then(|| (generated_tokens - 1) as f64 * 1000.0 / generation_ms);
+    let outcome =
+        request.error.map_or(request.outcome.name().into(), |error| format!("{}: {}", error.code, error.message));
     [
         local_time(&request.time, "%T"),
         request.route,
@@ -29,6 +31,6 @@ fn cells(request: LoggedRequest) -> [String; 9] {
         generated_tokens.to_string(),
         speed.map_or("-".into(), |speed| format!("{speed:.1}")),
         format!("{:.2}", request.duration_ms / 1000.0),
-        request.error.map_or(request.outcome.name().into(), |error| format!("{}: {}", error.code, error.message)),
+        outcome + &request.model.map_or(String::new(), |model| format!(" ({model})")),
     ]
 }

@@ -1,4 +1,4 @@
-use strata_core::protocol::admin::{Status, Totals};
+use strata_core::protocol::admin::{State, Status, Totals};
 use strata_core::protocol::engine::{CacheTiers, CardStats, GpuStats};
 use strata_core::system::terminal::{describe, size};
 
@@ -21,13 +21,22 @@ fn rows(status: &Status) -> Vec<(&str, Option<String>)> {
     let stats = status.engine.as_ref();
     let gpu = stats.and_then(|stats| stats.gpu.as_ref());
     let key = if status.api_key { ", with an API key" } else { "" };
-    let engine = status.engine_pid.map_or("no engine".into(), |pid| format!("engine {pid}"));
+    let engine = match status.engine_pid {
+        _ if !status.models.is_empty() => {
+            format!("{} engines", status.models.values().flat_map(|model| model.engine_pid).count())
+        }
+        Some(pid) => format!("engine {pid}"),
+        None => "no engine".into(),
+    };
     let caches = stats.map(|stats| (size(stats.kv_bytes), size(stats.prefix_cache_bytes)));
     let cards = gpu.iter().filter(|gpu| gpu.cards.len() > 1).flat_map(|gpu| &gpu.cards);
     let mut rows = vec![
         ("state", Some(status.state.name().into())),
         ("progress", status.progress.as_ref().map(describe)),
-        ("model", Some(status.model.clone())),
+        (
+            if status.models.is_empty() { "model" } else { "default" },
+            Some(status.model.clone()).filter(|name| !name.is_empty()),
+        ),
         ("context", status.max_context.map(|tokens| format!("{tokens} tokens"))),
         ("address", Some(format!("http://{address}{key}"))),
         ("processes", Some(format!("daemon {pid}, {engine}; engine starts: {starts}"))),
@@ -48,7 +57,22 @@ fn rows(status: &Status) -> Vec<(&str, Option<String>)> {
     ];
     rows.extend(cards.map(|stats| ("card", Some(card(stats)))));
     rows.push(("last error", status.last_error.clone()));
+    rows.extend(status.models.values().map(|status| ("model", Some(one_of_several(status)))));
     rows
+}
+
+fn one_of_several(status: &Status) -> String {
+    let detail = match status.state {
+        State::Ready => status
+            .device
+            .as_ref()
+            .map(|device| format!("{} running, {} waiting, on {device}", status.running.len(), status.queued)),
+        State::Loading => status.progress.as_ref().map(describe),
+        State::Failed => status.last_error.clone(),
+        State::Unloaded | State::Stopping => None,
+    };
+    let detail = detail.map_or(String::new(), |detail| format!("; {detail}"));
+    format!("{}: {}{detail}", status.model, status.state.name())
 }
 
 fn card(card: &CardStats) -> String {

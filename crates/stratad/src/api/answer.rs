@@ -10,13 +10,16 @@ use axum::extract::State;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use strata_core::protocol::admin::Purpose;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::field::read_body;
+use super::generation::GenerationRequest;
 use super::reply::{Dialect, Frames, Moment, Reply};
 use super::run::{Order, Run, Update};
+use super::{Api, model_name};
 use crate::error::ApiError;
-use crate::http::{Caller, Received};
+use crate::http::{Caller, Lease, Received};
 use crate::requests::Record;
 use crate::service::Service;
 
@@ -28,21 +31,33 @@ const START_GRACE: Duration = Duration::from_millis(100);
 type Updates = BoxStream<'static, Result<(usize, Update), ApiError>>;
 
 pub async fn answer<D: Dialect>(
-    State(service): State<Service>,
+    State(api): State<Api>,
     Extension(record): Extension<Record>,
     Extension(caller): Extension<Caller>,
     body: Received,
 ) -> Result<Response, ApiError> {
     let lease = body.lease.clone();
-    let shelf = service.responses.shelf(&caller);
+    let shelf = api.responses.shelf(&caller);
     let read = lease.run(move |_| {
-        let (mut request, dialect) = read_body(&body, |request| D::read(request, shelf))?;
+        let (name, (mut request, dialect)) =
+            read_body(&body, |request| Ok((model_name(request), D::read(request, shelf)?)))?;
         request.scope_cache(&caller);
-        Ok((request, dialect))
+        Ok((name, request, dialect))
     });
-    let (request, dialect) = read.await?;
+    let (name, request, dialect) = read.await?;
+    respond(api.service(name.as_deref(), &record).await?, record, lease, request, dialect).await
+}
+
+/// Resolves once the engine has the job, or for an unstreamed answer at its end.
+pub async fn respond<D: Dialect>(
+    service: Service,
+    record: Record,
+    lease: Lease,
+    request: GenerationRequest,
+    dialect: D,
+) -> Result<Response, ApiError> {
     let is_streamed = request.stream;
-    let place = Arc::new(service.take_place()?);
+    let place = service.take_place(Purpose::Generation).await?;
     let (mut replies, mut updates) =
         start(Order { service, record, lease: lease.clone(), place, request: request.into() }).await?;
     if !is_streamed {
@@ -64,7 +79,7 @@ pub async fn answer<D: Dialect>(
     }
     let frames = stream::iter([opening]).chain(stream::unfold(streaming, Streaming::next));
     let headers = [
-        (header::CONTENT_TYPE.as_str(), "text/event-stream; charset=utf-8"),
+        (header::CONTENT_TYPE.as_str(), D::STREAM_TYPE),
         (header::CACHE_CONTROL.as_str(), "no-cache"),
         // nginx holds a response back unless told not to.
         ("x-accel-buffering", "no"),
@@ -75,7 +90,7 @@ pub async fn answer<D: Dialect>(
 /// Resolves once the engine has the first choice's job. The others follow as slots allow, and find its prompt cached.
 async fn start(order: Order) -> Result<(Vec<Reply>, Updates), ApiError> {
     let choices = order.request.choices();
-    let parallel = order.service.status().parallel;
+    let parallel = order.service.lifecycle.setup().settings.parallel.into();
     // A single job gives its place back when it ends, however long its reader takes.
     let later = Vec::from_iter((1..choices).map(|choice| (choice, order.clone())));
     let first = Run::start(order, 0).await?;
@@ -95,7 +110,7 @@ async fn start(order: Order) -> Result<(Vec<Reply>, Updates), ApiError> {
         };
         stream::once(run).try_flatten().boxed()
     });
-    Ok((replies, stream::iter([numbered(0, first)]).chain(later).flatten_unordered(parallel).boxed()))
+    Ok((replies, stream::iter([numbered(0, first)]).chain(later).flatten_unordered(Some(parallel)).boxed()))
 }
 
 struct Streaming<D> {

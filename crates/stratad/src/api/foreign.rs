@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::field::Field;
-use super::{CHAT, COMPLETIONS, INFILL, MESSAGES, RESPONSES};
+use super::{CHAT, COMPLETION, COMPLETIONS, INFILL, MESSAGES, RESPONSES};
 use crate::error::ApiError;
 
 const SAMPLERS: &str = "use `temperature`, `top_p`, `top_k` or `min_p`";
@@ -48,7 +48,7 @@ const OWNED: [(&str, &[&str]); 11] = [
     ("n", &[CHAT, COMPLETIONS]),
     ("messages", &[CHAT, MESSAGES]),
     ("input", &[RESPONSES]),
-    ("prompt", &[COMPLETIONS, INFILL]),
+    ("prompt", &[COMPLETIONS, COMPLETION, INFILL]),
     ("system instructions tools", &[CHAT, RESPONSES, MESSAGES]),
     ("logprobs", &[CHAT, COMPLETIONS]),
     ("top_logprobs", &[CHAT]),

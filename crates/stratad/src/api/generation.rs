@@ -1,8 +1,11 @@
 //! A generation request, whichever dialect it came in, and the engine's job for it.
 
+use std::time::Duration;
+
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 use strata_core::chat::{self, AfterReasoning, Conversation, Gap, Interest, OutputParser, Promises, Prompt};
+use strata_core::protocol::admin::Purpose;
 use strata_core::protocol::engine::{Grammar, Job, Token};
 
 use super::content::refuse_unreadable;
@@ -15,8 +18,8 @@ use crate::http::Caller;
 use crate::setup::Model;
 
 pub const MAX_TOP_LOGPROBS: usize = 20;
-const MAX_STOP_STRINGS: usize = 64;
-const MAX_STOP_BYTES: usize = 256;
+pub const MAX_STOP_STRINGS: usize = 64;
+pub const MAX_STOP_BYTES: usize = 256;
 const MAX_CHOICES: usize = 1024;
 /// Reasoning leaves a quarter of `max_tokens` for the answer, up to this. An edit of a whole file takes thousands.
 const MAX_ANSWER_ROOM: usize = 8192;
@@ -26,12 +29,16 @@ pub struct GenerationRequest {
     inputs: Vec<Input>,
     pub answers_each: usize,
     pub stream: bool,
-    pub stop_strings: Vec<String>,
+    /// `None` leaves them to the config.
+    stop_strings: Option<Vec<String>>,
     /// How many alternatives to report with each token's log-probability.
     pub logprobs: Option<usize>,
     /// The answer's text starts with the prompt, and so do its log-probabilities.
     pub echo: bool,
+    /// `Some(usize::MAX)` asks for no limit, and `None` leaves it to the config.
     pub max_tokens: Option<usize>,
+    /// How long the model is to stay loaded afterwards.
+    pub keep_alive: Option<Duration>,
     pub min_indent: usize,
     /// The oldest messages make room if need be.
     pub may_truncate: bool,
@@ -92,7 +99,8 @@ impl GenerationRequest {
             stop_strings: stop_strings(&request.any(&["stop", "stop_sequences"]))?,
             logprobs: None,
             echo: false,
-            max_tokens: cap.limit()?.flatten(),
+            max_tokens: cap.limit()?.map(|cap| cap.unwrap_or(usize::MAX)),
+            keep_alive: None,
             min_indent: 0,
             may_truncate: false,
             reports_progress: false,
@@ -127,15 +135,22 @@ impl GenerationRequest {
         Ok(model.chat.count(&conversation, model.max_context(), interest)?)
     }
 
+    /// A conversation's prompt, as the template writes it.
+    pub fn render(&self, model: &Model, interest: &Interest) -> Result<String, ApiError> {
+        let conversation = self.conversation(model, interest)?.unwrap_or_default();
+        Ok(model.chat.prompt_text(&conversation, model.max_context(), interest)?)
+    }
+
     /// As the model gets it. `None` for a request without one.
     fn conversation(&self, model: &Model, interest: &Interest) -> Result<Option<Conversation>, ApiError> {
+        model.outline.require(Purpose::Generation)?;
         let [Input::Conversation(conversation)] = &self.inputs[..] else { return Ok(None) };
         let conversation = with_defaults(conversation, model);
         if !self.may_truncate {
             return Ok(Some(conversation));
         }
         let context = model.max_context();
-        let room = self.max_tokens.unwrap_or(usize::MAX).min(context / 8).max(1);
+        let room = self.cap(model).min(context / 8).max(1);
         Ok(Some(model.chat.truncate(conversation, context - room, context, interest)?))
     }
 
@@ -163,7 +178,7 @@ impl GenerationRequest {
         sampling.seed = sampling.seed.wrapping_add((choice % self.answers_each) as u64);
         let own_stops = if self.ignore_eos { Vec::new() } else { [&chat.stop_tokens[..], &stop_tokens].concat() };
         let room = context - tokens.len();
-        let max_tokens = self.max_tokens.map_or(room, |cap| cap.min(room));
+        let max_tokens = self.cap(model).min(room);
         let reasoning_budget = after_reasoning.as_ref().and_then(|after| self.budget(&conversation, max_tokens, after));
         let after_reasoning = after_reasoning.filter(|_| reasoning_budget.is_some());
         let turn_ends = chat.turn_ends(&tokens);
@@ -183,7 +198,7 @@ impl GenerationRequest {
             grammar: self.applicable(grammar),
             images,
         };
-        parser.stop_at(&self.stop_strings);
+        parser.stop_at(self.stop_strings.as_ref().unwrap_or(&model.defaults.stop_strings));
         parser.stop_at_dedent(self.min_indent);
         Ok(Prepared {
             echo: self.echo.then(|| echo(input, &job.prompt, model)),
@@ -192,9 +207,13 @@ impl GenerationRequest {
             promises,
             after_reasoning: after_reasoning
                 .map(|after| AfterReasoning { grammar: self.applicable(after.grammar), ..after }),
-            is_bound_by_context: self.max_tokens.is_none_or(|cap| cap > room),
+            is_bound_by_context: self.cap(model) > room,
             repeat_limit: if self.ignore_eos { 0 } else { model.defaults.repeat_limit },
         })
+    }
+
+    fn cap(&self, model: &Model) -> usize {
+        self.max_tokens.or(model.defaults.max_tokens).unwrap_or(usize::MAX)
     }
 
     /// Under a grammar, nothing but stop tokens follows a stop token, which would spoil `ignore_eos`.
@@ -232,8 +251,9 @@ fn echo(input: &Input, prompt: &[Token], model: &Model) -> Echo {
     Echo { text: text.clone(), first_token: prompt.len() - model.chat.tokenizer.encode(text).len() }
 }
 
-fn stop_strings(field: &Field) -> Result<Vec<String>, ApiError> {
+fn stop_strings(field: &Field) -> Result<Option<Vec<String>>, ApiError> {
     let strings = match field.value {
+        Value::Null => return Ok(None),
         Value::String(one) => vec![one.clone()],
         _ => field.items()?.map(|each| each.string()).collect::<Result<_, _>>()?,
     };
@@ -242,7 +262,7 @@ fn stop_strings(field: &Field) -> Result<Vec<String>, ApiError> {
             field.error(format_args!("takes at most {MAX_STOP_STRINGS} strings of {MAX_STOP_BYTES} bytes each"))
         );
     }
-    Ok(strings)
+    Ok(Some(strings))
 }
 
 impl From<chat::Error> for ApiError {

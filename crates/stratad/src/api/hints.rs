@@ -1,6 +1,6 @@
 //! The hints on reasoning and format that every chat dialect may carry.
 
-use strata_core::chat::{Conversation, Effort, Thinking};
+use strata_core::chat::{Conversation, Effort, Message, Thinking};
 
 use super::field::Field;
 use super::tools;
@@ -34,14 +34,26 @@ pub fn conversation(request: &Field) -> Result<Conversation, ApiError> {
     Ok(Conversation { thinking, template_kwargs, format, single_call, withdraws_tools, ..Conversation::default() })
 }
 
-/// The conversation with the config's reasoning defaults.
+/// The conversation with the config's defaults.
 pub fn with_defaults(conversation: &Conversation, model: &Model) -> Conversation {
     let mut conversation = conversation.clone();
+    let defaults = &model.defaults;
+    if !defaults.system.is_empty() && !matches!(conversation.messages.first(), Some(Message::System(_))) {
+        conversation.messages.insert(0, Message::System(defaults.system.clone()));
+    }
+    let Thinking { enabled, effort, budget_tokens } = conversation.thinking;
+    let has_hints = enabled.is_some() || effort.is_some() || budget_tokens.is_some();
+    for (name, value) in &defaults.template_kwargs {
+        // A variable would outrank the request's own hint.
+        if !(has_hints && ["enable_thinking", "thinking", "reasoning_effort"].contains(&name.as_str())) {
+            conversation.template_kwargs.entry(name).or_insert_with(|| value.clone());
+        }
+    }
     let Thinking { enabled, effort, budget_tokens } = &mut conversation.thinking;
     if effort.is_none() && budget_tokens.is_none() {
-        let default = model.defaults.reasoning_effort.as_deref().and_then(Effort::parse);
+        let default = defaults.reasoning_effort.as_deref().and_then(Effort::parse);
         *effort = default.filter(|&default| default != Effort::None || *enabled != Some(true));
     }
-    *budget_tokens = budget_tokens.or(model.defaults.reasoning_budget_tokens);
+    *budget_tokens = budget_tokens.or(defaults.reasoning_budget_tokens);
     conversation
 }

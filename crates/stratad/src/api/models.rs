@@ -1,30 +1,36 @@
-//! What clients can learn about the model: the model list, and llama.cpp's `/props` and `/slots`.
+//! What clients can learn about the models: the model list, and llama.cpp's `/props` and `/slots`.
 
 use axum::Json;
 use axum::extract::{Path, State};
 use serde_json::{Value, json};
-use strata_core::protocol::admin::{self, Status};
+use strata_core::protocol::admin::{self, Purpose, Status};
 
+use super::Api;
 use crate::error::ApiError;
+use crate::http::Named;
 use crate::service::Service;
 
 /// A list that the SDKs of both OpenAI and Anthropic read. Model pickers show only ids, so each alias has an entry.
-pub async fn list(State(service): State<Service>) -> Json<Value> {
-    let status = service.status();
-    let ids: Vec<_> = [&status.model].into_iter().chain(&status.aliases).collect();
-    let data: Vec<_> = ids.iter().map(|id| entry(id, &status)).collect();
-    Json(json!({ "object": "list", "data": data, "has_more": false, "first_id": ids.first(), "last_id": ids.last() }))
+pub async fn list(State(api): State<Api>) -> Json<Value> {
+    api.models.rescan().await;
+    let mut data = Vec::new();
+    for status in api.models.served().iter().map(|model| model.status()) {
+        data.extend([&status.model].into_iter().chain(&status.aliases).map(|id| entry(id, &status)));
+    }
+    let [first_id, last_id] = [data.first(), data.last()].map(|entry| entry.map(|entry| &entry["id"]));
+    Json(json!({ "object": "list", "data": data, "has_more": false, "first_id": first_id, "last_id": last_id }))
 }
 
-/// Every name is this model's, as it is in a request.
-pub async fn one(State(service): State<Service>, Path(name): Path<String>) -> Json<Value> {
-    let status = service.status();
-    Json(entry(if status.aliases.contains(&name) { &name } else { &status.model }, &status))
+/// A name means what it does in a request.
+pub async fn one(State(api): State<Api>, Path(name): Path<String>) -> Result<Json<Value>, ApiError> {
+    let status = api.models.pick(Some(&name)).await?.status();
+    Ok(Json(entry(if status.aliases.contains(&name) { &name } else { &status.model }, &status)))
 }
 
-pub async fn props(State(service): State<Service>) -> Result<Json<Value>, ApiError> {
+pub async fn props(State(api): State<Api>, Named(name): Named) -> Result<Json<Value>, ApiError> {
+    let service = Service { lifecycle: api.models.pick(name.as_deref()).await? };
     let model = service.model().await?;
-    let status = service.status();
+    let status = service.lifecycle.status();
     let mut sampling = model.chat.sampling.clone();
     model.defaults.sampling.apply(&mut sampling);
     let template = model.chat.template();
@@ -57,8 +63,8 @@ pub async fn props(State(service): State<Service>) -> Result<Json<Value>, ApiErr
     })))
 }
 
-pub async fn slots(State(service): State<Service>) -> Json<Value> {
-    let status = service.status();
+pub async fn slots(State(api): State<Api>, Named(name): Named) -> Result<Json<Value>, ApiError> {
+    let status = api.models.pick(name.as_deref()).await?.status();
     let slot = |id| {
         let job = status.running.get::<usize>(id);
         json!({
@@ -69,11 +75,16 @@ pub async fn slots(State(service): State<Service>) -> Json<Value> {
             "n_decoded": job.map_or(0, |job| job.generated_tokens),
         })
     };
-    Json((0..status.parallel).map(slot).collect())
+    Ok(Json((0..status.parallel).map(slot).collect()))
 }
 
 fn entry(id: &str, status: &Status) -> Value {
     let inputs = if status.images { &["text", "image"][..] } else { &["text"] };
+    let output = match status.purpose {
+        None | Some(Purpose::Generation) => "text",
+        Some(Purpose::Embedding) => "embeddings",
+        Some(Purpose::Reranking) => "scores",
+    };
     let state = match status.state {
         admin::State::Ready => "loaded",
         admin::State::Loading => "loading",
@@ -87,7 +98,7 @@ fn entry(id: &str, status: &Status) -> Value {
         "aliases": status.aliases,
         "status": { "value": state },
         "meta": { "n_ctx": status.max_context },
-        "architecture": { "input_modalities": inputs, "output_modalities": ["text"] },
+        "architecture": { "input_modalities": inputs, "output_modalities": [output] },
         "type": "model",
         "display_name": id,
         "created_at": "1970-01-01T00:00:00Z",

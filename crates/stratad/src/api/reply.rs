@@ -15,6 +15,8 @@ use crate::error::ApiError;
 use crate::setup::Model;
 
 pub trait Dialect: Sized + Send + 'static {
+    const STREAM_TYPE: &str = "text/event-stream; charset=utf-8";
+
     fn read(request: &Field, shelf: Shelf) -> Result<(GenerationRequest, Self), ApiError>;
 
     /// The JSON of an unstreamed answer, with a reply for each choice.
@@ -184,7 +186,7 @@ fn random_id() -> String {
     std::iter::repeat_with(fastrand::alphanumeric).take(24).collect()
 }
 
-/// Server-sent events.
+/// Server-sent events, or lines of JSON.
 #[derive(Default)]
 pub struct Frames(pub String);
 
@@ -197,6 +199,10 @@ impl Frames {
     pub fn named(&mut self, name: &str, fields: Value) {
         let _ = writeln!(self.0, "event: {name}");
         self.data(merged(json!({ "type": name }), fields));
+    }
+
+    pub fn line(&mut self, json: &Value) {
+        let _ = writeln!(self.0, "{json}");
     }
 
     pub fn comment(&mut self) {

@@ -11,8 +11,9 @@ use super::generation::{Echo, GenerationRequest, Prepared};
 use super::repetition::Repetition;
 use crate::error::ApiError;
 use crate::http::Lease;
+use crate::lifecycle::{Place, Work};
 use crate::requests::Record;
-use crate::service::{Generation, Place, Service, Step};
+use crate::service::{Generation, Service, Step};
 use crate::setup::Model;
 
 /// What a log-probability takes in an answer's JSON.
@@ -103,12 +104,16 @@ impl Run {
     pub async fn start(order: Order, choice: usize) -> Result<Self, ApiError> {
         let Order { service, record, lease, place, request } = order;
         let record = record.for_choice(choice);
+        let keep_alive = request.keep_alive;
         let prepare = move |model: &Arc<Model>, interest: &Interest| {
             let prepared = request.prepare(choice, model, interest)?;
-            Ok((prepared.job.clone(), (model.clone(), prepared)))
+            Ok((Work::Generate(prepared.job.clone().into()), (model.clone(), prepared)))
         };
         let submitted = service.submit(place, &record, &lease, prepare).await;
         let (generation, (model, prepared)) = submitted.inspect_err(|error| record.fail(error))?;
+        if let Some(idle_time) = keep_alive {
+            service.lifecycle.keep_alive(idle_time);
+        }
         let Prepared { job, parser, promises, after_reasoning, echo, is_bound_by_context, repeat_limit } = prepared;
         Ok(Self {
             model,
@@ -162,7 +167,7 @@ impl Run {
             self = self.end_reasoning(after, &mut update).await?;
         } else {
             match self.generation.next().await? {
-                Step::Counted => {}
+                Step::Counted | Step::Vector(_) => {}
                 Step::Read { tokens, ms } => update.progress = Some(Progress { tokens, ms }),
                 Step::Scored(scores) => self.score_prompt(scores, &mut update),
                 Step::Token { token, logprobs } => self.take(token, logprobs, &mut update),

@@ -1,14 +1,18 @@
 //! `/tokenize` and `/detokenize`, in llama.cpp's shapes.
 
+use axum::Extension;
 use axum::extract::State;
 use axum::response::Response;
 use serde_json::{Value, json};
+use strata_core::protocol::admin::Purpose;
 use strata_core::protocol::engine::Token;
 
+use super::Api;
 use super::field::{Field, read_body};
 use super::token_ids::{check_ids, token_ids};
 use crate::error::ApiError;
 use crate::http::{Lease, Received};
+use crate::requests::Record;
 use crate::service::Service;
 use crate::setup::Model;
 
@@ -21,12 +25,20 @@ const PIECE_BYTES: usize = 32;
 
 type Work = fn(&Field, &Model, &Lease) -> Result<String, ApiError>;
 
-pub async fn tokenize(State(service): State<Service>, body: Received) -> Result<Response, ApiError> {
-    answer(service, body, encode).await
+pub async fn tokenize(
+    State(api): State<Api>,
+    Extension(record): Extension<Record>,
+    body: Received,
+) -> Result<Response, ApiError> {
+    answer(api.service_for(&body, &record).await?, body, encode).await
 }
 
-pub async fn detokenize(State(service): State<Service>, body: Received) -> Result<Response, ApiError> {
-    answer(service, body, decode).await
+pub async fn detokenize(
+    State(api): State<Api>,
+    Extension(record): Extension<Record>,
+    body: Received,
+) -> Result<Response, ApiError> {
+    answer(api.service_for(&body, &record).await?, body, decode).await
 }
 
 async fn answer(service: Service, body: Received, work: Work) -> Result<Response, ApiError> {
@@ -55,6 +67,7 @@ fn encode(request: &Field, model: &Model, lease: &Lease) -> Result<String, ApiEr
     let mut tokens = if is_literal { tokenizer.encode_literally(text) } else { tokenizer.encode(text) };
     if request.get("add_special").is_on()? {
         tokenizer.add_bos(&mut tokens);
+        tokens.extend(model.chat.closing_token().filter(|_| model.outline.purpose != Purpose::Generation));
     }
     // As one `Value`, the list would take a hundred times the text's size.
     let mut json = String::from(r#"{"tokens":["#);

@@ -107,7 +107,7 @@ pub fn format(request: &Field) -> Result<Option<Value>, ApiError> {
     Ok(found)
 }
 
-fn schema_of(field: &Field) -> Result<Option<Value>, ApiError> {
+pub fn schema_of(field: &Field) -> Result<Option<Value>, ApiError> {
     field.object()?;
     let schema =
         if field.get("json_schema").is_given() { field.get("json_schema") } else { field.clone() }.get("schema");

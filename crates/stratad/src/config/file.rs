@@ -1,13 +1,15 @@
 //! The config file: a JSON object whose keys are the flags' names, or those of the Python server's file.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use clap::{Arg, ArgAction, Command};
-use serde::de::{DeserializeOwned, Deserializer, MapAccess, Visitor};
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use strata_core::hub::name::anchor;
 
+use super::entries;
 use super::flags::IMAGE_TOKENS;
 use super::keys::{self, is_meant_for_access};
 use super::replies::{sampling_keys, take_sampling};
@@ -29,7 +31,8 @@ const RENAMED: [(&str, &str); 11] = [
 ];
 
 /// Keys that are no flags.
-const OWN_KEYS: [&str; 5] = ["args", "cwd", "env", "reasoning-budget-tokens", "sampling"];
+const OWN_KEYS: &str =
+    "args chat-template-kwargs cwd env max-tokens models reasoning-budget-tokens sampling stop system";
 
 /// The Python server's other keys and arguments, so that none is taken for a typo.
 const UPSTREAM: &str = "answer-room anthropic-thinking arch args-written backend batch-mtp before-load-strict codex-compaction-cache \
@@ -51,58 +54,69 @@ pub struct Contents {
     pub skipped: Vec<String>,
     /// Each with the nearest real name.
     pub typos: Vec<(String, String)>,
+    /// By name. Their replies and variables start from these.
+    pub models: Vec<(String, Contents)>,
 }
 
+#[derive(Clone)]
 pub struct Flag {
     pub id: String,
-    /// As on a command line, such as `--port=8080`.
-    pub word: String,
+    /// As on a command line, such as `--port=8080`. `None` for a setting that is turned off or left empty.
+    pub word: Option<OsString>,
 }
 
 struct Reader {
     command: Command,
     /// Relative paths start here.
     base: PathBuf,
+    is_one_model: bool,
     contents: Contents,
 }
 
 pub fn read(text: &str, path: &Path) -> Result<Contents, String> {
-    let mut parser = serde_json::Deserializer::from_str(text);
-    let entries = parser.deserialize_map(Entries).and_then(|entries| parser.end().map(|()| entries));
-    let mut entries = entries.map_err(|error| format!("{error} (the file must be plain JSON, without comments)"))?;
-    let cwd: Option<PathBuf> = take(&mut entries, "cwd")?;
-    let folder = path.parent().unwrap_or(path);
-    let base = cwd.map_or_else(|| folder.into(), |cwd| folder.join(cwd));
-    let mut reader = Reader { command: command(), base, contents: Contents::default() };
-
-    // These two may hold secrets, which serde's own errors would quote.
-    let args = take(&mut entries, "args").map_err(|_| "args must be a list of words")?;
-    let env: Option<Map<_, _>> = take(&mut entries, "env").map_err(|_| "env must be an object of variables")?;
-    reader.arguments(args.unwrap_or_default())?;
-    let mut sampling_entries = take(&mut entries, "sampling")?.unwrap_or_default();
-    let sampling = take_sampling(&mut sampling_entries).map_err(|problem| format!("sampling: {problem}"))?;
-    for key in sampling_entries.keys() {
-        reader.unknown(format!("sampling.{key}"), nearest(key, sampling_keys()).map(String::from));
+    let mut entries = entries::parse(text)?;
+    let models: Map<_, _> = take(&mut entries, "models")?.unwrap_or_default();
+    let base = path.parent().unwrap_or(path).into();
+    let mut top = Reader { command: command(), base, is_one_model: false, contents: Contents::default() };
+    top.read(entries)?;
+    for (name, entries) in models {
+        let Contents { replies, engine_env, .. } = &top.contents;
+        let contents = Contents { replies: replies.clone(), engine_env: engine_env.clone(), ..Contents::default() };
+        let mut one = Reader { command: command(), base: top.base.clone(), is_one_model: true, contents };
+        let entries = entries.as_object().cloned().unwrap_or_default();
+        one.read(entries).map_err(|problem| format!("models.{name}: {problem}"))?;
+        top.contents.models.push((name, one.contents));
     }
-    reader.contents.replies = ReplyDefaults {
-        reasoning_budget_tokens: count(&mut entries, "reasoning_budget_tokens")?,
-        sampling,
-        ..ReplyDefaults::default()
-    };
-    for (name, value) in env.unwrap_or_default() {
-        if name == keys::VARIABLE {
-            return Err(format!("env is for the engine's process, so {name} there guards nothing; set api_key"));
-        }
-        let value = scalar(&value).ok_or_else(|| format!("env: {name} must be text"))?;
-        reader.contents.engine_env.push((name, value));
-    }
-    for (key, value) in entries {
-        reader.setting(&key, value)?;
-    }
-    Ok(reader.contents)
+    Ok(top.contents)
 }
 
 impl Reader {
+    fn read(&mut self, mut entries: Map<String, Value>) -> Result<(), String> {
+        self.base.extend(take::<PathBuf>(&mut entries, "cwd")?);
+        // These two may hold secrets, which serde's own errors would quote.
+        let args = take(&mut entries, "args").map_err(|_| "args must be a list of words")?;
+        let env: Option<Map<_, _>> = take(&mut entries, "env").map_err(|_| "env must be an object of variables")?;
+        self.arguments(args.unwrap_or_default())?;
+        let mut sampling = take(&mut entries, "sampling")?.unwrap_or_default();
+        take_sampling(&mut sampling, &mut self.contents.replies.sampling)
+            .map_err(|problem| format!("sampling: {problem}"))?;
+        for key in sampling.keys() {
+            self.unknown(format!("sampling.{key}"), nearest(key, sampling_keys()).map(String::from));
+        }
+        self.contents.replies.take(&mut entries)?;
+        for (name, value) in env.unwrap_or_default() {
+            if name == keys::VARIABLE {
+                return Err(format!("env is for the engine's process, so {name} there guards nothing; set api_key"));
+            }
+            let value = scalar(&value).ok_or_else(|| format!("env: {name} must be text"))?;
+            self.contents.engine_env.push((name, value));
+        }
+        for (key, value) in entries {
+            self.setting(&key, value)?;
+        }
+        Ok(())
+    }
+
     /// The engine's arguments in the Python server's file. A flag's value is whatever follows it, up to the next flag.
     fn arguments(&mut self, words: Vec<Value>) -> Result<(), String> {
         let words: Option<Vec<_>> = words.iter().map(scalar).collect();
@@ -133,7 +147,7 @@ impl Reader {
         let Some(flag) = self.flags().find(|flag| flag.get_long() == Some(long)).cloned() else {
             let longs = self.flags().filter_map(Arg::get_long);
             let foreign = UPSTREAM.split(' ').chain(SKIPPED_FLAGS.map(|(name, _)| name));
-            let names = longs.chain(OWN_KEYS).chain(RENAMED.map(|(theirs, _)| theirs)).chain(foreign);
+            let names = longs.chain(OWN_KEYS.split(' ')).chain(RENAMED.map(|(theirs, _)| theirs)).chain(foreign);
             let in_kind =
                 |name: &str| if written.starts_with('-') { format!("--{name}") } else { name.replace('-', "_") };
             let nearest = nearest(&name, names);
@@ -145,6 +159,11 @@ impl Reader {
             self.unknown(written.into(), nearest);
             return Ok(());
         };
+        if self.is_one_model {
+            check_place(&flag, written)?;
+        }
+        let id = flag.get_id().to_string();
+        self.contents.flags.push(Flag { id: id.clone(), word: None });
         let items = match value {
             _ if long.contains("api-key") => return self.key_setting(long, value),
             // The Python server's switch for drafts from the MTP layer.
@@ -167,7 +186,7 @@ impl Reader {
             };
             let check = self.command.clone().try_get_matches_from(["stratad", &word]);
             check.map_err(|error| format!("{written}: {}", first_line(&error)))?;
-            self.contents.flags.push(Flag { id: flag.get_id().to_string(), word });
+            self.contents.flags.push(Flag { id: id.clone(), word: Some(word.into()) });
         }
         Ok(())
     }
@@ -236,6 +255,17 @@ impl Reader {
     }
 }
 
+/// For a setting among one model's.
+fn check_place(flag: &Arg, written: &str) -> Result<(), String> {
+    if flag.get_id() == "model_name" {
+        return Err(format!("{written} has no place here, because a model's name is its key; aliases adds more"));
+    }
+    if flag.get_id() == "lazy" || matches!(flag.get_help_heading(), Some("Network" | "Several models")) {
+        return Err(format!("{written} holds for the whole server; move it to the top level"));
+    }
+    Ok(())
+}
+
 fn nearest<'a>(name: &str, names: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let name = name.trim().to_lowercase();
     let distances = names.into_iter().map(|known| (strsim::osa_distance(&name, known), known));
@@ -261,7 +291,7 @@ pub fn scalar(value: &Value) -> Option<String> {
     }
 }
 
-fn take<T: DeserializeOwned>(entries: &mut Map<String, Value>, key: &str) -> Result<Option<T>, String> {
+pub fn take<T: DeserializeOwned>(entries: &mut Map<String, Value>, key: &str) -> Result<Option<T>, String> {
     serde_json::from_value(entries.shift_remove(key).unwrap_or_default()).map_err(|error| format!("{key}: {error}"))
 }
 
@@ -275,26 +305,4 @@ pub fn number<T: FromStr>(entries: &mut Map<String, Value>, key: &str, kind: &st
 
 pub fn count(entries: &mut Map<String, Value>, key: &str) -> Result<Option<usize>, String> {
     number(entries, key, "a whole number from 0")
-}
-
-/// Reads an object, but refuses a repeated key where serde_json would silently keep the last.
-struct Entries;
-
-impl<'de> Visitor<'de> for Entries {
-    type Value = Map<String, Value>;
-
-    fn expecting(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        formatter.write_str("an object of settings")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut source: A) -> Result<Self::Value, A::Error> {
-        let mut entries = Map::new();
-        while let Some(key) = source.next_key::<String>()? {
-            if entries.contains_key(&key) {
-                return Err(serde::de::Error::custom(format!("{key} is set a second time")));
-            }
-            entries.insert(key, source.next_value()?);
-        }
-        Ok(entries)
-    }
 }

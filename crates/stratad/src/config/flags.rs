@@ -14,7 +14,7 @@ use super::values;
 
 pub(super) const IMAGE_TOKENS: RangeInclusive<i64> = 64..=8192;
 
-/// Runs a language model and serves the OpenAI and Anthropic APIs.
+/// Runs a language model and serves the OpenAI, Anthropic and Ollama APIs.
 #[derive(Debug, Clone, Parser)]
 #[command(name = "stratad", version, args_override_self = true, allow_negative_numbers = true)]
 #[command(after_help = "A DURATION is seconds, or such as 90s or 10m. A SIZE is such as 512M or 1.5GiB.")]
@@ -25,7 +25,7 @@ pub struct Settings {
 
     /// Print the completion script for bash, zsh, fish, elvish or powershell
     #[arg(long, value_name = "SHELL", exclusive = true, hide_possible_values = true)]
-    completions: Option<Shell>,
+    pub(super) completions: Option<Shell>,
 
     /// A .gguf file, a Hugging Face folder, or owner/repo[:QUANT]
     #[arg(long, help_heading = "Model", default_value = "ibm-granite/granite-3.1-1b-a400m-instruct:Q8_0")]
@@ -72,6 +72,19 @@ pub struct Settings {
     #[arg(long, help_heading = "Model")]
     pub offline: bool,
 
+    /// Serve every model that is on disk too, each under its own name
+    #[arg(long, help_heading = "Several models")]
+    pub serve_cached: bool,
+    /// The one that loads at the start, and takes requests for an unknown name
+    #[arg(long, help_heading = "Several models", value_name = "NAME")]
+    pub default_model: Option<String>,
+    /// The most models that are loaded at once [default: as many as memory holds]
+    #[arg(long, help_heading = "Several models", value_name = "N", value_parser = value_parser!(u16).range(1..))]
+    pub max_loaded: Option<u16>,
+    /// The most RAM that all loaded models may hold together [default: what is available]
+    #[arg(long, help_heading = "Several models", value_name = "SIZE", value_parser = values::size)]
+    pub ram_limit: Option<u64>,
+
     #[command(flatten)]
     pub engine_flags: EngineFlags,
     /// Requests that are served together
@@ -79,7 +92,7 @@ pub struct Settings {
     #[arg(value_parser = value_parser!(u16).range(1..=256))]
     pub parallel: u16,
     /// Requests that may wait behind those; more get a 429
-    #[arg(long, help_heading = "Engine", value_name = "N", default_value_t = 64)]
+    #[arg(long, help_heading = "Engine", value_name = "N", default_value_t = 1024)]
     pub max_queue: u16,
     /// RAM for cached prompts that no request is using [default: a share of what is spare]
     #[arg(long, help_heading = "Engine", value_name = "SIZE", value_parser = values::size)]
@@ -179,6 +192,9 @@ pub struct Settings {
     #[arg(long, hide = true, value_delimiter = ',')]
     pub(super) gpu: Vec<usize>,
 
+    /// A request's `model` picks one.
+    #[arg(skip)]
+    pub has_several: bool,
     #[arg(skip)]
     pub template_text: Option<String>,
     #[arg(skip)]

@@ -2,6 +2,7 @@
 //!
 //! The file's keys are turned into flags, so both share one parser, one set of defaults and one `--help`.
 
+mod entries;
 mod file;
 mod flags;
 mod keys;
@@ -18,6 +19,7 @@ use strata_core::chat::Effort;
 use strata_core::hub;
 use strata_core::protocol::engine::{Device, Speculation};
 
+use self::file::{Contents, Flag};
 pub use self::flags::Settings;
 pub use self::keys::VARIABLE as KEY_VARIABLE;
 pub use self::replies::ReplyDefaults;
@@ -71,45 +73,125 @@ pub fn visible_command() -> Command {
     Command::new("stratad").args(Settings::command().get_arguments().filter(|flag| !flag.is_hide_set()))
 }
 
+pub struct Config {
+    /// The server's own settings, and every model's defaults.
+    pub top: Settings,
+    /// Without those that `--serve-cached` adds.
+    pub models: Vec<Settings>,
+}
+
 /// Reads every file that the command line names, so a reload calls it again. Logs what will not be honoured.
-pub fn load(command_line: &[OsString]) -> Result<Settings, String> {
-    let parse = |words: &[OsString]| command().try_get_matches_from(words).map_err(|error| first_line(&error));
-    let given = parse(command_line)?;
-    let mut file = file::Contents::default();
+pub fn load(command_line: &[OsString]) -> Result<Config, String> {
+    let given = command().try_get_matches_from(command_line).map_err(|error| first_line(&error))?;
+    let mut file = Contents::default();
+    let mut place = String::new();
     if let Some(path) = given.get_one::<PathBuf>("config") {
-        file = file::read(&read_text(path)?, path).map_err(|problem| format!("{}: {problem}", path.display()))?;
+        place = path.display().to_string();
+        file = file::read(&read_text(path)?, path).map_err(|problem| format!("{place}: {problem}"))?;
     }
-    let from_file =
-        file.flags.iter().filter(|flag| !is_overridden(&flag.id, &given)).map(|flag| flag.word.clone().into());
-    let words: Vec<_> =
-        command_line.iter().take(1).cloned().chain(from_file).chain(command_line[1..].to_vec()).collect();
-    let matches = parse(&words)?;
+    let mut flags = std::mem::take(&mut file.flags);
+    flags.retain(|flag| !is_overridden(&flag.id, |id| is_set(&given, id)));
+    flags.extend(given_flags(&given));
+    let skipped = SKIPPED_FLAGS.iter().filter(|(name, _)| is_set(&given, name)).map(|(name, _)| format!("--{name}"));
+    file.skipped.extend(skipped);
+    let mut top = settings(&flags, &file, "")?;
+    top.resolve_keys(file.keys)?;
+
+    let has_top_model = names_model(&flags);
+    // Such a file may name only a pack, and the default model would be no stand-in for it.
+    if top.config.is_some() && top.engine.is_some() && !has_top_model && file.models.is_empty() {
+        return Err(format!("{place} names no model; add \"--native\", \"FILE.gguf\" to its args"));
+    }
+    let mut models = Vec::new();
+    for (name, own) in &file.models {
+        let model = one_model(name, own, &flags).map_err(|problem| format!("{place}: models.{name}: {problem}"))?;
+        models.push(Settings { api_key: top.api_key.clone(), ..model });
+    }
+    let is_inherited = file.models.iter().any(|(_, own)| !names_model(&own.flags));
+    if (has_top_model && !is_inherited) || (models.is_empty() && !top.serve_cached) {
+        models.insert(0, top.clone());
+    } else if top.model_name.is_some() || !top.aliases.is_empty() {
+        tracing::warn!("model_name and aliases are not used at the top level, where no model is served");
+    }
+    top.has_several = models.len() > 1 || top.serve_cached;
+    for model in &mut models {
+        model.has_several = top.has_several;
+    }
+    check_names(&models)?;
+    if let Some(name) = top.default_model.as_ref().filter(|name| !top.has_several && !models[0].is_called(name)) {
+        return Err(format!("default_model is {name}, but the only model is {}", models[0].served_name()));
+    }
+    Ok(Config { top, models })
+}
+
+/// One of the file's `models`, whose `own` settings rank above all others.
+fn one_model(name: &str, own: &Contents, top: &[Flag]) -> Result<Settings, String> {
+    if name.is_empty() || name.trim() != name {
+        return Err("a model's name must not be empty, nor have spaces at its ends".into());
+    }
+    let is_own = |id: &str| id == "aliases" || own.flags.iter().any(|flag| flag.id == id);
+    let inherited = top.iter().filter(|flag| !is_overridden(&flag.id, is_own));
+    let flags = Vec::from_iter(inherited.chain(&own.flags).cloned());
+    if !names_model(&flags) {
+        return Err(r#"it names no model; add "model": "owner/repo:QUANT", or a file or folder"#.into());
+    }
+    Ok(Settings { model_name: Some(name.into()), ..settings(&flags, own, &format!("models.{name}: "))? })
+}
+
+fn names_model(flags: &[Flag]) -> bool {
+    flags.iter().any(|flag| flag.id == "model" && flag.word.is_some())
+}
+
+fn check_names(models: &[Settings]) -> Result<(), String> {
+    for (index, model) in models.iter().enumerate() {
+        if let Some(name) = model.names().find(|name| models[..index].iter().any(|other| other.is_called(name))) {
+            return Err(format!("two models are called {name}; rename one, or take it out of its aliases"));
+        }
+    }
+    Ok(())
+}
+
+/// The command line again, with a word for each value.
+fn given_flags(given: &ArgMatches) -> Vec<Flag> {
+    let mut flags = Vec::new();
+    for flag in command().get_arguments() {
+        let id = flag.get_id().as_str();
+        if given.value_source(id) != Some(ValueSource::CommandLine) {
+            continue;
+        }
+        for value in given.get_raw(id).into_iter().flatten() {
+            let mut word = OsString::from(format!("--{}", flag.get_long().expect("every flag has a name")));
+            if flag.get_action().takes_values() {
+                word.extend(["=".as_ref(), value]);
+            }
+            flags.push(Flag { id: id.into(), word: Some(word) });
+        }
+    }
+    flags
+}
+
+/// Warnings start with `place`.
+fn settings(flags: &[Flag], file: &Contents, place: &str) -> Result<Settings, String> {
+    let words = ["stratad".into()].into_iter().chain(flags.iter().filter_map(|flag| flag.word.clone()));
+    let matches = command().try_get_matches_from(words).map_err(|error| first_line(&error))?;
     let mut settings = Settings::from_arg_matches(&matches).map_err(|error| first_line(&error))?;
 
-    let skipped = SKIPPED_FLAGS.iter().filter(|(name, _)| is_set(&matches, name)).map(|(name, _)| format!("--{name}"));
-    file.skipped.extend(skipped);
+    let mut skipped = file.skipped.clone();
     if settings.mtp == Some(values::Mtp::Foreign) {
-        file.skipped.push("--mtp with a folder (name a .gguf or .safetensors file)".into());
+        skipped.push("--mtp with a folder (name a .gguf or .safetensors file)".into());
     }
-    if !file.skipped.is_empty() {
-        tracing::warn!("skipped, because this version of Strata has no such feature: {}", file.skipped.join(", "));
+    if !skipped.is_empty() {
+        tracing::warn!("{place}skipped, because this version of Strata has no such feature: {}", skipped.join(", "));
     }
     for (typo, nearest) in &file.typos {
-        tracing::warn!("skipped the unknown setting {typo}; did you mean {nearest}?");
+        tracing::warn!("{place}skipped the unknown setting {typo}; did you mean {nearest}?");
     }
     let drafts_by_mtp = matches!(settings.speculate, Speculation::Auto | Speculation::Mtp);
     if !drafts_by_mtp && matches!(settings.mtp, Some(values::Mtp::File(_) | values::Mtp::Tokens(1..))) {
-        tracing::warn!("--mtp is not used, because --speculate is neither auto nor mtp");
+        tracing::warn!("{place}--mtp is not used, because --speculate is neither auto nor mtp");
     }
     if let Some(asked) = &settings.engine_flags.kv.replaces {
-        tracing::warn!("there is no KV format {asked} here, so int8 is used");
-    }
-    // Such a file may name only a pack, and the default model would be no stand-in for it.
-    if let Some(path) = &settings.config
-        && settings.engine.is_some()
-        && !is_set(&matches, "model")
-    {
-        return Err(format!("{} names no model; add \"--native\", \"FILE.gguf\" to its args", path.display()));
+        tracing::warn!("{place}there is no KV format {asked} here, so int8 is used");
     }
     if settings.engine.is_some() && !is_set(&matches, "port") {
         settings.port = UPSTREAM_PORT;
@@ -117,27 +199,39 @@ pub fn load(command_line: &[OsString]) -> Result<Settings, String> {
     settings.replies = ReplyDefaults {
         reasoning_effort: settings.reasoning_effort.clone(),
         repeat_limit: settings.repeat_stop_tokens as usize,
-        ..file.replies
+        ..file.replies.clone()
     };
     if settings.engine.is_some() {
         settings.replies.follow_upstream();
     }
     if let Some(word) = settings.reasoning_effort.as_deref().filter(|word| Effort::parse(word).is_none()) {
-        tracing::warn!("skipped the reasoning effort {word:?}; use none, low, medium, high or xhigh");
+        tracing::warn!("{place}skipped the reasoning effort {word:?}; use none, low, medium, high or xhigh");
     }
     if settings.rope_scaling.is_none() && (settings.rope_scale.is_some() || settings.yarn_orig_ctx.is_some()) {
-        tracing::warn!("--rope-scale and --yarn-orig-ctx are not used without --rope-scaling");
+        tracing::warn!("{place}--rope-scale and --yarn-orig-ctx are not used without --rope-scaling");
     }
-    settings.engine_env = file.engine_env;
+    settings.engine_env.clone_from(&file.engine_env);
     settings.template_text = settings.chat_template.as_deref().map(read_text).transpose()?;
     settings.resolve_gpu();
-    settings.resolve_keys(file.keys)?;
     Ok(settings)
 }
 
 impl Settings {
     pub fn served_name(&self) -> &str {
         self.model_name.as_deref().unwrap_or(&self.model)
+    }
+
+    /// What a message about the model starts with.
+    pub fn label(&self) -> String {
+        if self.has_several { format!("{}: ", self.served_name()) } else { String::new() }
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        [self.served_name()].into_iter().chain(self.aliases.iter().map(String::as_str))
+    }
+
+    pub fn is_called(&self, name: &str) -> bool {
+        self.names().any(|own| own == name)
     }
 
     pub fn prompt_folder(&self) -> Result<PathBuf, String> {
@@ -179,8 +273,8 @@ fn is_set(matches: &ArgMatches, id: &str) -> bool {
     }
 }
 
-fn is_overridden(id: &str, given: &ArgMatches) -> bool {
-    is_set(given, id) || (RIVALS.contains(&id) && RIVALS.iter().any(|rival| is_set(given, rival)))
+fn is_overridden(id: &str, is_set_above: impl Fn(&str) -> bool) -> bool {
+    is_set_above(id) || (RIVALS.contains(&id) && RIVALS.into_iter().any(is_set_above))
 }
 
 fn first_line(error: &clap::Error) -> String {

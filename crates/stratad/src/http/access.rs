@@ -17,7 +17,7 @@ use super::connections::LocalAddress;
 use super::state::{HEALTH_ROUTES, LOAD_ROUTES, UNLOAD_ROUTES};
 use crate::config::Settings;
 use crate::error::ApiError;
-use crate::lifecycle::Handle;
+use crate::lifecycle::Models;
 use crate::{api, web};
 
 /// Who sent a request.
@@ -38,18 +38,17 @@ impl Caller {
 }
 
 /// Middleware.
-pub async fn guard(State(lifecycle): State<Handle>, mut request: Request, next: Next) -> Response {
-    let setup = lifecycle.setup();
+pub async fn guard(State(models): State<Models>, mut request: Request, next: Next) -> Response {
+    let settings = models.settings();
     let origin = request.headers().get(header::ORIGIN).cloned();
     if let Some(origin) = origin.as_ref().map(|origin| origin.to_str().unwrap_or_default().to_lowercase())
-        && !is_trusted(&origin, &request, &setup.settings)
+        && !is_trusted(&origin, &request, &settings)
     {
         let flag = if api::is_for_clients(request.uri().path()) { "--cors-origins" } else { "--trusted-origins" };
         let problem = format!("pages from {origin} may not call this route; add the origin to {flag}");
         return refuse(request, ApiError::Forbidden(problem)).await;
     }
-    let verdict = check_host(&request, &setup.settings).and_then(|()| check_key(&request, &setup.settings));
-    drop(setup);
+    let verdict = check_host(&request, &settings).and_then(|()| check_key(&request, &settings));
     let mut response = match verdict {
         _ if request.method() == Method::OPTIONS => preflight(request.headers()),
         Ok(caller) => {

@@ -22,7 +22,7 @@ struct Class {
 const CLASSES: [Class; 3] = [
     // The limit on connections bounds these.
     Class { heaviest_bytes: 64 << 10, room_bytes: usize::MAX, threads: 16 },
-    // An agent's history of 150,000 tokens weighs about 2 MiB, and the default queue holds 68.
+    // An agent's history of 150,000 tokens weighs about 2 MiB, so about a hundred may wait.
     Class { heaviest_bytes: 4 << 20, room_bytes: 192 << 20, threads: 4 },
     Class { heaviest_bytes: usize::MAX, room_bytes: 256 << 20, threads: 1 },
 ];

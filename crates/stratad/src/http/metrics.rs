@@ -3,8 +3,8 @@
 use axum::http::header;
 use axum::response::IntoResponse;
 use prometheus::core::Collector;
-use prometheus::{Counter, Gauge, IntCounter, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder};
-use strata_core::protocol::admin::{State, Status};
+use prometheus::{Counter, Gauge, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder};
+use strata_core::protocol::admin::{State, Status, Totals};
 
 use crate::requests::Tally;
 
@@ -29,6 +29,10 @@ pub fn render(status: &Status, tally: &Tally) -> impl IntoResponse + use<> {
     page.counter("prompt_tokens_total", "Tokens of prompts, cached ones included.", totals.prompt_tokens as u64);
     page.counter("cached_tokens_total", "Tokens of prompts that the prefix cache had.", totals.cached_tokens as u64);
     page.counter("generated_tokens_total", "Tokens generated.", totals.generated_tokens as u64);
+
+    if !status.models.is_empty() {
+        page.each_model(status);
+    }
 
     let engine = status.engine.clone().unwrap_or_default();
     page.gauge("kv_bytes", "Memory of the KV cache.", engine.kv_bytes);
@@ -91,6 +95,44 @@ impl Page {
     fn finish(self) -> impl IntoResponse {
         let text = TextEncoder::new().encode_to_string(&self.0.gather()).expect(VALID);
         ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
+    }
+
+    fn each_model(&self, all: &Status) {
+        let gauges = |name, help, labels: &[_]| IntGaugeVec::new(Opts::new(name, help), labels).expect(VALID);
+        let counters = |name, help, labels: &[_]| IntCounterVec::new(Opts::new(name, help), labels).expect(VALID);
+        let states = gauges("model_state", "1 for the state that a model is in.", &["model", "state"]);
+        let requests = gauges("model_requests", "A model's requests that run or wait.", &["model", "state"]);
+        let bytes = gauges("model_bytes", "A model's KV cache, cached prompts and VRAM.", &["model", "kind"]);
+        let starts = counters("model_engine_starts_total", "Engine processes started for a model.", &["model"]);
+        let tokens =
+            counters("model_tokens_total", "A model's prompt, cached and generated tokens.", &["model", "kind"]);
+        for (name, status) in &all.models {
+            let name = name.as_str();
+            for state in STATES {
+                states.with_label_values(&[name, state.name()]).set((state == status.state).into());
+            }
+            for (state, count) in [("running", status.running.len()), ("waiting", status.queued)] {
+                requests.with_label_values(&[name, state]).set(count as i64);
+            }
+            let engine = status.engine.clone().unwrap_or_default();
+            let vram_bytes = engine.gpu.map_or(0, |gpu| gpu.vram_used_bytes);
+            for (kind, count) in
+                [("kv", engine.kv_bytes), ("prefix_cache", engine.prefix_cache_bytes), ("vram", vram_bytes)]
+            {
+                bytes.with_label_values(&[name, kind]).set(count.cast_signed());
+            }
+            starts.with_label_values(&[name]).inc_by(status.starts);
+            let Totals { prompt_tokens, cached_tokens, generated_tokens } = status.totals;
+            for (kind, count) in [("prompt", prompt_tokens), ("cached", cached_tokens), ("generated", generated_tokens)]
+            {
+                tokens.with_label_values(&[name, kind]).inc_by(count as u64);
+            }
+        }
+        for gauge in [states, requests, bytes] {
+            self.add(gauge);
+        }
+        self.add(starts);
+        self.add(tokens);
     }
 
     fn add(&self, metric: impl Collector + 'static) {

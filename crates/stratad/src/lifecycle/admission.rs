@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use strata_core::protocol::runtime;
-use strata_core::system::memory::{self, Promise};
-use strata_core::system::terminal::size;
+use tokio::sync::OwnedMutexGuard;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::Models;
 use super::child::users_command;
-use super::reservation::{Neighbour, Reservation, neighbours};
+use super::reservation::{Neighbour, Reservation, neighbours, remove_stale};
 use crate::progress::Reporter;
 use crate::setup::{Model, Setup};
 
@@ -22,13 +22,29 @@ const POLL: Duration = Duration::from_millis(20);
 /// The right to start one engine. There is no other way to get one started.
 pub struct Admission {
     pub model: Arc<Model>,
-    pub load_lock: File,
+    pub turn: Turn,
     pub reservation: Reservation,
+    pub ram_bytes: u64,
 }
 
-pub async fn admit(setup: Arc<Setup>) -> Result<Admission, String> {
+/// Keeps any other load from starting, in this daemon and in the user's others.
+pub struct Turn {
+    _load_lock: File,
+    _own: OwnedMutexGuard<()>,
+}
+
+/// The daemon's other engines may keep `max_vram_bytes`.
+pub async fn admit(setup: Arc<Setup>, models: Models, max_vram_bytes: u64) -> Result<Admission, String> {
     let model = setup.refresh_model().await?;
     let mut reporter = setup.meter.reporter();
+    let own = match models.turn.clone().try_lock_owned() {
+        Ok(own) => own,
+        Err(_) => {
+            reporter.stage("waiting for another model to load");
+            models.turn.clone().lock_owned().await
+        }
+    };
+    models.make_room(&model, max_vram_bytes, &mut reporter).await?;
     let folder = runtime::folder().map_err(|error| error.to_string())?;
     let unusable = |error| format!("cannot use the lock files in {}: {error}", folder.display());
 
@@ -48,37 +64,13 @@ pub async fn admit(setup: Arc<Setup>) -> Result<Admission, String> {
         }
     }
     let promises = wait(&mut reporter, "an earlier engine to free its memory", NEIGHBOUR_LIMIT, || {
-        let promise = |neighbour| match neighbour {
-            Neighbour::Running { pid, unused_bytes } => Some(Promise::new(pid, unused_bytes)),
-            Neighbour::Dying => None,
-        };
-        Ok(neighbours(&folder).map_err(unusable)?.into_iter().map(promise).collect::<Option<Vec<_>>>())
+        Ok(neighbours(&folder).map_err(unusable)?.into_iter().map(Neighbour::promise).collect::<Option<Vec<_>>>())
     })
     .await?;
-    let budget_bytes = budget(&model, &promises, !setup.settings.no_memory_check)?;
-    let reservation = Reservation::create(&folder, budget_bytes).map_err(unusable)?;
-    Ok(Admission { model, load_lock, reservation })
-}
-
-/// The memory that the engine is going to take.
-fn budget(model: &Model, promises: &[Promise], enforced: bool) -> Result<u64, String> {
-    let required_bytes = model.need.required_bytes;
-    let wanted_bytes = model.need.wanted_bytes;
-    let Some(available) = memory::available(promises) else { return Ok(wanted_bytes) };
-    if enforced && required_bytes > available.bytes {
-        let promised = match available.promised_bytes {
-            0 => String::new(),
-            bytes => format!(", after {} that other engines have reserved", size(bytes)),
-        };
-        return Err(format!(
-            "{} needs {} of memory, but only {} is available {}{promised}; free some, or pass --no-memory-check",
-            model.name,
-            size(required_bytes),
-            size(available.bytes),
-            available.place,
-        ));
-    }
-    Ok(if wanted_bytes <= available.bytes { wanted_bytes } else { required_bytes })
+    remove_stale(&folder).map_err(unusable)?;
+    let ram_bytes = models.ram_share(&model, &promises, !setup.settings.no_memory_check)?;
+    let reservation = Reservation::create(&folder, ram_bytes).map_err(unusable)?;
+    Ok(Admission { model, turn: Turn { _load_lock: load_lock, _own: own }, reservation, ram_bytes })
 }
 
 async fn wait<T>(

@@ -1,14 +1,17 @@
-//! How the rest of the daemon talks to the supervisor.
+//! How the rest of the daemon talks to one model's supervisor.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
-use strata_core::protocol::admin::Status;
+use strata_core::protocol::admin::{State, Status};
 use strata_core::protocol::engine::ExpertUse;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::jobs::Submission;
 use super::machine::Id;
+use super::room::Share;
+use super::traffic::{Place, Traffic};
 use crate::error::ApiError;
 use crate::setup::{Model, Setup};
 
@@ -16,14 +19,7 @@ pub enum Request {
     /// Without a submission this only waits for the engine, for a caller that has no model to tokenize with yet.
     Generate(Option<Submission>),
     Load,
-    Switch {
-        model: String,
-        force: bool,
-    },
     Unload {
-        force: bool,
-    },
-    Reload {
         force: bool,
     },
 }
@@ -35,11 +31,13 @@ pub enum Grant {
 }
 
 pub(super) type Reply = oneshot::Sender<Result<Grant, ApiError>>;
+pub(super) type Pending = oneshot::Receiver<Result<Grant, ApiError>>;
 
 pub(super) enum Message {
     Ask(Id, Request, Reply),
     Withdraw(Id),
     ClearDiskCache,
+    KeepAlive(Duration),
 }
 
 /// What the supervisor last published.
@@ -48,13 +46,15 @@ pub(super) struct View {
     pub status: Status,
     pub expert_use: Arc<ExpertUse>,
     pub setup: Arc<Setup>,
+    /// `None` without an engine.
+    pub share: Option<Share>,
+    pub idle_until: Option<Instant>,
 }
 
 #[derive(Clone)]
 pub struct Handle {
     pub(super) messages: mpsc::UnboundedSender<Message>,
-    /// Reaches the daemon, because a stop is for the whole process.
-    pub(super) stop: mpsc::UnboundedSender<()>,
+    pub(super) traffic: Arc<Traffic>,
     pub(super) view: watch::Receiver<View>,
 }
 
@@ -77,8 +77,19 @@ impl Handle {
         Ok((answer.await.map_err(|_| ApiError::Stopping)??, ticket))
     }
 
-    pub fn stop(&self) {
-        let _already_stopped = self.stop.send(());
+    /// For one request, however many jobs it has. While the model is making room for another, this waits.
+    pub async fn take_place(&self) -> Result<Place, ApiError> {
+        if self.view.borrow().status.state == State::Stopping {
+            return Err(ApiError::Stopping);
+        }
+        let settings = &self.setup().settings;
+        let limit = usize::from(settings.parallel) + usize::from(settings.max_queue);
+        self.traffic.enter(limit).await.ok_or(ApiError::QueueFull { limit })
+    }
+
+    /// Takes the place of `--idle-unload` for as long as the present engine lives.
+    pub fn keep_alive(&self, idle_time: Duration) {
+        let _already_stopped = self.messages.send(Message::KeepAlive(idle_time));
     }
 
     /// Keeps an engine from filling the folder again with what it has yet to write.
@@ -88,8 +99,10 @@ impl Handle {
 
     pub fn status(&self) -> Status {
         let View { mut status, setup, .. } = self.view.borrow().clone();
+        status.queued += self.traffic.counts().at_gate;
+        status.max_context = setup.max_context();
+        status.purpose = setup.known_outline().map(|outline| outline.purpose);
         if let Some(model) = setup.known_model() {
-            status.max_context = Some(model.max_context());
             status.images = model.engine.vision.is_some();
             status.reasoning = model.chat.template().is_some_and(|(_, reasons)| reasons);
             status.advice.clone_from(&model.advice);
@@ -99,6 +112,15 @@ impl Handle {
 
     pub fn expert_use(&self) -> Arc<ExpertUse> {
         self.view.borrow().expert_use.clone()
+    }
+
+    /// When it will be unloaded, if no request comes.
+    pub fn idle_until(&self) -> Option<Instant> {
+        self.view.borrow().idle_until
+    }
+
+    pub(super) fn share(&self) -> Option<Share> {
+        self.view.borrow().share
     }
 
     pub fn setup(&self) -> Arc<Setup> {

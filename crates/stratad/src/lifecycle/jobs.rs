@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use strata_core::protocol::admin::{RunningJob, Totals};
-use strata_core::protocol::engine::{Job, JobEvent, JobId};
+use strata_core::protocol::engine::{Job, JobEvent, JobId, Text, ToEngine};
 use tokio::sync::mpsc;
 
+use super::Place;
 use crate::error::ApiError;
-use crate::service::Place;
 use crate::setup::Model;
 
 /// A reader that falls this many events behind loses its job. The engine never waits for one.
@@ -20,27 +20,45 @@ type Delivery = Result<(Instant, JobEvent), ApiError>;
 /// A job's events with their times of arrival. The last is `Finished`, `Failed` or an error.
 pub type Inlet = mpsc::Receiver<Delivery>;
 
+pub enum Work {
+    Generate(Box<Job>),
+    Embed(Vec<Text>),
+}
+
+impl Work {
+    pub fn prompt_tokens(&self) -> usize {
+        match self {
+            Self::Generate(job) => job.prompt.len(),
+            Self::Embed(texts) => texts.iter().map(|text| text.tokens.len()).sum(),
+        }
+    }
+}
+
 pub struct Submission {
     pub(super) model: Arc<Model>,
-    job: Box<Job>,
+    work: Work,
     outlet: mpsc::Sender<Delivery>,
     place: Arc<Place>,
 }
 
 impl Submission {
     /// The `place` in the queue is held until the job ends, however long its reader takes.
-    pub fn new(model: Arc<Model>, job: Job, place: Arc<Place>) -> (Self, Inlet) {
+    pub fn new(model: Arc<Model>, work: Work, place: Arc<Place>) -> (Self, Inlet) {
         let (outlet, inlet) = mpsc::channel(BUFFERED_EVENTS);
-        (Self { model, job: Box::new(job), outlet, place }, inlet)
+        (Self { model, work, outlet, place }, inlet)
     }
 
     /// It was made before the engine said how much context it has room for.
     pub(super) fn is_too_long(&self) -> bool {
-        self.job.prompt.len() + self.job.max_tokens.max(1) > self.model.max_context()
+        let context = self.model.max_context();
+        match &self.work {
+            Work::Generate(job) => job.prompt.len() + job.max_tokens.max(1) > context,
+            Work::Embed(texts) => texts.iter().any(|text| text.tokens.len() > context),
+        }
     }
 
     pub(super) fn goes_on(&self) -> bool {
-        self.job.replaces.is_some()
+        matches!(&self.work, Work::Generate(job) if job.replaces.is_some())
     }
 }
 
@@ -58,10 +76,14 @@ pub struct Jobs {
 }
 
 impl Jobs {
-    pub fn add(&mut self, id: JobId, Submission { job, outlet, place, .. }: Submission) -> Box<Job> {
-        let counts = RunningJob { prompt_tokens: job.prompt.len(), generated_tokens: 0 };
+    /// Returns the message for the engine.
+    pub fn add(&mut self, id: JobId, Submission { work, outlet, place, .. }: Submission) -> ToEngine {
+        let counts = RunningJob { prompt_tokens: work.prompt_tokens(), generated_tokens: 0 };
         self.entries.insert(id, Entry { outlet, started: false, counts, _place: place });
-        job
+        match work {
+            Work::Generate(job) => ToEngine::Generate(id, job),
+            Work::Embed(texts) => ToEngine::Embed(id, texts),
+        }
     }
 
     pub fn remove(&mut self, id: JobId) -> bool {
@@ -83,7 +105,7 @@ impl Jobs {
                 entry.counts.generated_tokens += 1;
                 self.totals.generated_tokens += 1;
             }
-            JobEvent::Read { .. } | JobEvent::Scored(_) | JobEvent::Drafted { .. } => {}
+            JobEvent::Read { .. } | JobEvent::Scored(_) | JobEvent::Drafted { .. } | JobEvent::Vector(_) => {}
             JobEvent::Finished(_) | JobEvent::Failed(_) => {}
         }
         // The buffer's last place is kept for the job's end, so that there is always room to say what happened.

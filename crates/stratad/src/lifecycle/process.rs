@@ -153,7 +153,7 @@ fn write_frames(
             Err(_engine_gone) => return,
         };
         let report = match message {
-            ToEngine::Generate(id, _) => {
+            ToEngine::Generate(id, _) | ToEngine::Embed(id, _) => {
                 Report::Message(FromEngine::Job(id, JobEvent::Failed(JobError::TooLarge(error.to_string()))))
             }
             _ => Report::Broke(format!("cannot write to the engine: {error}")),

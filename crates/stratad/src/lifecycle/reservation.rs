@@ -6,7 +6,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use strata_core::system::memory::resident;
+use strata_core::system::memory::{Promise, resident};
 
 #[derive(Serialize, Deserialize)]
 struct Claim {
@@ -18,7 +18,7 @@ struct Claim {
 /// The daemon's side: the file exists as long as this does.
 pub struct Reservation(PathBuf);
 
-/// Another daemon's engine.
+/// An engine of this daemon or of another.
 pub enum Neighbour {
     Running {
         pid: u32,
@@ -26,6 +26,15 @@ pub enum Neighbour {
     },
     /// Its memory is about to come back.
     Dying,
+}
+
+impl Neighbour {
+    pub fn promise(self) -> Option<Promise> {
+        match self {
+            Self::Running { pid, unused_bytes } => Some(Promise::new(pid, unused_bytes)),
+            Self::Dying => None,
+        }
+    }
 }
 
 impl Reservation {
@@ -60,18 +69,25 @@ pub fn hold_for_life(path: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Call this only under the load lock. It removes the files of engines that are gone.
 pub fn neighbours(folder: &Path) -> io::Result<Vec<Neighbour>> {
+    let held = claims(folder)?.into_iter().filter(|path| is_locked(path));
+    Ok(held.map(|path| running(&path).unwrap_or(Neighbour::Dying)).collect())
+}
+
+/// Removes the files of engines that are gone. Call this only under the load lock.
+pub fn remove_stale(folder: &Path) -> io::Result<()> {
+    for path in claims(folder)?.iter().filter(|path| !is_locked(path)) {
+        let _already_gone = fs::remove_file(path);
+    }
+    Ok(())
+}
+
+fn claims(folder: &Path) -> io::Result<Vec<PathBuf>> {
     let mut found = Vec::new();
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
-        if !entry.file_name().as_encoded_bytes().starts_with(b"engine-") {
-            continue;
-        }
-        if is_locked(&entry.path()) {
-            found.push(running(&entry.path()).unwrap_or(Neighbour::Dying));
-        } else {
-            let _already_gone = fs::remove_file(entry.path());
+        if entry.file_name().as_encoded_bytes().starts_with(b"engine-") {
+            found.push(entry.path());
         }
     }
     Ok(found)

@@ -1,8 +1,6 @@
 //! Owns one engine's life: it turns what happens into the machine's events, and carries out its actions.
 
-use std::collections::HashMap;
-use std::fs::File;
-use std::net::SocketAddr;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,17 +8,20 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use rustix::process::Signal;
 use strata_core::protocol::admin::{State, Status};
-use strata_core::protocol::engine::{EngineConfig, EngineStats, ExpertUse, FromEngine, JobEvent, ToEngine, VERSION};
+use strata_core::protocol::engine::{
+    EngineConfig, EngineStats, ExpertUse, FromEngine, JobEvent, NeighbourVram, ToEngine, VERSION,
+};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep_until};
 
-use super::admission::{Admission, admit};
-use super::handle::{Grant, Handle, Message, Reply, Request, View, next_id};
-use super::jobs::Jobs;
+use super::Models;
+use super::admission::{Admission, Turn, admit};
+use super::handle::{Grant, Handle, Message, Pending, Reply, Request, View, next_id};
+use super::jobs::{Jobs, Submission};
 use super::machine::{Action, Answer, Event, Id, Machine, Reason, Summary, Timer, Want};
 use super::process::{Process, Report};
+use super::room::Share;
 use super::watchdog::Watchdog;
-use crate::config::Settings;
 use crate::error::ApiError;
 use crate::log;
 use crate::progress::Reporter;
@@ -35,33 +36,45 @@ pub struct Supervisor {
     machine: Machine,
     first_actions: Vec<Action>,
     setup: Arc<Setup>,
-    address: SocketAddr,
+    models: Models,
+    pub handle: Handle,
     messages: mpsc::UnboundedReceiver<Message>,
     view: watch::Sender<View>,
     /// Sees the view as others do.
     viewer: watch::Receiver<View>,
-    waiters: HashMap<Id, (Request, Reply)>,
+    waiters: HashMap<Id, Waiter>,
     jobs: Jobs,
     /// Work under way. Dropping it calls it off, so no result can arrive late.
-    check: Option<BoxFuture<'static, Result<Arc<Setup>, String>>>,
     admitting: Option<BoxFuture<'static, Result<Admission, String>>>,
     admission: Option<Admission>,
     engine: Option<Engine>,
     /// Why the present load has given up the GPU. The next load tries it again.
     gpu_failure: Option<String>,
+    /// What the present load has found that other engines can keep.
+    max_others_vram_bytes: u64,
+    /// A reload has taken the model out.
+    is_leaving: bool,
     timer: Option<(Timer, Option<Instant>)>,
     /// When the present admission, load or run began.
     since: Instant,
     starts: u64,
     last_error: Option<String>,
-    reload_error: String,
+}
+
+struct Waiter {
+    want: Want,
+    submission: Option<Submission>,
+    reply: Reply,
 }
 
 struct Engine {
     process: Process,
     model: Arc<Model>,
-    /// The load lock and the load's progress, which end together.
-    loading: Option<(File, Reporter)>,
+    /// The load's turn and its progress, which end together.
+    loading: Option<(Turn, Reporter)>,
+    ram_bytes: u64,
+    vram_bytes: u64,
+    keep_alive: Option<Duration>,
     /// It has been signalled, so its end is no news.
     doomed: bool,
     watchdog: Watchdog,
@@ -70,36 +83,51 @@ struct Engine {
     expert_use: Arc<ExpertUse>,
 }
 
+impl Engine {
+    fn share(&self) -> Share {
+        let cards = self.stats.iter().flat_map(|stats| &stats.gpu).flat_map(|gpu| &gpu.cards);
+        let used_bytes = cards.map(|card| card.vram_used_bytes).max().unwrap_or(self.vram_bytes);
+        let vram =
+            NeighbourVram { claimed_bytes: self.vram_bytes, unused_bytes: self.vram_bytes.saturating_sub(used_bytes) };
+        Share { ram_bytes: self.ram_bytes, vram, is_ending: self.doomed }
+    }
+}
+
 impl Supervisor {
-    /// The handle passes requests to stop on to `stop`.
-    pub fn new(setup: Arc<Setup>, address: SocketAddr, stop: mpsc::UnboundedSender<()>) -> (Self, Handle) {
+    pub fn new(setup: Arc<Setup>, models: Models, lazy: bool) -> Self {
         let (sender, messages) = mpsc::unbounded_channel();
-        let (view, viewer) =
-            watch::channel(View { status: Status::default(), expert_use: Arc::default(), setup: setup.clone() });
-        let (machine, first_actions) = Machine::start(setup.settings.lazy);
+        let (view, viewer) = watch::channel(View {
+            status: Status::default(),
+            expert_use: Arc::default(),
+            setup: setup.clone(),
+            share: None,
+            idle_until: None,
+        });
+        let (machine, first_actions) = Machine::start(lazy);
         let mut supervisor = Self {
             machine,
             first_actions,
             setup,
-            address,
+            models,
+            handle: Handle { messages: sender, traffic: Arc::default(), view: viewer.clone() },
             messages,
             view,
-            viewer: viewer.clone(),
+            viewer,
             waiters: HashMap::new(),
             jobs: Jobs::default(),
-            check: None,
             admitting: None,
             admission: None,
             engine: None,
             gpu_failure: None,
+            max_others_vram_bytes: u64::MAX,
+            is_leaving: false,
             timer: None,
             since: Instant::now(),
             starts: 0,
             last_error: None,
-            reload_error: String::new(),
         };
         supervisor.publish();
-        (supervisor, Handle { messages: sender, stop, view: viewer })
+        supervisor
     }
 
     pub fn start(&mut self) {
@@ -112,24 +140,44 @@ impl Supervisor {
         self.step(Event::Stop);
     }
 
-    /// With nobody to answer.
-    pub fn reload(&mut self) {
-        let (reply, _) = oneshot::channel();
-        self.on_message(Message::Ask(next_id(), Request::Reload { force: false }, reply));
+    /// Without `load`, a model that is unloaded stays so.
+    pub fn reload(&mut self, setup: Arc<Setup>, lazy: bool, force: bool, load: bool) -> Pending {
+        self.setup = setup;
+        self.gpu_failure = None;
+        self.max_others_vram_bytes = u64::MAX;
+        self.machine.set_lazy(lazy);
+        self.order(Want::Reload { force, load })
+    }
+
+    pub fn note_refused_reload(&mut self, problem: String) {
+        if self.machine.state() != State::Failed {
+            self.last_error = Some(problem);
+            self.publish();
+        }
+    }
+
+    /// Unloads the model for good.
+    pub fn leave(&mut self, force: bool) -> Pending {
+        self.is_leaving = true;
+        self.order(Want::Unload { force })
+    }
+
+    /// `None` once it is leaving.
+    pub fn setup(&self) -> Option<&Arc<Setup>> {
+        (!self.is_leaving).then_some(&self.setup)
+    }
+
+    pub fn has_left(&self) -> bool {
+        self.is_leaving && self.machine.state() == State::Unloaded && self.waiters.is_empty()
     }
 
     pub fn summary(&self) -> Summary {
         self.machine.summary()
     }
 
-    pub fn settings(&self) -> &Settings {
-        &self.setup.settings
-    }
-
-    /// `None` unless one has been published since the last call.
-    pub fn take_status(&mut self) -> Option<Status> {
-        let view = self.viewer.borrow_and_update();
-        view.has_changed().then(|| view.status.clone())
+    /// Whether a status has been published since the last call.
+    pub fn take_change(&mut self) -> bool {
+        self.viewer.borrow_and_update().has_changed()
     }
 
     /// Nothing is lost if this is dropped before it resolves.
@@ -139,7 +187,6 @@ impl Supervisor {
             Some(message) = self.messages.recv() => self.on_message(message),
             report = when(self.engine.as_mut().map(|engine| engine.process.next())) => self.on_report(report),
             result = when(self.admitting.as_mut()) => self.on_admission(result),
-            result = when(self.check.as_mut()) => self.on_check(result),
             () = when(deadline.map(sleep_until)) => self.on_timer(),
         }
         if self.machine.is_busy() && self.jobs.is_empty() {
@@ -147,11 +194,24 @@ impl Supervisor {
         }
     }
 
+    fn order(&mut self, want: Want) -> Pending {
+        let (reply, pending) = oneshot::channel();
+        self.ask(next_id(), Waiter { want, submission: None, reply });
+        pending
+    }
+
+    fn ask(&mut self, id: Id, waiter: Waiter) {
+        let want = waiter.want;
+        self.waiters.insert(id, waiter);
+        self.step(Event::Ask(id, want));
+    }
+
     fn on_timer(&mut self) {
+        let label = self.setup.settings.label();
         match self.timer.take() {
-            Some((Timer::Idle, _)) => tracing::info!("unloading, because no request has come"),
-            Some((Timer::Drain, _)) => tracing::warn!("ending the requests that outlast --drain-timeout"),
-            Some((Timer::Terminate, _)) => tracing::warn!("killing the engine, which ignores SIGTERM"),
+            Some((Timer::Idle, _)) => tracing::info!("{label}unloading, because no request has come"),
+            Some((Timer::Drain, _)) => tracing::warn!("{label}ending the requests that outlast --drain-timeout"),
+            Some((Timer::Terminate, _)) => tracing::warn!("{label}killing the engine, which ignores SIGTERM"),
             _ => {}
         }
         self.step(Event::Timer);
@@ -163,28 +223,32 @@ impl Supervisor {
             Message::Ask(id, Request::Generate(Some(submission)), reply)
                 if submission.goes_on() && !self.jobs.is_empty() =>
             {
-                let _asker_gone = reply.send(Ok(self.grant(id, Request::Generate(Some(submission)))));
+                let _asker_gone = reply.send(Ok(self.grant(id, Some(submission))));
             }
             Message::ClearDiskCache => self.send(ToEngine::ClearDiskCache),
+            Message::KeepAlive(idle_time) => {
+                let Some(engine) = &mut self.engine else { return };
+                engine.keep_alive = Some(idle_time);
+                self.timer.take_if(|(timer, _)| *timer == Timer::Idle);
+                self.perform(Vec::new());
+            }
+            Message::Ask(_, Request::Generate(_) | Request::Load, reply) if self.is_leaving => {
+                let _asker_gone = reply.send(Err(ApiError::Unloaded));
+            }
             Message::Ask(id, request, reply) => {
-                let want = match request {
-                    Request::Generate(_) => Want::Serve,
-                    Request::Load => Want::Load,
-                    Request::Switch { force, .. } => Want::Reload { force, load: true },
-                    Request::Unload { force } => Want::Unload { force },
-                    Request::Reload { force } => Want::Reload { force, load: false },
+                let (want, submission) = match request {
+                    Request::Generate(submission) => (Want::Serve, submission),
+                    Request::Load => (Want::Load, None),
+                    Request::Unload { force } => (Want::Unload { force }, None),
                 };
-                self.waiters.insert(id, (request, reply));
-                self.step(Event::Ask(id, want));
+                self.ask(id, Waiter { want, submission, reply });
             }
             Message::Withdraw(id) if self.jobs.remove(id) => {
                 self.send(ToEngine::Cancel(id));
                 self.publish();
             }
             Message::Withdraw(id) => {
-                if let Some((Request::Generate(_) | Request::Load | Request::Unload { .. }, _)) = self.waiters.get(&id)
-                {
-                    self.waiters.remove(&id);
+                if self.waiters.remove(&id).is_some() {
                     self.step(Event::Withdraw(id));
                 }
             }
@@ -202,25 +266,6 @@ impl Supervisor {
         }
     }
 
-    fn on_check(&mut self, result: Result<Arc<Setup>, String>) {
-        self.check = None;
-        let good = result.is_ok();
-        match result {
-            Ok(setup) => {
-                self.setup = setup;
-                self.gpu_failure = None;
-            }
-            Err(cause) => {
-                self.reload_error = format!("the reload was refused, and nothing has changed: {cause}");
-                tracing::error!("{}", self.reload_error);
-                if self.machine.state() != State::Failed {
-                    self.last_error = Some(self.reload_error.clone());
-                }
-            }
-        }
-        self.step(Event::Checked { good });
-    }
-
     fn on_report(&mut self, report: Report) {
         match report {
             Report::Message(message) => self.on_engine_message(message),
@@ -228,7 +273,7 @@ impl Supervisor {
             Report::Exited { cause, signalled } => {
                 let event = Event::EngineExited { signalled, after: self.since.elapsed() };
                 if self.engine.take().is_some_and(|engine| engine.doomed) {
-                    tracing::info!("the engine has ended");
+                    tracing::info!("{}the engine has ended", self.setup.settings.label());
                     self.step(event);
                 } else {
                     self.fail(cause, event);
@@ -243,7 +288,7 @@ impl Supervisor {
         match message {
             FromEngine::Hello { version: VERSION } => {
                 let config = EngineConfig { gpu_failure: self.gpu_failure.clone(), ..engine.model.engine.clone() };
-                engine.process.send(ToEngine::Load(config.into()));
+                engine.process.send(ToEngine::Load(self.models.bound(config, engine.ram_bytes).into()));
             }
             FromEngine::Hello { version } => {
                 self.broke(format!("the engine program speaks protocol {version}, but this stratad speaks {VERSION}"));
@@ -255,20 +300,27 @@ impl Supervisor {
             }
             FromEngine::Ready(info) => {
                 for warning in &info.warnings {
-                    tracing::warn!("{warning}");
+                    tracing::warn!("{}{warning}", self.setup.settings.label());
                 }
                 let name = &engine.model.name;
                 let seconds = self.since.elapsed().as_secs_f32();
                 tracing::info!("loaded {name} in {seconds:.1} s, on {}", info.device);
                 engine.model.set_max_context(info.max_context);
                 engine.loading = None;
+                engine.vram_bytes = info.vram_bytes;
+                self.handle.traffic.touch();
                 engine.device = Some(info.device);
                 self.since = Instant::now();
                 self.step(Event::EngineReady);
             }
             FromEngine::GaveUpGpu(cause) if self.gpu_failure.is_none() => {
-                tracing::info!("loading again, for the CPU, because of {cause}");
+                tracing::info!("{}loading again, for the CPU, because of {cause}", self.setup.settings.label());
                 self.gpu_failure = Some(cause);
+                self.step(Event::GaveUpGpu);
+            }
+            FromEngine::Crowded { missing_bytes } => {
+                tracing::info!("{}loading again, once other models have freed VRAM", self.setup.settings.label());
+                self.max_others_vram_bytes = self.models.vram().claimed_bytes.saturating_sub(missing_bytes);
                 self.step(Event::GaveUpGpu);
             }
             FromEngine::Failed(cause) | FromEngine::GaveUpGpu(cause) => self.broke(cause),
@@ -304,7 +356,7 @@ impl Supervisor {
     }
 
     fn fail(&mut self, cause: String, event: Event) {
-        tracing::error!("{cause}");
+        tracing::error!("{}{cause}", self.setup.settings.label());
         self.last_error = Some(cause);
         self.step(event);
     }
@@ -313,16 +365,20 @@ impl Supervisor {
         let actions = self.machine.step(event);
         if self.machine.state() != State::Loading {
             self.gpu_failure = None;
+            self.max_others_vram_bytes = u64::MAX;
         }
         self.perform(actions);
     }
 
     fn perform(&mut self, actions: Vec<Action>) {
         if self.machine.timer() != self.timer.map(|(timer, _)| timer) {
-            self.timer =
-                self.machine.timer().map(|timer| (timer, self.duration(timer).map(|wait| Instant::now() + wait)));
+            self.timer = self
+                .machine
+                .timer()
+                .map(|timer| (timer, self.duration(timer).and_then(|wait| Instant::now().checked_add(wait))));
             if let Some((Timer::Drain, _)) = self.timer {
-                tracing::info!("waiting for running requests to finish before the engine is ended");
+                let label = self.setup.settings.label();
+                tracing::info!("{label}waiting for running requests to finish before the engine is ended");
             }
         }
         // Whoever gets an answer must already see the state that explains it.
@@ -331,15 +387,9 @@ impl Supervisor {
         for action in actions {
             match action {
                 Action::Answer(id, answer) => self.answer(id, answer),
-                Action::Check(id) => {
-                    let switch = match &self.waiters[&id].0 {
-                        Request::Switch { model, .. } => Some(model.clone()),
-                        _ => None,
-                    };
-                    self.check = Some(self.setup.clone().reread(switch, self.address).boxed());
-                }
                 Action::Admit => {
-                    self.admitting = Some(admit(self.setup.clone()).boxed());
+                    self.admitting =
+                        Some(admit(self.setup.clone(), self.models.clone(), self.max_others_vram_bytes).boxed());
                     self.since = Instant::now();
                 }
                 Action::AbandonAdmission => self.admitting = None,
@@ -359,7 +409,10 @@ impl Supervisor {
     fn duration(&self, timer: Timer) -> Option<Duration> {
         let settings = &self.setup.settings;
         match timer {
-            Timer::Idle => settings.idle_unload.filter(|wait| !wait.is_zero()),
+            Timer::Idle => {
+                let asked = self.engine.as_ref().and_then(|engine| engine.keep_alive);
+                asked.or(settings.idle_unload.filter(|wait| !wait.is_zero()))
+            }
             Timer::Drain => Some(settings.drain_timeout),
             Timer::Terminate => Some(settings.stop_timeout),
             Timer::Reap => Some(REAP_LIMIT),
@@ -369,19 +422,23 @@ impl Supervisor {
     }
 
     fn spawn(&mut self) {
-        let Admission { model, load_lock, reservation } = self.admission.take().expect("`Spawn` follows `Admitted`");
+        let Admission { model, turn, reservation, ram_bytes } =
+            self.admission.take().expect("`Spawn` follows `Admitted`");
         self.since = Instant::now();
         let weights = model.engine.quantize.as_ref().map_or(&model.engine.model, |converted| &converted.file);
         match Process::spawn(&self.setup.settings, weights, reservation) {
             Ok(process) => {
                 let mut reporter = self.setup.meter.reporter();
                 reporter.stage("starting the engine");
-                let loading = Some((load_lock, reporter));
+                let loading = Some((turn, reporter));
                 let watchdog = Watchdog::default();
                 self.engine = Some(Engine {
                     process,
                     model,
                     loading,
+                    ram_bytes,
+                    vram_bytes: 0,
+                    keep_alive: None,
                     doomed: false,
                     watchdog,
                     device: None,
@@ -395,12 +452,12 @@ impl Supervisor {
     }
 
     fn answer(&mut self, id: Id, answer: Answer) {
-        let Some((request, reply)) = self.waiters.remove(&id) else { return };
+        let Some(Waiter { want, submission, reply }) = self.waiters.remove(&id) else { return };
         let _asker_gone = reply.send(match answer {
-            Answer::Done => Ok(self.grant(id, request)),
+            Answer::Done if want == Want::Serve => Ok(self.grant(id, submission)),
+            Answer::Done => Ok(Grant::Done),
             Answer::Stopping => Err(ApiError::Stopping),
             Answer::Unloaded => Err(ApiError::Unloaded),
-            Answer::BadReload => Err(ApiError::Conflict { code: "bad_config", message: self.reload_error.clone() }),
             Answer::StartFailed => {
                 let retry_at = match self.timer {
                     Some((_, deadline)) if self.machine.is_backing_off() => deadline,
@@ -416,11 +473,11 @@ impl Supervisor {
         });
     }
 
-    fn grant(&mut self, id: Id, request: Request) -> Grant {
-        let (Request::Generate(submission), Some(engine)) = (request, &self.engine) else { return Grant::Done };
+    fn grant(&mut self, id: Id, submission: Option<Submission>) -> Grant {
+        let engine = self.engine.as_ref().expect("only a ready engine serves");
         match submission.filter(|submission| Arc::ptr_eq(&submission.model, &engine.model) && !submission.is_too_long())
         {
-            Some(submission) => engine.process.send(ToEngine::Generate(id, self.jobs.add(id, submission))),
+            Some(submission) => engine.process.send(self.jobs.add(id, submission)),
             None => return Grant::OtherModel(engine.model.clone()),
         }
         Grant::Done
@@ -452,16 +509,17 @@ impl Supervisor {
         let settings = &self.setup.settings;
         let engine = self.engine.as_ref();
         let state = self.machine.state();
-        let waiting = self.waiters.values().filter(|(request, _)| matches!(request, Request::Generate(_))).count();
+        let waiting = self.waiters.values().filter(|waiter| waiter.want == Want::Serve).count();
         let status = Status {
             state,
             model: settings.served_name().into(),
             aliases: settings.aliases.clone(),
             max_context: None,
+            purpose: None,
             images: settings.vision || settings.mmproj.is_some(),
             reasoning: false,
             advice: None,
-            address: self.address.to_string(),
+            address: self.models.address.to_string(),
             api_key: !settings.api_key.is_empty(),
             pid: std::process::id(),
             engine_pid: engine.map(|engine| engine.process.pid),
@@ -475,12 +533,16 @@ impl Supervisor {
             engine: engine.and_then(|engine| engine.stats.clone()),
             totals: self.jobs.totals,
             version: env!("CARGO_PKG_VERSION").into(),
+            models: BTreeMap::new(),
         };
         if status.progress != self.view.borrow().status.progress {
             log::show_progress(status.progress.clone());
         }
         let expert_use = self.engine.as_ref().map(|engine| engine.expert_use.clone()).unwrap_or_default();
-        self.view.send_replace(View { status, expert_use, setup: self.setup.clone() });
+        let share = self.engine.as_ref().map(Engine::share);
+        let idle_until = self.timer.filter(|(timer, _)| *timer == Timer::Idle).and_then(|(_, deadline)| deadline);
+        let idle_until = idle_until.map(Instant::into_std);
+        self.view.send_replace(View { status, expert_use, setup: self.setup.clone(), share, idle_until });
     }
 }
 

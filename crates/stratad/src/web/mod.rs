@@ -7,11 +7,13 @@ use axum::{Json, Router};
 use serde_json::{Value, json};
 use strata_core::system::memory;
 
-use crate::lifecycle::Handle;
+use crate::error::ApiError;
+use crate::http::Named;
+use crate::lifecycle::Models;
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 /// Route, media type and text.
-const FILES: [(&str, &str, &str); 10] = [
+const FILES: [(&str, &str, &str); 11] = [
     ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
     ("/page/icon.svg", "image/svg+xml", include_str!("page/icon.svg")),
     ("/page/style.css", "text/css; charset=utf-8", include_str!("page/style.css")),
@@ -20,6 +22,7 @@ const FILES: [(&str, &str, &str); 10] = [
     ("/page/images.js", SCRIPT, include_str!("page/images.js")),
     ("/page/main.js", SCRIPT, include_str!("page/main.js")),
     ("/page/markdown.js", SCRIPT, include_str!("page/markdown.js")),
+    ("/page/models.js", SCRIPT, include_str!("page/models.js")),
     ("/page/monitor.js", SCRIPT, include_str!("page/monitor.js")),
     ("/page/settings.js", SCRIPT, include_str!("page/settings.js")),
 ];
@@ -29,7 +32,7 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'";
 
-pub fn routes() -> Router<Handle> {
+pub fn routes() -> Router<Models> {
     let mut router = Router::new().route("/api/strata", get(strata));
     for (path, kind, text) in FILES {
         let headers = [
@@ -49,11 +52,12 @@ pub fn is_file(path: &str) -> bool {
 }
 
 /// What the engine holds in RAM and has mapped from disk, and how often each expert was used.
-async fn strata(State(lifecycle): State<Handle>) -> Json<Value> {
+async fn strata(State(models): State<Models>, Named(name): Named) -> Result<Json<Value>, ApiError> {
+    let lifecycle = models.pick(name.as_deref()).await?;
     let resident = lifecycle.status().engine_pid.and_then(memory::resident).unwrap_or_default();
-    Json(json!({
+    Ok(Json(json!({
         "ram_bytes": resident.anonymous + resident.shared,
         "mapped_bytes": resident.files,
         "expert_use": lifecycle.expert_use(),
-    }))
+    })))
 }

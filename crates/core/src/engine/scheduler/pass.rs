@@ -133,6 +133,7 @@ impl Scheduler {
                 is_tentative: drafted > 0,
                 logit_rows: logit_rows[place] + drafted,
                 hidden_rows: if self.running.len() == 1 { self.speculator.hidden_rows(sequence, rows) } else { 0 },
+                ..SequenceInput::default()
             });
         }
         let ended = self.pool.runner.forward(&inputs, None, &mut self.outputs, &mut || client.should_continue(&ids));

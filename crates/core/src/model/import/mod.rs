@@ -1,6 +1,7 @@
 //! A Hugging Face folder, seen as the GGUF that it would convert to. What all families share is done here.
 
 mod config;
+mod pooling;
 mod quantized;
 mod settings;
 mod tensors;
@@ -10,6 +11,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 pub use config::Config;
+pub use pooling::POOLING_CONFIG;
 
 use super::Family;
 use crate::store::{Checkpoint, Error, Header, Metadata, Tensor};
@@ -42,6 +44,7 @@ pub fn read(folder: &Path) -> Result<Header, Error> {
         path: folder.into(),
     };
     import.import_settings()?;
+    import.import_pooling()?;
     let tensors = import.import_tensors()?;
     unread::refuse_unread(&import.config)?;
     Ok(Header { metadata: import.metadata, tensors, folder: Some(folder.into()) })

@@ -151,7 +151,7 @@ impl<R: Read> Reader<'_, R> {
 
     fn value(&mut self, kind: u32) -> Result<Value, Error> {
         Ok(match kind {
-            kind::U8 => Value::U32(u8::from_le_bytes(self.bytes()?).into()),
+            kind::U8 => Value::U8(u8::from_le_bytes(self.bytes()?)),
             kind::I8 => Value::I32(i8::from_le_bytes(self.bytes()?).into()),
             kind::U16 => Value::U32(u16::from_le_bytes(self.bytes()?).into()),
             kind::I16 => Value::I32(i16::from_le_bytes(self.bytes()?).into()),

@@ -124,6 +124,7 @@ fn put_text(out: &mut Vec<u8>, text: &str) {
 fn kind_of(value: &Value) -> u32 {
     match value {
         Value::Bool(_) => kind::BOOL,
+        Value::U8(_) => kind::U8,
         Value::U32(_) => kind::U32,
         Value::I32(_) => kind::I32,
         Value::U64(_) => kind::U64,
@@ -137,6 +138,7 @@ fn kind_of(value: &Value) -> u32 {
 fn put_value(out: &mut Vec<u8>, value: &Value) {
     match value {
         Value::Bool(flag) => out.push(u8::from(*flag)),
+        Value::U8(number) => out.push(*number),
         Value::U32(number) => out.extend(number.to_le_bytes()),
         Value::I32(number) => out.extend(number.to_le_bytes()),
         Value::U64(number) => out.extend(number.to_le_bytes()),

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::splitter::{self, DIGIT, GPT2, SPACES, SPLITTERS, Splitter};
-use super::{Kind, escaped_byte, unsupported};
+use super::{Kind, encoder_folder, escaped_byte, unsupported};
 use crate::protocol::engine::Token;
 use crate::store::json::{optional, read_json, read_text};
 use crate::store::{Error, Metadata};
@@ -17,16 +17,16 @@ const MAX_TOKENS: usize = 1 << 22;
 pub const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 
 #[derive(Deserialize)]
-struct TokenizerFile {
+pub(super) struct TokenizerFile<M> {
     #[serde(default)]
     added_tokens: Vec<AddedToken>,
     #[serde(default)]
-    normalizer: Value,
+    pub normalizer: Value,
     #[serde(default)]
-    pre_tokenizer: Value,
+    pub pre_tokenizer: Value,
     #[serde(default)]
     post_processor: Value,
-    model: Bpe,
+    pub model: M,
 }
 
 #[derive(Deserialize)]
@@ -60,15 +60,19 @@ enum Merge {
 
 /// Sets every `tokenizer.*` and `general.sampling.*` key, with the vocabulary padded to `vocab_size`.
 pub fn describe(folder: &Path, vocab_size: usize, keys: &mut Metadata) -> Result<(), Error> {
-    let path = folder.join("tokenizer.json");
-    let file: TokenizerFile = read_json(&path)?;
+    let model = settings(folder, "config.json")?;
+    if ["bert", "xlm-roberta"].iter().any(|name| model["model_type"] == *name) {
+        return encoder_folder::describe(folder, vocab_size, keys);
+    }
+    let file: TokenizerFile<Bpe> = read_json(&folder.join("tokenizer.json"))?;
     let config = settings(folder, "tokenizer_config.json")?;
     let generation = settings(folder, "generation_config.json")?;
-    let model = settings(folder, "config.json")?;
 
-    let Some((spellings, kinds)) = file.table(vocab_size) else {
-        return Err(Error::Corrupt { path, problem: format!("a token id is above {MAX_TOKENS}") });
-    };
+    let learned = file.model.vocab.iter().map(|(spelling, &id)| {
+        let is_byte = file.model.byte_fallback && escaped_byte(spelling).is_some();
+        (id, spelling.clone(), if is_byte { Kind::Byte } else { Kind::Normal })
+    });
+    let (spellings, kinds) = file.table(learned, vocab_size, folder)?;
     if file.model.byte_fallback {
         file.describe_sentence_piece(spellings.len(), keys)?;
     } else {
@@ -121,27 +125,31 @@ pub fn describe(folder: &Path, vocab_size: usize, keys: &mut Metadata) -> Result
     Ok(())
 }
 
-impl TokenizerFile {
-    fn table(&self, vocab_size: usize) -> Option<(Vec<String>, Vec<Kind>)> {
-        let learned = self.model.vocab.iter().map(|(spelling, &id)| {
-            let is_byte = self.model.byte_fallback && escaped_byte(spelling).is_some();
-            (id, spelling, if is_byte { Kind::Byte } else { Kind::Normal })
-        });
-        let added = self.added_tokens.iter();
-        let added =
-            added.map(|token| (token.id, &token.content, if token.special { Kind::Control } else { Kind::Added }));
+impl<M> TokenizerFile<M> {
+    /// Every token's spelling and kind, given the ids, spellings and kinds of those that were not added.
+    pub fn table(
+        &self,
+        learned: impl Iterator<Item = (usize, String, Kind)>,
+        vocab_size: usize,
+        folder: &Path,
+    ) -> Result<(Vec<String>, Vec<Kind>), Error> {
+        let kind = |token: &AddedToken| if token.special { Kind::Control } else { Kind::Added };
+        let added = self.added_tokens.iter().map(|token| (token.id, token.content.clone(), kind(token)));
         let mut slots = vec![None; vocab_size];
         for (id, spelling, kind) in learned.chain(added) {
             if id >= MAX_TOKENS {
-                return None;
+                let problem = format!("a token id is above {MAX_TOKENS}");
+                return Err(Error::Corrupt { path: folder.join("tokenizer.json"), problem });
             }
             slots.resize(slots.len().max(id + 1), None);
-            slots[id] = Some((spelling.clone(), kind));
+            slots[id] = Some((spelling, kind));
         }
         let fill = |(id, slot): (usize, Option<_>)| slot.unwrap_or_else(|| (format!("[PAD{id}]"), Kind::Unused));
-        Some(slots.into_iter().enumerate().map(fill).unzip())
+        Ok(slots.into_iter().enumerate().map(fill).unzip())
     }
+}
 
+impl TokenizerFile<Bpe> {
     fn describe_byte_level(&self, keys: &mut Metadata) -> Result<(), Error> {
         let unknown = || splitter::unknown(&self.pre_tokenizer.to_string());
         let mut patterns = Vec::new();
@@ -241,7 +249,7 @@ impl Merge {
 }
 
 /// Null if the folder lacks the file.
-fn settings(folder: &Path, name: &str) -> Result<Value, Error> {
+pub(super) fn settings(folder: &Path, name: &str) -> Result<Value, Error> {
     Ok(optional(read_json(&folder.join(name)))?.unwrap_or_default())
 }
 
@@ -272,7 +280,7 @@ fn describe_sampling(generation: &Value, keys: &mut Metadata) {
 }
 
 /// The steps of a pipeline stage, which is nothing, one step or a `Sequence` of them.
-fn steps(stage: &Value) -> impl Iterator<Item = &Value> {
+pub(super) fn steps(stage: &Value) -> impl Iterator<Item = &Value> {
     let list = ["normalizers", "pretokenizers", "processors"].iter().find_map(|key| stage.get(key));
     one_or_many(list.unwrap_or(stage)).iter()
 }

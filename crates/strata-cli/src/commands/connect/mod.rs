@@ -23,7 +23,7 @@ pub struct Arguments {
     /// Where clients reach the server, if that is through a proxy such as llama-swap
     #[arg(long, value_parser = url)]
     url: Option<String>,
-    /// The name that they ask for there
+    /// One of the daemon's several models, or the name that clients ask for at the proxy
     #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     model: Option<String>,
 }
@@ -55,7 +55,7 @@ pub async fn run(target: &Target, arguments: Arguments) -> Result<(), Error> {
     let is_described = arguments.url.is_some() && arguments.model.is_some();
     let daemon = if is_described { target.connect_if_running().await? } else { Some(target.connect().await?) };
     let mut status = match daemon {
-        Some(daemon) => daemon.status().await?,
+        Some(daemon) => super::pick(daemon.status().await?, arguments.model.as_deref())?,
         None => Status::default(),
     };
     if status.max_context.is_none() {

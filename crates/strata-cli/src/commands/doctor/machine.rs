@@ -99,7 +99,8 @@ pub fn models(available_bytes: u64, daemons: &[Status]) -> Vec<Finding> {
                 "`strata pull` completes it",
             ));
         };
-        let MemoryNeed { required_bytes, wanted_bytes } = memory_need(header, &EngineConfig::new(&model.name)).ok()?;
+        let MemoryNeed { required_bytes, wanted_bytes, .. } =
+            memory_need(header, &EngineConfig::new(&model.name)).ok()?;
         let text = |verdict, bytes| format!("{} needs {}{verdict}", model.name, size(bytes));
         let remedy = "free some memory, or take a smaller quant";
         Some(if wanted_bytes <= available_bytes {
@@ -121,7 +122,9 @@ pub fn models(available_bytes: u64, daemons: &[Status]) -> Vec<Finding> {
             advice.insert(&model.name, text);
         }
     }
-    advice.extend(daemons.iter().filter_map(|status| Some((&status.model, status.advice.clone()?))));
+    let models =
+        daemons.iter().flat_map(|status| status.models.values().chain(status.models.is_empty().then_some(status)));
+    advice.extend(models.filter_map(|status| Some((&status.model, status.advice.clone()?))));
     for (name, text) in advice {
         findings.push(Finding::warning("drafts", format!("{name} could answer sooner"), &text));
     }

@@ -36,6 +36,9 @@ pub async fn sockets(target: &Target) -> (Vec<Finding>, Vec<Status>) {
             Ok(Status { state: State::Failed, last_error: Some(error), .. }) => {
                 Finding::problem("socket", format!("{socket}: failed: {error}"), "mend that, then `strata load`")
             }
+            Ok(status) if !status.models.is_empty() => {
+                Finding::ok("socket", format!("{socket}: {}, with {} models", status.state.name(), status.models.len()))
+            }
             Ok(status) => Finding::ok("socket", format!("{socket}: {}, with {}", status.state.name(), status.model)),
             Err(error) => Finding::problem("socket", error.to_string(), "restart that stratad"),
         });

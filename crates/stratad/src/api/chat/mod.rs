@@ -1,6 +1,6 @@
 //! OpenAI's Chat Completions.
 
-mod request;
+pub mod request;
 
 use serde::Serialize;
 use serde_json::value::RawValue;

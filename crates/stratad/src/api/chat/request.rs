@@ -48,14 +48,14 @@ fn message(field: &Field) -> Result<Message, ApiError> {
     }
 }
 
-fn call(field: &Field) -> Result<Call, ApiError> {
+pub fn call(field: &Field) -> Result<Call, ApiError> {
     let function = field.any(&["function", "custom", "function_call"]);
     let arguments = content::arguments(&function.any(&["arguments", "input"]))?;
     Ok(Call { id: field.get("id").string()?, name: function.get("name").string()?, arguments })
 }
 
 /// `None` for a hosted tool.
-fn tool(field: &Field) -> Result<Option<Tool>, ApiError> {
+pub fn tool(field: &Field) -> Result<Option<Tool>, ApiError> {
     match field.kind() {
         None | Some("function") => tools::function(&field.get("function"), "parameters").map(Some),
         Some("custom") => Err(field.error("is a custom tool, which only /v1/responses takes")),

@@ -3,14 +3,11 @@
 mod deferred;
 mod request;
 
-use axum::Json;
-use axum::extract::{Request, State};
-use axum::http::header;
-use axum::middleware::Next;
-use axum::response::Response;
+use axum::extract::State;
+use axum::{Extension, Json};
 use serde_json::{Value, json};
 
-use super::MESSAGES;
+use super::Api;
 use super::field::{Field, read_body};
 use super::generation::GenerationRequest;
 use super::reply::{Dialect, Frames, Kind, Moment, Part, Reply, Status, merged};
@@ -18,12 +15,16 @@ use super::responses::Shelf;
 use super::run::{Cut, End};
 use crate::error::ApiError;
 use crate::http::Received;
-use crate::service::Service;
+use crate::requests::Record;
 
 pub struct Messages;
 
-pub async fn count_tokens(State(service): State<Service>, body: Received) -> Result<Json<Value>, ApiError> {
-    let model = service.model().await?;
+pub async fn count_tokens(
+    State(api): State<Api>,
+    Extension(record): Extension<Record>,
+    body: Received,
+) -> Result<Json<Value>, ApiError> {
+    let model = api.service_for(&body, &record).await?.model().await?;
     let lease = body.lease.clone();
     let count = lease.run(move |interest| {
         let generation = read_body(&body, |request| GenerationRequest::of(request, request::conversation(request)?))?;
@@ -32,18 +33,7 @@ pub async fn count_tokens(State(service): State<Service>, body: Received) -> Res
     Ok(Json(json!({ "input_tokens": count.await? })))
 }
 
-/// Middleware that gives Anthropic's clients every error in their own words, wherever it arose.
-pub async fn word_errors(request: Request, next: Next) -> Response {
-    let is_ours = request.uri().path().starts_with(MESSAGES) || request.headers().contains_key("anthropic-version");
-    let mut response = next.run(request).await;
-    if let Some(error) = response.extensions().get().filter(|_| is_ours) {
-        *response.body_mut() = error_body(error).to_string().into();
-        response.headers_mut().remove(header::CONTENT_LENGTH);
-    }
-    response
-}
-
-fn error_body(error: &ApiError) -> Value {
+pub fn error_body(error: &ApiError) -> Value {
     let mut body = error.body();
     body["error"]["type"] = match error.status().as_u16() {
         401 => "authentication_error",

@@ -6,44 +6,46 @@ use axum::{Extension, Json};
 use serde_json::{Value, json};
 
 use super::Responses;
+use crate::api::Api;
 use crate::api::field::read_body;
 use crate::api::reply::Dialect;
 use crate::error::ApiError;
 use crate::http::{Caller, Received};
-use crate::service::Service;
+use crate::requests::Record;
 
 pub const FORGOTTEN: &str =
     "this server keeps only recent ones, until it is restarted, and only for the key that stored them";
 
 pub async fn retrieve(
-    State(service): State<Service>,
+    State(api): State<Api>,
     Extension(caller): Extension<Caller>,
     Path(id): Path<String>,
     body: Received,
 ) -> Result<Response, ApiError> {
-    let stored = service.responses.shelf(&caller).get(&id).ok_or_else(not_found)?;
+    let stored = api.responses.shelf(&caller).get(&id).ok_or_else(not_found)?;
     body.lease.grow(stored.json.len())?;
     Ok(body.lease.respond(stored.json.clone()))
 }
 
 pub async fn delete(
-    State(service): State<Service>,
+    State(api): State<Api>,
     Extension(caller): Extension<Caller>,
     Path(id): Path<String>,
 ) -> Result<Json<Value>, ApiError> {
-    if !service.responses.shelf(&caller).delete(&id) {
+    if !api.responses.shelf(&caller).delete(&id) {
         return Err(not_found());
     }
     Ok(Json(json!({ "id": id, "object": "response", "deleted": true })))
 }
 
 pub async fn input_tokens(
-    State(service): State<Service>,
+    State(api): State<Api>,
     Extension(caller): Extension<Caller>,
+    Extension(record): Extension<Record>,
     body: Received,
 ) -> Result<Json<Value>, ApiError> {
-    let model = service.model().await?;
-    let shelf = service.responses.shelf(&caller);
+    let model = api.service_for(&body, &record).await?.model().await?;
+    let shelf = api.responses.shelf(&caller);
     let lease = body.lease.clone();
     let count = lease.run(move |interest| {
         let (generation, _) = read_body(&body, |request| Responses::read(request, shelf))?;

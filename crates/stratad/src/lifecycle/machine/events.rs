@@ -13,7 +13,7 @@ pub enum Want {
     Unload {
         force: bool,
     },
-    /// New settings, and a new engine under them. Without `load`, a daemon that is unloaded stays so.
+    /// A new engine, under settings that have been checked. Without `load`, a daemon that is unloaded stays so.
     Reload {
         force: bool,
         load: bool,
@@ -25,9 +25,6 @@ pub enum Event {
     Ask(Id, Want),
     /// The asker went away. A reload goes on without them.
     Withdraw(Id),
-    Checked {
-        good: bool,
-    },
     Admitted,
     /// The start failed with no engine process left: admission refused it, or the program could not be run.
     StartFailed {
@@ -36,7 +33,7 @@ pub enum Event {
     EngineReady,
     /// The engine still exists but is of no use: it hangs, or has announced its failure.
     EngineBroke,
-    /// The loading engine found its GPU of no use. Only its end frees all that the driver holds, so another takes over.
+    /// The loading engine found its GPU of no use, or too full. Only its end frees all that the driver holds, so another takes over.
     GaveUpGpu,
     /// The engine has been reaped. `after` counts from when it was ready, or else from its start.
     EngineExited {
@@ -52,8 +49,6 @@ pub enum Event {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Action {
     Answer(Id, Answer),
-    /// Read this reload's settings and model header. `Checked` follows.
-    Check(Id),
     /// Fetch the model, wait for the load lock and check memory. `Admitted` or `StartFailed` follows.
     Admit,
     AbandonAdmission,
@@ -68,7 +63,6 @@ pub enum Answer {
     Done,
     Stopping,
     StartFailed,
-    BadReload,
     /// A later unload called off the load that was waited for.
     Unloaded,
     /// The old engine outlasts SIGKILL.

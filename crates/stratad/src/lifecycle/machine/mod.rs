@@ -66,10 +66,8 @@ enum Pause {
 pub struct Machine {
     phase: Phase,
     lazy: bool,
-    /// In order of arrival. A reload joins once it has been checked.
+    /// In order of arrival.
     waiters: VecDeque<(Id, Want)>,
-    /// Reloads to check. The first is being checked.
-    unchecked: VecDeque<(Id, Want)>,
     busy: bool,
     /// It has been ready or unloaded. Until then a failed start is final.
     has_started: bool,
@@ -85,7 +83,6 @@ impl Machine {
             phase: Phase::Unloaded,
             lazy,
             waiters: VecDeque::new(),
-            unchecked: VecDeque::new(),
             busy: false,
             has_started: lazy,
             interrupted: false,
@@ -105,7 +102,6 @@ impl Machine {
         match event {
             Event::Ask(id, want) => self.ask(id, want, out),
             Event::Withdraw(id) => self.waiters.retain(|&(waiter, want)| waiter != id || is_reload(want)),
-            Event::Checked { good } => self.checked(good, out),
             Event::Admitted if self.phase == Phase::Admitting => self.enter(Phase::Starting, Action::Spawn, out),
             Event::StartFailed { after } if self.is_loading() => self.fail_start(after > SLOW_START, out),
             Event::EngineReady if self.phase == Phase::Starting => {
@@ -127,6 +123,11 @@ impl Machine {
         self.advance(out);
         self.has_started |= matches!(self.state(), State::Ready | State::Unloaded);
         actions
+    }
+
+    /// Whether only a request brings the engine back after a failure. Call it before an event.
+    pub fn set_lazy(&mut self, lazy: bool) {
+        self.lazy = lazy;
     }
 
     pub fn state(&self) -> State {
@@ -171,7 +172,7 @@ impl Machine {
     pub fn summary(&self) -> Summary {
         Summary {
             has_started: self.has_started,
-            is_reloading: !self.unchecked.is_empty() || self.any(is_reload),
+            is_reloading: self.any(is_reload),
             has_ended: self.phase == Phase::Stopped,
         }
     }
@@ -183,28 +184,13 @@ impl Machine {
     fn ask(&mut self, id: Id, want: Want, out: &mut Vec<Action>) {
         if self.state() == State::Stopping {
             out.push(Action::Answer(id, Answer::Stopping));
-        } else if is_reload(want) {
-            if self.unchecked.is_empty() {
-                out.push(Action::Check(id));
-            }
-            self.unchecked.push_back((id, want));
-        } else {
-            self.waiters.push_back((id, want));
-        }
-    }
-
-    fn checked(&mut self, good: bool, out: &mut Vec<Action>) {
-        let Some((id, want)) = self.unchecked.pop_front() else { return };
-        if !good {
-            out.push(Action::Answer(id, Answer::BadReload));
         } else if matches!(want, Want::Reload { load: false, .. }) && self.phase == Phase::Unloaded {
             out.push(Action::Answer(id, Answer::Done));
         } else {
             self.waiters.push_back((id, want));
-            self.abandon_load(out);
-        }
-        if let Some(&(next, _)) = self.unchecked.front() {
-            out.push(Action::Check(next));
+            if is_reload(want) {
+                self.abandon_load(out);
+            }
         }
     }
 
@@ -389,7 +375,6 @@ impl Machine {
     }
 
     fn answer_everyone(&mut self, answer: Answer, out: &mut Vec<Action>) {
-        self.waiters.append(&mut self.unchecked);
         self.answer(self.waiters.len(), |_| true, answer, out);
     }
 

@@ -21,7 +21,7 @@ const WANTS: [Want; 7] = [
 struct Engine {
     ready: bool,
     signalled: bool,
-    /// Started before the latest good reload.
+    /// Started before the latest reload.
     outdated: bool,
 }
 
@@ -31,7 +31,6 @@ struct World {
     announcer: Announcer,
     engine: Option<Engine>,
     admitting: bool,
-    checking: bool,
     jobs: bool,
     unanswered: BTreeMap<Id, Want>,
     /// An engine died of its own accord, and no timer has run out since.
@@ -51,7 +50,6 @@ impl World {
             announcer: Announcer::default(),
             engine: None,
             admitting: false,
-            checking: false,
             jobs: false,
             unanswered: BTreeMap::new(),
             hold: false,
@@ -79,9 +77,6 @@ impl World {
         if self.admitting {
             events.extend([Event::Admitted, Event::StartFailed { after: QUICK }, Event::StartFailed { after: LONG }]);
         }
-        if self.checking {
-            events.extend([Event::Checked { good: true }, Event::Checked { good: false }]);
-        }
         if let Some(engine) = self.engine {
             events.push(Event::EngineBroke);
             if !engine.ready {
@@ -100,14 +95,13 @@ impl World {
 
     fn apply(&mut self, event: Event) -> Vec<Action> {
         match event {
-            Event::Ask(id, want) => assert!(self.unanswered.insert(id, want).is_none()),
-            Event::Withdraw(id) => self.unanswered.retain(|&waiter, &mut want| waiter != id || is_reload(want)),
-            Event::Checked { good } => {
-                self.checking = false;
+            Event::Ask(id, want) => {
+                assert!(self.unanswered.insert(id, want).is_none());
                 if let Some(engine) = &mut self.engine {
-                    engine.outdated |= good;
+                    engine.outdated |= is_reload(want);
                 }
             }
+            Event::Withdraw(id) => self.unanswered.retain(|&waiter, &mut want| waiter != id || is_reload(want)),
             Event::Admitted => self.admitting = false,
             Event::StartFailed { .. } => {
                 self.admitting = false;
@@ -164,9 +158,6 @@ impl World {
                 self.admitting = action == Action::Admit;
                 self.engine = (!self.admitting).then_some(Engine { ready: false, signalled: false, outdated: false });
             }
-            Action::Check(id) => {
-                assert!(is_reload(self.unanswered[&id]) && !std::mem::replace(&mut self.checking, true))
-            }
             Action::AbandonAdmission => assert!(std::mem::take(&mut self.admitting)),
             Action::Terminate | Action::Kill => {
                 assert!(!self.jobs, "jobs were left with a doomed engine");
@@ -221,7 +212,6 @@ impl World {
             let killed = Event::EngineExited { signalled: true, after: QUICK };
             let event = match self.engine {
                 _ if self.exited || (self.unanswered.is_empty() && !self.stop_asked) => return,
-                _ if self.checking => Event::Checked { good: true },
                 _ if self.admitting => Event::Admitted,
                 Some(Engine { signalled: true, .. }) => killed,
                 Some(Engine { ready: false, .. }) if engines_work => Event::EngineReady,

@@ -3,6 +3,7 @@
 import { $, element, number, request, storage } from "./common.js";
 import { hasImages, takeImages, thumbnail } from "./images.js";
 import { copyButton, markdown } from "./markdown.js";
+import { pickedModel } from "./models.js";
 import { requestOptions, settings } from "./settings.js";
 
 const PREFIX = "strata.chat.";
@@ -116,7 +117,7 @@ async function receive(history, message, signal, changed) {
   const said = history.filter((each) => each.content || each.reasoning_content || each.images?.length);
   const messages = said.map(forApi);
   if (settings.system) messages.unshift({ role: "system", content: settings.system });
-  const body = JSON.stringify({ messages, stream: true, ...requestOptions() });
+  const body = JSON.stringify({ model: pickedModel(), messages, stream: true, ...requestOptions() });
   const response = await request("v1/chat/completions", settings.key, { method: "POST", body, signal });
   for await (const { error, choices, timings } of events(response)) {
     if (error) throw new Error(error.message);

@@ -2,12 +2,13 @@
 
 import "./chat.js";
 import { $, request, size } from "./common.js";
+import { showModels } from "./models.js";
 import { drawMonitor, record } from "./monitor.js";
 import { openSettings, settings } from "./settings.js";
 
 const INTERVAL_MS = 1000;
 let hasAskedForKey = false;
-let knownStarts = null;
+let knownEngine = null;
 
 const get = async (route) => (await request(route, settings.key, { signal: AbortSignal.timeout(10_000) })).json();
 
@@ -29,15 +30,18 @@ function showState(state, notice, progress) {
 
 async function look() {
   const status = await get("status");
-  const { state, progress } = status;
-  $("#model").textContent = $("#model").title = status.model;
+  const shown = showModels(status);
+  const { state, progress, last_error, engine, device } = shown;
+  const named = `?model=${encodeURIComponent(shown.model)}`;
   const stage = progress && progress.stage + (progress.total_bytes ? `: ${size(progress.total_bytes)}` : "");
-  showState(state, state === "failed" ? status.last_error : stage, progress);
+  showState(state, state === "failed" ? last_error : stage, progress);
   record(status);
   // Only a new engine can change this. `/health` is a 503 until one is ready, with the same fields.
-  if (knownStarts !== status.starts) $("#attach").hidden = !(await (await fetch("health")).json()).images;
-  knownStarts = state === "loading" ? null : status.starts;
-  if (!$("#monitor").hidden) drawMonitor(status, ...(await Promise.all([get("api/strata"), get("api/requests")])));
+  const engineId = `${shown.starts} ${shown.model}`;
+  if (knownEngine !== engineId) $("#attach").hidden = !(await (await fetch(`health${named}`)).json()).images;
+  knownEngine = state === "loading" ? null : engineId;
+  if ($("#monitor").hidden || !shown.model) return;
+  drawMonitor({ ...status, engine, device }, ...(await Promise.all([get(`api/strata${named}`), get("api/requests")])));
 }
 
 function showProblem(error) {

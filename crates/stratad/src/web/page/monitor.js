@@ -117,7 +117,7 @@ function requestRow(request) {
   return element(
     "tr",
     {},
-    [new Date(request.time).toLocaleTimeString(), request.route].map((text) => element("td", {}, text)),
+    [new Date(request.time).toLocaleTimeString(), [request.route, request.model].join(" ").trim()].map((text) => element("td", {}, text)),
     element("td", { className: request.outcome, title: error?.message ?? "" }, error?.code ?? request.outcome),
     [...counts, speed, `${number(request.duration_ms / 1000, 2)} s`].map((text) => element("td", {}, text)),
   );

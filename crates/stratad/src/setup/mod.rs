@@ -1,7 +1,8 @@
-//! One reading of the settings, and the model that they name. A reload replaces both at once.
+//! One reading of a model's settings, and the model that they name. A reload replaces both at once.
 
-use std::ffi::OsString;
-use std::net::SocketAddr;
+mod lineup;
+mod outline;
+
 use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
@@ -10,21 +11,29 @@ use strata_core::chat::{ChatModel, ToolSyntax};
 use strata_core::engine::{MemoryNeed, memory_need};
 use strata_core::hub::name::{Located, Network, Watcher, locate, locate_encoder, locate_mtp};
 use strata_core::model::{self, MtpSource};
-use strata_core::protocol::engine::{DiskCache, EngineConfig, RopeScaling, VisionConfig};
+use strata_core::protocol::admin::Purpose;
+use strata_core::protocol::engine::{DiskCache, EngineConfig, RopeScaling, Speculation, VisionConfig};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
-use crate::config::{self, Mtp, ReplyDefaults, Settings};
+pub use self::lineup::Lineup;
+pub use self::outline::Outline;
+use crate::config::{Mtp, ReplyDefaults, Settings};
 use crate::progress::Meter;
 
 /// Without `--max-context`, a longer context than this is not worth reading the experts from disk.
 const ASSURED_CONTEXT: usize = 32 << 10;
+/// Without `--max-context`, a model that embeds does not take memory for more than this.
+const EMBEDDED_TOKENS: usize = 8 << 10;
+/// What takes the place of `--parallel` for such a model.
+const TEXTS_PER_PASS: usize = 64;
 
 /// All that the daemon knows of a model without an engine.
 pub struct Model {
     pub name: String,
     /// What was asked for, until an engine has said what fits.
     max_context: AtomicUsize,
+    pub outline: Arc<Outline>,
     pub vocab_size: usize,
     pub is_recurrent: bool,
     pub chat: ChatModel,
@@ -49,47 +58,69 @@ impl Model {
 pub struct Setup {
     pub settings: Settings,
     pub meter: Meter,
-    command_line: Arc<[OsString]>,
     /// What the flags and the file name. It differs from `settings.model` after a switch.
     configured_model: String,
     model: Mutex<Option<Arc<Model>>>,
+    outline: Mutex<Option<Arc<Outline>>>,
     /// Held while the model is read, so that a crowd of callers reads it once.
     reading: tokio::sync::Mutex<()>,
 }
 
 impl Setup {
-    pub fn read(command_line: Arc<[OsString]>, meter: Meter) -> Result<Self, String> {
-        let settings = config::load(&command_line)?;
-        let configured_model = settings.model.clone();
-        Ok(Self {
+    fn new(settings: Settings, meter: Meter) -> Self {
+        Self {
+            configured_model: settings.model.clone(),
             settings,
             meter,
-            command_line,
-            configured_model,
             model: Mutex::default(),
+            outline: Mutex::default(),
             reading: Default::default(),
-        })
+        }
     }
 
-    /// The next setup, with its model checked. A switch lasts until the configured model changes.
-    pub async fn reread(self: Arc<Self>, switch: Option<String>, address: SocketAddr) -> Result<Arc<Self>, String> {
-        let command_line = self.command_line.clone();
-        let meter = self.meter.clone();
-        let mut next =
-            spawn_blocking(|| Self::read(command_line, meter)).await.map_err(|error| error.to_string())??;
-        next.settings.check_exposure(address)?;
-        let old = &self.settings;
-        let new = &mut next.settings;
-        let kept = (next.configured_model == self.configured_model).then(|| old.model.clone());
-        if let Some(model) = switch.or(kept).filter(|model| *model != new.model) {
-            new.switch_to(model);
+    /// Whether a reload has this one take the other's place. The only model does so under any name.
+    pub fn replaces(&self, other: &Self) -> bool {
+        match (self.settings.has_several, other.settings.has_several) {
+            (false, false) => true,
+            _ => self.settings.served_name() == other.settings.served_name(),
         }
-        if (&old.host, old.port, &old.socket, old.lazy) != (&new.host, new.port, &new.socket, new.lazy) {
-            tracing::warn!("host, port, socket and lazy change only when stratad is restarted");
+    }
+
+    pub fn known_outline(&self) -> Option<Arc<Outline>> {
+        self.known_model().map(|model| model.outline.clone()).or(self.outline.lock().expect("no holder panics").clone())
+    }
+
+    /// `None` if the model is not on disk, or cannot run.
+    pub async fn outline(self: &Arc<Self>) -> Option<Arc<Outline>> {
+        if let Some(known) = self.known_outline() {
+            return Some(known);
         }
-        let next = Arc::new(next);
-        next.refresh_model().await?;
-        Ok(next)
+        let setup = self.clone();
+        spawn_blocking(move || setup.read_outline()).await.ok()?
+    }
+
+    fn read_outline(&self) -> Option<Arc<Outline>> {
+        let files = locate(&self.settings.model, Network::Never, &mut |_| ControlFlow::Continue(())).ok()?;
+        let header = model::open(&files.path).ok()?;
+        let outline = Arc::new(Outline::new(&files, &header, &model::Model::read(&header).ok()?).ok()?);
+        Some(self.outline.lock().expect("no holder panics").insert(outline).clone())
+    }
+
+    /// `None` until enough of the model has been read.
+    pub fn max_context(&self) -> Option<usize> {
+        if let Some(model) = self.known_model() {
+            return Some(model.max_context());
+        }
+        let outline = self.known_outline().filter(|_| self.settings.rope_scaling.is_none())?;
+        Some(self.asked_context(&outline).min(outline.context_length))
+    }
+
+    fn asked_context(&self, outline: &Outline) -> usize {
+        match (self.settings.max_context, outline.purpose) {
+            (Some(tokens), _) => tokens as usize,
+            (None, Purpose::Generation) => outline.context_length,
+            (None, Purpose::Embedding | Purpose::Reranking) => outline.context_length.min(EMBEDDED_TOKENS),
+        }
     }
 
     pub fn known_model(&self) -> Option<Arc<Model>> {
@@ -155,7 +186,9 @@ impl Setup {
             model::scale_rope(&mut header, scaling)?;
         }
         let shape = model::Model::read(&header)?;
-        let asked = settings.max_context.map_or(shape.context_length, |tokens| tokens as usize);
+        let outline = Arc::new(Outline::new(&files, &header, &shape)?);
+        let generates = outline.purpose == Purpose::Generation;
+        let asked = self.asked_context(&outline);
         let max_context = asked.min(shape.context_length);
         if max_context < asked {
             tracing::warn!(
@@ -163,23 +196,25 @@ impl Setup {
             );
         }
         let encoder = match &settings.mmproj {
+            _ if !generates => None,
             Some(named) => Some(std::path::absolute(named)?),
             None if settings.vision => locate_encoder(&settings.model, &files.path, shape.hidden, network, watcher)?,
             None => None,
         };
         let vision = encoder.map(|encoder| VisionConfig { encoder, image_tokens: settings.image_tokens.into() });
         let mut chat = ChatModel::load(&header, settings.template_text.as_deref())?;
-        match chat.tool_syntax() {
+        match chat.tool_syntax().filter(|_| generates) {
             Some(ToolSyntax { name, example, is_own: true }) => {
                 tracing::info!("tool calls are in the {name} syntax: {example:?}");
             }
             Some(ToolSyntax { name, .. }) => tracing::warn!(
-                "the chat template has no tool syntax that Strata can read, so the model is asked to use the {name} \
-                 syntax as a fallback, which it may not be trained on; --chat-template names another template"
+                "{}the chat template has no tool syntax that Strata can read, so the model is asked to use the {name} \
+                 syntax as a fallback, which it may not be trained on; --chat-template names another template",
+                settings.label()
             ),
             None => {}
         }
-        if settings.vision || vision.is_some() {
+        if (settings.vision && generates) || vision.is_some() {
             chat.enable_vision(vision.as_ref(), shape.hidden)?;
             match &vision {
                 Some(vision) => tracing::info!("images are read with the encoder in {}", vision.encoder.display()),
@@ -190,18 +225,18 @@ impl Setup {
         }
         let mut engine = EngineConfig {
             quantize: files.quantize.clone(),
-            parallel: settings.parallel.into(),
+            parallel: if generates { settings.parallel.into() } else { TEXTS_PER_PASS },
             max_context,
             rope_scaling,
             assured_context: if settings.max_context.is_some() { max_context } else { ASSURED_CONTEXT },
             cache_ram_bytes: settings.cache_ram,
-            disk_cache: disk_cache(settings),
+            disk_cache: if generates { disk_cache(settings) } else { None },
             // The rest is for the system, which takes seconds to free a large model.
             save_timeout: settings.stop_timeout / 2,
             vram_reserve_bytes: u64::from(settings.vram_reserve_mib) << 20,
             map_experts: settings.mmap_experts,
             no_repack: settings.no_repack,
-            speculation: settings.speculate,
+            speculation: if generates { settings.speculate } else { Speculation::Off },
             mtp_file: if let Some(Mtp::File(file)) = &settings.mtp { Some(file.clone()) } else { None },
             mtp_tokens: if let Some(Mtp::Tokens(tokens)) = settings.mtp { Some(tokens) } else { None },
             vision,
@@ -222,6 +257,7 @@ impl Setup {
         Ok(Arc::new(Model {
             name: settings.served_name().into(),
             max_context: max_context.into(),
+            outline,
             vocab_size: shape.vocab_size,
             is_recurrent: shape.is_recurrent(),
             chat,
