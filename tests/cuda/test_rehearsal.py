@@ -108,7 +108,8 @@ def test_a_hang_and_a_crash_cost_only_their_own_stage_or_case(machine):
     assert statuses(report) == {"machine": "passed", "probes": "timeout", "kernels": "failed", "rates": "passed"}
     assert list(results(report, "probes")) == ["probe_shuffle_xor"]
     failed = {name: result["error"] for name, result in results(report, "kernels").items() if "error" in result}
-    assert len(failed) == 3 and all(name.startswith("Image") and "crashed" in error for name, error in failed.items())
+    assert sorted(name.split()[0] for name in failed) == ["Image"] * 3 + ["Rows"] * 2
+    assert all("crashed" in error for error in failed.values())
     assert "distance" in report["stages"]["kernels"]["results"][-1]
 
     _, report = machine.run("sanitizer")

@@ -225,7 +225,7 @@ def offer_padded(hub, folder, *patterns):
     [
         ({"architecture": "rwkv6"}, "rwkv6"),
         ({"keys": {"tokenizer.ggml.pre": "unheard-of"}}, "unheard-of"),
-        ({"keys": {"llama.attention.sliding_window": 24}}, "sliding_window"),
+        ({"keys": {"llama.attention.max_alibi_bias": 8.0}}, "max_alibi_bias"),
         ({"change": lambda all: all.update({"x.weight": np.ones(8, "f8")}), "split_max_tensors": 16}, "weight type"),
         ({"change": lambda all: all.pop("blk.2.ffn_up.weight"), "split_max_tensors": 16}, "blk.2.ffn_up"),
     ],

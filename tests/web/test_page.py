@@ -163,7 +163,7 @@ def test_images_are_offered_only_with_vision_and_large_ones_shrink(replay, visit
     page.locator("#picker").set_input_files({"name": "a.bmp", "mimeType": "image/bmp", "buffer": picture(4)})
     expect(page.get_by_role("alert")).to_contain_text("--vision")
 
-    page.route("**/health", lambda route: route.fulfill(json={"images": True}))
+    page.route("**/health?*", lambda route: route.fulfill(json={"images": True}))
     page.reload()
     with page.expect_file_chooser() as chooser:
         page.get_by_role("button", name="Image", exact=True).click()
