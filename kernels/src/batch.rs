@@ -22,6 +22,8 @@ pub(crate) struct Run {
     pub saves: Vec<(usize, BlockId)>,
     /// A token also sees those after it.
     pub bidirectional: bool,
+    /// Its state stays as it is until [`Device::replay`](crate::Device::replay).
+    pub is_tentative: bool,
 }
 
 impl Run {
@@ -51,8 +53,6 @@ pub struct Batch {
     pub(crate) pages: Vec<BlockId>,
     /// The rows whose logits are wanted.
     pub(crate) outputs: Vec<u32>,
-    /// Its one sequence keeps its state until [`Device::replay`](crate::Device::replay).
-    pub is_tentative: bool,
 }
 
 impl Batch {
@@ -80,12 +80,25 @@ impl Batch {
         let pages = first_page..self.pages.len();
         assert!([0, page_count].contains(&pages.len()) && !rows.is_empty() && outputs <= rows.len());
         self.outputs.extend((rows.end - outputs..rows.end).map(|row| row as u32));
-        self.runs.push(Run { rows, position: positions.start, pages, state, saves: Vec::new(), bidirectional: false });
+        self.runs.push(Run {
+            rows,
+            position: positions.start,
+            pages,
+            state,
+            saves: Vec::new(),
+            bidirectional: false,
+            is_tentative: false,
+        });
     }
 
     /// Lets each of the latest sequence's tokens see those after it too.
     pub fn make_bidirectional(&mut self) {
         self.runs.last_mut().expect("a sequence was pushed").bidirectional = true;
+    }
+
+    /// Lets the latest sequence keep its state until [`Device::replay`](crate::Device::replay).
+    pub fn make_tentative(&mut self) {
+        self.runs.last_mut().expect("a sequence was pushed").is_tentative = true;
     }
 
     /// Has the latest sequence's state saved in another block when it is this long. Call in ascending order.
@@ -132,10 +145,8 @@ impl Batch {
         saves
     }
 
-    /// The state that a tentative batch has left as it was.
-    pub(crate) fn tentative_state(&self) -> BlockId {
-        let [Run { state: Some(state), .. }] = self.runs[..] else { panic!("only one sequence can be tentative") };
-        state
+    pub(crate) fn has_tentative_run(&self) -> bool {
+        self.runs.iter().any(|run| run.is_tentative)
     }
 
     pub(crate) fn table(&self, run: &Run) -> &[BlockId] {

@@ -92,9 +92,9 @@ pub trait Device: Sized {
     fn reshape(&self, x: Self::Buffer, width: usize) -> Self::Buffer;
     /// Ends the pass: waits for all its work, and replaces each list with the values of its buffer.
     fn read(&self, wanted: &mut [(&Self::Buffer, &mut Vec<f32>)]) -> Result<(), DeviceError>;
-    /// After a tentative pass, advances its state by so many of its tokens. Layers must not change a buffer once they
-    /// have given it to a recurrent operation.
-    fn replay(&self, tokens: usize);
+    /// After a pass, advances the state of its tentative sequence with this number by so many of its tokens. Layers must
+    /// not change a buffer once they have given it to a recurrent operation.
+    fn replay(&self, sequence: usize, tokens: usize);
 
     fn linear(&self, weights: &Self::Matrix, x: &Self::Buffer) -> Self::Buffer;
     fn linears<const N: usize>(&self, weights: [&Self::Matrix; N], x: &Self::Buffer) -> [Self::Buffer; N] {

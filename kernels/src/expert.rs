@@ -1,6 +1,6 @@
 //! The experts of a mixture.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use crate::{Activation, Matrix};
 
@@ -24,24 +24,40 @@ impl Expert {
     pub fn matrices(&self) -> [Option<&Matrix>; 3] {
         [self.gate.as_ref(), Some(&self.up), Some(&self.down)]
     }
+
+    pub fn bytes(&self) -> usize {
+        self.matrices().into_iter().flatten().map(|matrix| matrix.bytes().len()).sum()
+    }
+
+    pub fn matrices_mut(&mut self) -> [Option<&mut Matrix>; 3] {
+        [self.gate.as_mut(), Some(&mut self.up), Some(&mut self.down)]
+    }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ExpertId {
     /// Counts only the layers that have experts.
     pub layer: usize,
     pub index: usize,
 }
 
+/// An expert that is in host memory, or on its way there.
+pub type Fetched = Arc<OnceLock<Expert>>;
+
 /// Where devices get experts from. A layer's experts all have the same shapes and weight types.
 pub trait ExpertSource {
-    /// Their bytes in host memory, in the same order.
-    fn fetch(&self, experts: &[ExpertId]) -> Vec<Expert>;
+    /// For its shapes, biases and activation. Its matrices may lie on disk.
+    fn describe(&self, expert: ExpertId) -> &Expert;
+
+    /// In the same order. Any that must be read are asked for at once, and not waited for.
+    fn fetch(&self, experts: &[ExpertId]) -> Vec<Fetched> {
+        experts.iter().map(|&id| Arc::new(self.describe(id).clone().into())).collect()
+    }
 }
 
 /// By layer and index.
 impl ExpertSource for Vec<Vec<Expert>> {
-    fn fetch(&self, experts: &[ExpertId]) -> Vec<Expert> {
-        experts.iter().map(|id| self[id.layer][id.index].clone()).collect()
+    fn describe(&self, expert: ExpertId) -> &Expert {
+        &self[expert.layer][expert.index]
     }
 }

@@ -19,7 +19,7 @@ mod slabs;
 pub use batch::{Batch, PAGE_TOKENS};
 pub use cache::{BlockKind, CacheId, CacheLayout, CacheSpec, INDEX_BLOCK, KvType};
 pub use device::{Device, DeviceError, Fill, Heads, Latents, Norm, RecurrenceInputs, Softmax};
-pub use expert::{Expert, ExpertId, ExpertSource};
+pub use expert::{Expert, ExpertId, ExpertSource, Fetched};
 pub use matrix::{Matrix, Packing, Precision};
 pub use memory::{Arena, Bytes};
 pub use ops::{

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use crate::quant::panel::{Pack, Restore, Source};
+use crate::quant::{Decode, Visitor};
 use crate::simd::MAX_LANES;
 use crate::{Bytes, Format, Isa};
 
@@ -29,6 +30,7 @@ impl Precision {
 pub struct Packing {
     lanes: usize,
     band_rows: usize,
+    is_wide: bool,
 }
 
 impl Packing {
@@ -36,21 +38,39 @@ impl Packing {
     pub fn new(isa: Isa, format: Format, rows: usize, is_stacked: bool) -> Option<Self> {
         let fits = |band: &usize| !is_stacked || rows.is_multiple_of(*band);
         let band_rows = (MAX_LANES..=BAND_ROWS).rev().step_by(MAX_LANES).find(fits)?;
-        (isa.lanes() > 1 && !format.is_float()).then_some(Self { lanes: isa.lanes(), band_rows })
+        (isa.lanes() > 1 && !format.is_float()).then_some(Self { lanes: isa.lanes(), band_rows, is_wide: false })
+    }
+
+    /// Spends memory to spare the kernels a codebook, if the format has such a form.
+    pub fn widened(self, format: Format) -> Self {
+        Self { is_wide: format.has_wide_form(), ..self }
+    }
+
+    /// The size of this many weights once they are packed.
+    pub fn bytes(self, format: Format, weights: usize) -> usize {
+        if self.is_wide { format.wide_bytes(weights) } else { format.bytes(weights) }
     }
 
     pub fn band_rows(self) -> usize {
         self.band_rows
     }
 
-    /// Packs rows, which must start at the start of a band. Last rows that do not fill a vector stay as they are.
+    /// Packs rows, which must start at the start of a band. `rows` has their packed size, and begins with their stored
+    /// bytes. Last rows that do not fill a vector are not reordered.
     pub fn apply(self, format: Format, cols: usize, rows: &mut [u8]) {
-        let row_bytes = format.bytes(cols);
+        if self.is_wide {
+            format.widen(rows);
+        }
+        let row_bytes = self.bytes(format, cols);
         for band in rows.chunks_mut(self.band_rows * row_bytes) {
             let whole = band.len() - band.len() % (self.lanes * row_bytes);
-            format.visit(Pack { band: &mut band[..whole], row_bytes, lanes: self.lanes });
+            visit(format, Some(self), Pack { band: &mut band[..whole], row_bytes, lanes: self.lanes });
         }
     }
+}
+
+fn visit<V: Visitor>(format: Format, packing: Option<Packing>, visitor: V) -> V::Output {
+    if packing.is_some_and(|packing| packing.is_wide) { format.visit_wide(visitor) } else { format.visit(visitor) }
 }
 
 /// `rows` outputs by `cols` inputs: row after row, as GGUF stores it, unless it is packed.
@@ -66,13 +86,19 @@ pub struct Matrix {
 
 impl Matrix {
     pub fn new(format: Format, rows: usize, cols: usize, bytes: Bytes) -> Self {
-        assert!(rows > 0 && cols > 0 && bytes.len() == rows * format.bytes(cols));
-        Self { format, rows, cols, row_bytes: format.bytes(cols), bytes, packing: None }
+        Self::packed(format, rows, cols, bytes, None)
     }
 
-    /// Says that the bytes are packed in this way.
-    pub fn with_packing(self, packing: Option<Packing>) -> Self {
-        Self { packing, ..self }
+    /// Of bytes that are already packed in this way.
+    pub fn packed(format: Format, rows: usize, cols: usize, bytes: Bytes, packing: Option<Packing>) -> Self {
+        let row_bytes = packing.map_or(format.bytes(cols), |packing| packing.bytes(format, cols));
+        assert!(rows > 0 && cols > 0 && bytes.len() == rows * row_bytes);
+        Self { format, rows, cols, row_bytes, bytes, packing }
+    }
+
+    /// With the type of its blocks as they lie in memory.
+    pub(crate) fn visit<V: Visitor>(&self, visitor: V) -> V::Output {
+        visit(self.format, self.packing, visitor)
     }
 
     pub(crate) fn is_packed(&self) -> bool {
@@ -123,14 +149,15 @@ impl Matrix {
     }
 
     pub fn decode_row(&self, row: usize, weights: &mut [f32]) {
+        assert_eq!(weights.len(), self.cols);
         let lanes = self.packing.map_or(1, |packing| packing.lanes);
         let Some((_, Source::Packed { band, panel, .. })) = self.panels(row - row % lanes..row + 1, lanes).next()
         else {
-            return self.format.decode(&self.bytes[self.span(row..row + 1)], weights);
+            return self.visit(Decode::new(&self.bytes[self.span(row..row + 1)], weights));
         };
         let mut stored = vec![0; self.row_bytes];
-        self.format.visit(Restore { band, lanes, row: panel * lanes + row % lanes, stored: &mut stored });
-        self.format.decode(&stored, weights);
+        self.visit(Restore { band, lanes, row: panel * lanes + row % lanes, stored: &mut stored });
+        self.visit(Decode::new(&stored, weights));
     }
 }
 

@@ -11,7 +11,8 @@ pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// Zeroed, page-aligned memory that is taken from the system when first touched, and given back when dropped.
 pub struct Arena {
-    memory: MmapMut,
+    /// Anonymous, and shared with nobody.
+    memory: MmapRaw,
     range: Range<usize>,
 }
 
@@ -19,18 +20,25 @@ impl Arena {
     pub fn new(bytes: usize) -> io::Result<Self> {
         if bytes < HUGE_PAGE_BYTES {
             // Plain mappings merge, so thousands of them stay below the system's limit.
-            return Ok(Self { memory: MmapMut::map_anon(bytes.max(1))?, range: 0..bytes });
+            return Ok(Self { memory: MmapMut::map_anon(bytes.max(1))?.into(), range: 0..bytes });
         }
         let memory = MmapMut::map_anon(bytes.saturating_add(HUGE_PAGE_BYTES))?;
         let start = memory.as_ptr().align_offset(HUGE_PAGE_BYTES);
         // Only a hint: a kernel without huge pages refuses it.
         let _ = memory.advise_range(Advice::HugePage, start, bytes);
-        Ok(Self { memory, range: start..start + bytes })
+        Ok(Self { memory: memory.into(), range: start..start + bytes })
+    }
+
+    /// For one of thousands. Neighbours merge into one mapping, and share its huge pages.
+    pub fn among_many(bytes: usize) -> io::Result<Self> {
+        let memory = MmapMut::map_anon(bytes)?;
+        let _ = memory.advise(Advice::HugePage);
+        Ok(Self { memory: memory.into(), range: 0..bytes })
     }
 
     /// The pages stay writable, or the GPU's driver might refuse to pin them.
     pub fn freeze(self) -> Bytes {
-        Bytes::whole(self.memory.into(), false).slice(self.range)
+        Bytes::whole(self.memory, false).slice(self.range)
     }
 }
 
@@ -39,13 +47,15 @@ impl Deref for Arena {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        &self.memory[self.range.clone()]
+        // SAFETY: the range lies in the mapping.
+        unsafe { std::slice::from_raw_parts(self.memory.as_ptr().add(self.range.start), self.range.len()) }
     }
 }
 
 impl DerefMut for Arena {
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.memory[self.range.clone()]
+        // SAFETY: the range lies in the mapping, which is writable and this arena's alone.
+        unsafe { std::slice::from_raw_parts_mut(self.memory.as_mut_ptr().add(self.range.start), self.range.len()) }
     }
 }
 
@@ -71,6 +81,12 @@ impl Bytes {
         let start = self.range.start + range.start;
         let len = self[range].len();
         Self { range: start..start + len, ..self.clone() }
+    }
+
+    /// The whole arena of which this is a part, with what it holds, if nothing else refers to it.
+    pub fn into_arena(self) -> Option<Arena> {
+        let memory = Arc::into_inner(self.memory).filter(|_| !self.on_disk)?;
+        Some(Arena { range: 0..memory.len(), memory })
     }
 
     /// Takes in `next` if it follows directly, and says whether it does.

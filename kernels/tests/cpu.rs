@@ -16,7 +16,7 @@ fn cpus() -> Vec<Cpu> {
 fn cpus_with(layout: CacheLayout) -> impl Iterator<Item = Cpu> {
     Isa::available()
         .into_iter()
-        .zip([3, 1, 2, 1])
+        .zip([3, 1, 2].into_iter().cycle())
         .map(move |(isa, threads)| Cpu::new(isa, Pool::new(threads).unwrap(), layout, 1 << 30))
 }
 
@@ -53,14 +53,22 @@ fn assert_close(found: &[f32], expected: &[f64], limit: f64, case: &str) {
     }
 }
 
-fn packed(matrix: &Matrix, isa: Isa) -> Matrix {
-    let mut bytes = Arena::new(matrix.bytes().len()).unwrap();
-    let packing = Packing::new(isa, matrix.format(), matrix.rows(), false);
-    bytes.copy_from_slice(matrix.bytes());
-    if let Some(packing) = packing {
-        packing.apply(matrix.format(), matrix.cols(), &mut bytes);
+fn packed(matrix: &Matrix, isa: Isa, widens: bool) -> Matrix {
+    let format = matrix.format();
+    let Some(mut packing) = Packing::new(isa, format, matrix.rows(), false) else { return matrix.clone() };
+    if widens {
+        packing = packing.widened(format);
     }
-    Matrix::new(matrix.format(), matrix.rows(), matrix.cols(), bytes.freeze()).with_packing(packing)
+    let mut bytes = Arena::new(packing.bytes(format, matrix.rows() * matrix.cols())).unwrap();
+    bytes[..matrix.bytes().len()].copy_from_slice(matrix.bytes());
+    packing.apply(format, matrix.cols(), &mut bytes);
+    Matrix::packed(format, matrix.rows(), matrix.cols(), bytes.freeze(), Some(packing))
+}
+
+#[cfg(target_arch = "aarch64")]
+#[test]
+fn neon_is_among_the_tested_if_the_cpu_has_dot_products() {
+    assert_eq!(cpus()[0].isa().name() == "neon", std::arch::is_aarch64_feature_detected!("dotprod"));
 }
 
 #[test]
@@ -77,11 +85,11 @@ fn products_are_right_and_the_same_in_any_batch_and_layout() {
             }
             let case = format!("{} {format} {rows}x{cols}", cpu.isa().name());
             let y = cpu.linear(&matrix, &x);
-            let packed = packed(&matrix, cpu.isa());
-            let expected: Vec<_> = x.values().chunks(cols).flat_map(|x| times(&packed, x)).collect();
+            let [packed, wide] = [false, true].map(|widens| packed(&matrix, cpu.isa(), widens));
+            let expected: Vec<_> = x.values().chunks(cols).flat_map(|x| times(&wide, x)).collect();
             assert_close(y.values(), &expected, 2e-5, &case);
-            assert_eq!(y.values(), cpu.linear(&packed, &x).values(), "{case}");
-            for matrix in [&matrix, &packed] {
+            for matrix in [&matrix, &packed, &wide] {
+                assert_eq!(cpu.linear(matrix, &x).values(), y.values(), "{case}");
                 assert_eq!(cpu.linear(matrix, &part(&x, 1..2)).values(), &y.values()[rows..2 * rows], "{case}");
             }
         }
@@ -92,7 +100,7 @@ fn products_are_right_and_the_same_in_any_batch_and_layout() {
 fn grouped_and_unrounded_products_are_right() {
     let mut rng = Rng::with_seed(7);
     for (cpu, format) in cpus().into_iter().zip([Format::Q4_K, Format::MXFP4, Format::BF16, Format::Q5_0]) {
-        let matrix = packed(&Matrix::random(format, 3 * 48, 256, &mut rng).unwrap(), cpu.isa());
+        let matrix = packed(&Matrix::random(format, 3 * 48, 256, &mut rng).unwrap(), cpu.isa(), false);
         let x = random(rng.usize(1..40), 3 * 256, &mut rng);
         let mut expected = Vec::new();
         for (number, x) in x.values().chunks(256).enumerate() {

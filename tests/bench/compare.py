@@ -51,10 +51,13 @@ class Server:
         assert usage["completion_tokens"] == tokens
         return usage["prompt_tokens"] / (times[1] - times[0]), (tokens - 1) / max(times[-1] - times[1], 1e-9)
 
-    def peak_mib(self) -> float:
+    def pids(self) -> list[int]:
         pid = self.process.pid
         children = " ".join(path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children")).split()
-        statuses = [Path(f"/proc/{process}/status").read_text() for process in [pid, *children]]
+        return [pid, *map(int, children)]
+
+    def peak_mib(self) -> float:
+        statuses = [Path(f"/proc/{pid}/status").read_text() for pid in self.pids()]
         return sum(int(status.split("VmHWM:")[1].split()[0]) for status in statuses) / 1024
 
 

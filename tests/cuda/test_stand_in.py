@@ -14,10 +14,13 @@ from harness.engine import (
     cases,
     chosen,
     complete,
+    distance,
     error,
     parity,
     random_tokens,
+    ram_limit,
     run,
+    tops,
     typical_distance,
 )
 from stand_in import CUDA, MOE, after_requests, driver, gpu_stats
@@ -153,3 +156,30 @@ def test_bench_counts_uploads_and_times_kernels():
     assert result["prefill_uploaded_bytes"] == json.loads(run("strata", "inspect", MOE, "--json"))["expert_bytes"]
     assert result["decode_kernels"]["routing route"]["launches"] == 2 * 3
     assert all(time["seconds"] > 0 for time in result["prefill_kernels"].values())
+
+
+def test_drafts_of_requests_at_the_same_time_leave_each_its_own_state(serve):
+    modes = ("--speculate=off", "--mtp=3")
+    plain, speculating = (serve(MODELS / "qwen3_5_moe", *CUDA, mode, env=driver()) for mode in modes)
+
+    def ask(daemon, number):
+        return complete(daemon, random_tokens(10 + 5 * number, number), 24, logit_bias={"10": 30, "11": 27, "12": 27})
+
+    with ThreadPoolExecutor() as pool:
+        found = list(pool.map(lambda number: ask(speculating, number), range(3)))
+    for number, answer in enumerate(found):
+        assert answer["timings"]["draft_n"] > 20
+        assert max(map(distance, tops(answer), tops(ask(plain, number)))) < TOLERANCE
+
+
+def test_ram_holds_no_expert_that_vram_has_and_the_rest_come_from_disk(serve, tmp_path):
+    model, prompt = tmp_path / "m.gguf", random_tokens(140)
+    run("strata-lab", "generate", "qwen36", model, "--small", "--layers=8", "--expert-count=256")
+    flags = (model, *CUDA, "--expert-cache=512", "--speculate=off", "--max-context=512")
+    short = serve(*flags, ram_limit(model, 0.4), env=driver())
+    assert gpu_stats(short)["cached_experts"] == 512
+    tiers = short.status()["engine"]["experts"]
+    assert tiers["in_ram"] > 400 and tiers["on_disk"] > 400 and tiers["in_ram"] + tiers["on_disk"] == 2048 - 512
+    found, expected = (along(daemon, prompt, 9) for daemon in (short, serve(*flags, env=driver())))
+    assert typical_distance(found, expected) < QUANTS["qwen36"].noise_limit
+    assert all(place in short.cli("status").stdout for place in ("in VRAM, hit", "in RAM, hit", "on disk, hit"))

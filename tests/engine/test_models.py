@@ -19,6 +19,7 @@ from harness.engine import (
     error,
     parity,
     random_tokens,
+    resident_kib,
     run,
     tops,
     typical_distance,
@@ -28,10 +29,6 @@ from harness.files import rewrite, with_settings
 EXACT = ("--device", "cpu", *UNROUNDED)
 
 
-def resident_kib(daemon):
-    return int(Path(f"/proc/{daemon.starts()[0]}/status").read_text().split("RssAnon:")[1].split()[0])
-
-
 @pytest.mark.parametrize("file", ["", "model.gguf"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_parity(serve, family, file):
@@ -39,7 +36,15 @@ def test_parity(serve, family, file):
 
 
 @pytest.mark.parametrize(
-    ("isa", "needs"), [("avx512-vnni", "avx512_vnni"), ("avx2-vnni", "avx_vnni"), ("avx2", "avx2"), ("portable", "")]
+    ("isa", "needs"),
+    [
+        ("avx512-vnni", "avx512_vnni"),
+        ("avx512", "avx512vl"),
+        ("avx2-vnni", "avx_vnni"),
+        ("avx2", "avx2"),
+        ("neon", "asimddp"),
+        ("portable", ""),
+    ],
 )
 def test_each_instruction_set_has_parity_or_is_refused(launch, isa, needs):
     daemon = launch(MODELS / "qwen4_exp", *EXACT, "--isa", isa)

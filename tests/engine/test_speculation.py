@@ -1,5 +1,7 @@
 """Speculation changes how fast an answer comes, and never what it is."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from harness import MODELS
 from harness.engine import FAMILIES, chosen, complete, random_tokens, tops
@@ -53,6 +55,29 @@ def test_greedy_and_seeded_answers_are_the_same_as_without(serve, family, flags)
     accepted, drafted = drafts(speculating)
     assert 0 < accepted < drafted
     assert drafts(plain) == (0, 0)
+
+
+def together(daemon):
+    """Three long answers in each other's passes, and the fewest drafted tokens of any."""
+    with ThreadPoolExecutor() as pool:
+        found = list(pool.map(lambda n: complete(daemon, random_tokens(20 + 30 * n, n), 300, **REQUESTS[n]), range(3)))
+    return [chosen(answer) for answer in found], min(answer["timings"].get("draft_n", 0) for answer in found)
+
+
+@pytest.mark.parametrize(
+    ("family", "flag"),
+    [
+        ("qwen4_exp", "--mtp=3"),
+        ("qwen3_5_moe", "--mtp=9"),
+        ("nemotron_h", "--speculate=lookup"),
+        ("deepseek_v4", "--speculate=lookup"),
+    ],
+)
+def test_requests_at_the_same_time_each_get_drafts_and_their_own_answers(serve, family, flag):
+    plain, speculating = without_and_with(serve, family, flag)
+    found, drafted = together(speculating)
+    assert found == together(plain)[0]
+    assert drafted > 100 if "mtp" in flag else drafts(speculating)[1] > 0
 
 
 def test_a_grammar_gives_the_same_answer_as_without(serve):

@@ -24,6 +24,16 @@ def run(program: str, *words: object, env: dict[str, str] | None = None) -> str:
     return done.stdout
 
 
+def ram_limit(model: Path, share: float) -> str:
+    """The flag that leaves room for about this share of the experts."""
+    facts = json.loads(run("strata", "inspect", model, "--json"))
+    return f"--ram-limit={int(facts['least_memory_bytes'] - facts['kv_bytes'] + share * facts['expert_bytes'])}B"
+
+
+def resident_kib(daemon: Daemon) -> int:
+    return int(Path(f"/proc/{daemon.starts()[0]}/status").read_text().split("RssAnon:")[1].split()[0])
+
+
 def complete(daemon: Daemon, prompt: list[int], tokens: int = 1, **more: Any) -> dict[str, Any]:
     body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "logprobs": 5, "ignore_eos": True}
     reply = daemon.post("/v1/completions", {**body, "return_tokens_as_token_ids": True, **more})

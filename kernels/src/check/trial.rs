@@ -231,13 +231,15 @@ impl<'a, D: MoeDevice> Trial<'a, D> {
         for pass in &self.case.passes {
             let mut batch = Batch::default();
             let goes_back = pass[0] > 1 && self.case.operation.goes_back();
-            batch.is_tentative = goes_back && pass[1] == 0;
+            let is_tentative = goes_back && pass[1] == 0;
             for (sequence, &tokens) in sequences.iter_mut().zip(pass) {
                 if tokens > 0 {
                     self.grow(sequence, tokens)?;
                     let positions = sequence.len - tokens..sequence.len;
                     batch.push(positions, sequence.pages.iter().copied(), sequence.state, tokens.div_ceil(2));
-                    if goes_back && !batch.is_tentative && batch.runs.len() == 1 {
+                    if is_tentative {
+                        batch.make_tentative();
+                    } else if goes_back && batch.runs.len() == 1 {
                         batch.save_state(
                             sequence.len - tokens / 2,
                             *sequence.state.insert(self.allocate(BlockKind::State)?),
@@ -255,8 +257,8 @@ impl<'a, D: MoeDevice> Trial<'a, D> {
             self.output_rows = batch.outputs.len();
             let mut values = Vec::new();
             self.device.read(&mut [(&work(self), &mut values)])?;
-            if batch.is_tentative {
-                self.device.replay(pass[0].div_ceil(2));
+            if is_tentative {
+                self.device.replay(0, pass[0].div_ceil(2));
             }
             results.push(values);
         }

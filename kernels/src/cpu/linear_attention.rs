@@ -59,7 +59,7 @@ pub(super) fn recur(cpu: &Cpu, state: CacheId, inputs: RecurrenceInputs<Cpu>, re
     let mut y = Rows::new(batch.rows(), gates.width());
     for run in &batch.runs {
         advance_and_save(&mut blocks, run, place.clone(), |state, rows| {
-            advance(cpu, state, qkv, &gates, rows, batch.is_tentative, &mut y);
+            advance(cpu, state, qkv, &gates, rows, run.is_tentative, &mut y);
         });
     }
     if let Some(skip) = inputs.skip {
@@ -77,7 +77,7 @@ pub(super) fn recur(cpu: &Cpu, state: CacheId, inputs: RecurrenceInputs<Cpu>, re
             },
         );
     }
-    if batch.is_tentative {
+    if batch.has_tentative_run() {
         let x = Rows::copied(inputs.qkv.values(), qkv.width);
         cpu.journal.borrow_mut().push(Entry { place, x, gates: Some(gates) });
     }

@@ -216,6 +216,6 @@ impl<'a> Job<'a> {
         let rows = first_row + first..first_row + self.rows.min(first + self.step);
         let Input { floats, groups } = self.x;
         let task = Task { matrix, rows, tokens, floats, groups, isa: self.isa, out: &self.out, first_output };
-        matrix.format().visit(task);
+        matrix.visit(task);
     }
 }

@@ -16,25 +16,26 @@ use crate::simd::{Floats, Simd, TO_L2, Words, prefetch};
 
 /// Whole blocks of every format, and 12 KiB for each panel when unpacked.
 const SLICE_GROUPS: usize = 16;
+/// Loading the tokens would be the limit, so two panels share each load.
+const PANELS: usize = 2;
 
 pub(super) fn multiply<S: Simd, B: Block>(simd: S, task: &mut Task) {
     const { assert!(B::ZERO == 0 || B::ZERO.is_power_of_two()) };
     if task.tokens.len() == 1 {
         return multiply_one::<S, B>(simd, task);
     }
-    // With one instruction for a product, loading the tokens would be the limit, so two panels share each load.
-    if const { S::DOT } { multiply_many::<S, B, 2>(simd, task) } else { multiply_many::<S, B, 1>(simd, task) }
+    multiply_many::<S, B>(simd, task);
 }
 
-fn multiply_many<S: Simd, B: Block, const P: usize>(simd: S, task: &mut Task) {
+fn multiply_many<S: Simd, B: Block>(simd: S, task: &mut Task) {
     let matrix = task.matrix;
     let mut padded = Vec::new();
-    let mut room = [[MaybeUninit::uninit(); SLICE_GROUPS]; P];
+    let mut room = [[MaybeUninit::uninit(); SLICE_GROUPS]; PANELS];
     let groups = matrix.cols() / GROUP;
     let mut panels = matrix.panels(task.rows.clone(), S::LANES);
     while let Some(first) = panels.next() {
         // A lone last panel is taken twice, and the second result dropped.
-        let last = if P > 1 { panels.next() } else { None }.unwrap_or(first.clone());
+        let last = panels.next().unwrap_or(first.clone());
         for start in (0..groups).step_by(SLICE_GROUPS) {
             let part = start..groups.min(start + SLICE_GROUPS);
             let mut both = [&first, &last].into_iter();
@@ -42,7 +43,7 @@ fn multiply_many<S: Simd, B: Block, const P: usize>(simd: S, task: &mut Task) {
                 let (rows, source) = both.next().expect("there are at most two");
                 unpack::<S, B>(simd, whole_panel::<S>(*source, rows.len(), &mut padded), part.clone(), room)
             });
-            multiply_slices::<S, B::Codes, P>(simd, task, slices, B::ZERO, start, first.0.start..last.0.end);
+            multiply_slices::<S, B::Codes>(simd, task, slices, start, first.0.start..last.0.end);
         }
     }
 }
@@ -69,12 +70,16 @@ struct Weights<S: Simd> {
     mins: [S::F; 2],
 }
 
+/// Whether the products start from [`Int8Group::offset`].
+const fn has_offset<C: CodeKind>() -> bool {
+    C::ZERO == 16 && C::SCALES == 1
+}
+
 /// Adds the products of `P` panels' groups with `T` tokens to their sums.
 #[inline(always)]
 fn accumulate<S: Simd, C: CodeKind, const P: usize, const T: usize>(
     simd: S,
     weights: [&Weights<S>; P],
-    zero: u8,
     x: [&Int8Group; T],
     sums: &mut [[S::F; P]; T],
 ) {
@@ -82,10 +87,14 @@ fn accumulate<S: Simd, C: CodeKind, const P: usize, const T: usize>(
     for part in 0..C::SCALES {
         let total = if C::SCALES == 1 { 2 } else { part };
         let mut dots = [[simd.words(0); P]; T];
-        if !C::MINS {
+        if has_offset::<C>() {
+            for t in 0..T {
+                dots[t] = [simd.words(x[t].offset); P];
+            }
+        } else if !C::MINS {
             // A shift leaves the multipliers to the products.
             for t in 0..T {
-                dots[t] = [simd.words(x[t].code_sums[total].cast_unsigned()) << zero.trailing_zeros() as usize; P];
+                dots[t] = [simd.words(x[t].code_sums[total].cast_unsigned()) << C::ZERO.trailing_zeros() as usize; P];
             }
         }
         add_dots::<S, C, P, T>(simd, weights, x, part * 8 / C::SCALES, &mut dots);
@@ -122,34 +131,41 @@ fn add_dots<S: Simd, C: CodeKind, const P: usize, const T: usize>(
         for j in 0..words {
             for t in 0..T {
                 for p in 0..P {
-                    dots[t][p] = dots[t][p].dot(weights[p].codes[first + j], simd.words(x[t].codes[first + j]));
+                    let codes = weights[p].codes[first + j];
+                    let x = simd.words(x[t].codes[first + j]);
+                    dots[t][p] = if C::BITS < 8 { dots[t][p].dot_small(codes, x) } else { dots[t][p].dot(codes, x) };
                 }
             }
         }
         return;
     }
     // Without VNNI, products gather in 16 bits for as long as they cannot overflow. Whole bytes overflow at once, so
-    // they go as two nibbles.
-    let run = if C::BITS == 8 { 8 } else { 1 << (7 - C::BITS) }.min(words);
-    assert!(P == 1);
-    for t in 0..T {
-        for start in 0..words / run {
-            let mut low = zero;
-            let mut high = zero;
-            for j in 0..run {
-                let word = first + start * run + j;
-                let codes = weights[0].codes[word];
+    // they go as two nibbles. A sum that starts from its offset may wrap, but ends within 16 * 127 * 16.
+    let run = if C::BITS == 8 || has_offset::<C>() { 8 } else { 1 << (7 - C::BITS) }.min(words);
+    for start in 0..words / run {
+        let mut low = if has_offset::<C>() { std::mem::replace(dots, [[zero; P]; T]) } else { [[zero; P]; T] };
+        let mut high = [[zero; P]; T];
+        for j in 0..run {
+            let word = first + start * run + j;
+            for t in 0..T {
                 let x = simd.words(x[t].codes[word]);
-                if C::BITS == 8 {
-                    low = low.dot_halves(codes & NIBBLES, x);
-                    high = high.dot_halves((codes >> 4) & NIBBLES, x);
-                } else {
-                    low = low.dot_halves(codes, x);
+                for p in 0..P {
+                    let codes = weights[p].codes[word];
+                    if C::BITS == 8 {
+                        low[t][p] = low[t][p].dot_halves(codes & NIBBLES, x);
+                        high[t][p] = high[t][p].dot_halves((codes >> 4) & NIBBLES, x);
+                    } else {
+                        low[t][p] = low[t][p].dot_halves(codes, x);
+                    }
                 }
             }
-            dots[t][0] = dots[t][0] + low.sum_halves(1);
-            if C::BITS == 8 {
-                dots[t][0] = dots[t][0] + high.sum_halves(16);
+        }
+        for t in 0..T {
+            for p in 0..P {
+                dots[t][p] = dots[t][p] + low[t][p].sum_halves(1);
+                if C::BITS == 8 {
+                    dots[t][p] = dots[t][p] + high[t][p].sum_halves(16);
+                }
             }
         }
     }
@@ -205,8 +221,10 @@ fn multiply_one<S: Simd, B: Block>(simd: S, task: &mut Task) {
     impl<S: Simd, B: Block> Consumer<S> for Multiply<'_, S, B> {
         #[inline(always)]
         fn take(&mut self, weights: Weights<S>) {
-            let x = self.x.next().expect("a row has as many groups as its input");
-            accumulate::<S, B::Codes, 1, 1>(self.simd, [&weights], B::ZERO, [x], &mut self.sums);
+            // SAFETY: the input has all the groups that `feed` is asked for. A branch here would split the block's code,
+            // and the compiler would then spill half of it.
+            let x = unsafe { self.x.next().unwrap_unchecked() };
+            accumulate::<S, B::Codes, 1, 1>(self.simd, [&weights], [x], &mut self.sums);
         }
     }
 
@@ -230,7 +248,8 @@ fn multiply_one<S: Simd, B: Block>(simd: S, task: &mut Task) {
 impl<S: Simd> Consumer<S> for std::slice::IterMut<'_, MaybeUninit<Weights<S>>> {
     #[inline(always)]
     fn take(&mut self, weights: Weights<S>) {
-        self.next().expect("the slice has room for its groups").write(weights);
+        // SAFETY: `unpack` made sure that there is room.
+        unsafe { self.next().unwrap_unchecked() }.write(weights);
     }
 }
 
@@ -240,6 +259,7 @@ fn unpack<'a, S: Simd, B: Block>(
     groups: Range<usize>,
     room: &'a mut [MaybeUninit<Weights<S>>; SLICE_GROUPS],
 ) -> &'a [Weights<S>] {
+    assert!(groups.len() <= SLICE_GROUPS);
     let left = simd.run(
         #[inline(always)]
         || feed::<S, B, _>(simd, source, groups, room.iter_mut()).len(),
@@ -249,11 +269,10 @@ fn unpack<'a, S: Simd, B: Block>(
 }
 
 /// Continues every token's sums with the groups from `start` on. Lanes beyond `rows` are dropped.
-fn multiply_slices<S: Simd, C: CodeKind, const P: usize>(
+fn multiply_slices<S: Simd, C: CodeKind>(
     simd: S,
     task: &mut Task,
-    slices: [&[Weights<S>]; P],
-    zero: u8,
+    slices: [&[Weights<S>]; PANELS],
     start: usize,
     rows: Range<usize>,
 ) {
@@ -264,12 +283,12 @@ fn multiply_slices<S: Simd, C: CodeKind, const P: usize>(
             let groups = task.groups;
             let row_groups = task.matrix.cols() / GROUP;
             let count = slices[0].len();
-            let last = &slices[P - 1][..count];
+            let last = &slices[1][..count];
             let mut out = task.out(rows);
-            // A second scale takes a third register for each sum.
-            tiles!(tokens.len(), if S::TILE > 6 && C::SCALES == 1 { 6 } else { 4 }, |first, T| {
+            // A second scale takes a third register for each sum, and so do sums in 16 bits.
+            tiles!(tokens.len(), if S::TILE > 6 && S::DOT && C::SCALES == 1 { 6 } else { 4 }, |first, T| {
                 let mut inputs = [groups; T];
-                let mut sums = [[simd.floats(0.0); P]; T];
+                let mut sums = [[simd.floats(0.0); PANELS]; T];
                 for t in 0..T {
                     inputs[t] = &groups[tokens[first + t] as usize * row_groups + start..][..count];
                 }
@@ -279,13 +298,13 @@ fn multiply_slices<S: Simd, C: CodeKind, const P: usize>(
                     }
                 }
                 for group in 0..count {
-                    let mut weights = [&slices[0][group]; P];
+                    let mut weights = [&slices[0][group]; PANELS];
                     let mut x = [&inputs[0][group]; T];
-                    weights[P - 1] = &last[group];
+                    weights[1] = &last[group];
                     for t in 0..T {
                         x[t] = &inputs[t][group];
                     }
-                    accumulate::<S, C, P, T>(simd, weights, zero, x, &mut sums);
+                    accumulate::<S, C, PANELS, T>(simd, weights, x, &mut sums);
                 }
                 for (t, sums) in sums.into_iter().enumerate() {
                     simd.store_some(sums, out.of(first + t));

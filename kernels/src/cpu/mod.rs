@@ -26,7 +26,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use blocks::Blocks;
-pub use pool::Pool;
+pub use pool::{Job, PROBE, Pool};
 pub use rows::Rows;
 pub use spans::SCRATCH_BYTES as ATTENTION_SCRATCH_BYTES;
 
@@ -172,8 +172,8 @@ impl Device for Cpu {
         Ok(())
     }
 
-    fn replay(&self, tokens: usize) {
-        recurrent::replay(self, tokens);
+    fn replay(&self, sequence: usize, tokens: usize) {
+        recurrent::replay(self, sequence, tokens);
     }
 
     fn linear(&self, matrix: &Matrix, x: &Rows) -> Rows {

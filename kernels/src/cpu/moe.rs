@@ -33,46 +33,45 @@ impl Cpu {
         if order.is_empty() {
             return self.map_rows(x.rows(), x.width(), |_, sum| sum.fill(0.0));
         }
-        let tokens: Vec<u32> = order.iter().map(|at| (at / top_k) as u32).collect();
         let groups: Vec<_> = order.chunk_by(|&a, &b| id(a) == id(b)).collect();
-        let experts = source.fetch(&Vec::from_iter(groups.iter().map(|group| id(group[0]))));
-        let input = Input::new(self, x, &[experts[0].gate.as_ref().unwrap_or(&experts[0].up), &experts[0].up]);
-        let mut shares = Vec::new();
-        let mut first = 0;
-        for (group, expert) in groups.iter().zip(&experts) {
+        let fetched = source.fetch(&Vec::from_iter(groups.iter().map(|group| id(group[0]))));
+        for expert in fetched.iter().filter_map(|expert| expert.get()) {
             for matrix in expert.matrices().into_iter().flatten() {
                 matrix.bytes().read_ahead(0..matrix.bytes().len());
             }
-            let share_count = group.len().div_ceil(input.max_tokens());
-            for tokens in tokens[first..][..group.len()].chunks(group.len().div_ceil(share_count)) {
-                shares.push(Share { expert, tokens, first });
-                first += tokens.len();
-            }
         }
+        let like = source.describe(id(order[0]));
+        let input = Input::new(self, x, &[like.gate.as_ref().unwrap_or(&like.up), &like.up]);
 
         let mut outputs = Rows::new(order.len(), x.width());
-        if shares.len() < SHARES_PER_THREAD * self.pool.threads() {
-            self.run_experts(input, &shares, outputs.values_mut());
-        } else {
-            // One thread takes a share through all three matrices, so that what lies between them stays in its cache.
-            let isa = self.isa;
-            let precision = self.precision;
-            let layout = self.layout;
-            let width = x.width();
-            let out = Disjoint::new(outputs.values_mut());
-            self.pool.run(shares.len(), &|task| {
-                // SAFETY: each share has its own rows.
-                let out = unsafe { out.part(shares[task].first * width, shares[task].tokens.len() * width) };
-                let alone = Cpu::new(isa, Pool::alone(), layout, 0).with_precision(precision);
-                alone.run_experts(input, &shares[task..=task], out);
-            });
+        let mut places = vec![None; routed.len()];
+        let mut done = 0;
+        // Those that are present are computed while the others arrive.
+        let mut left = Vec::from_iter(groups.into_iter().zip(&fetched));
+        while let Some((_, next)) = left.first() {
+            if left.iter().all(|(_, expert)| expert.get().is_none()) {
+                next.wait();
+            }
+            let present = Vec::from_iter(left.extract_if(.., |(_, expert)| expert.get().is_some()));
+            let mut tokens = Vec::new();
+            for &at in present.iter().flat_map(|(group, _)| *group) {
+                places[at] = Some(done + tokens.len());
+                tokens.push((at / top_k) as u32);
+            }
+            let mut shares = Vec::new();
+            let mut first = 0;
+            for (group, expert) in present {
+                let share_count = group.len().div_ceil(input.max_tokens());
+                for tokens in tokens[first..][..group.len()].chunks(group.len().div_ceil(share_count)) {
+                    shares.push(Share { expert: expert.wait(), tokens, first });
+                    first += tokens.len();
+                }
+            }
+            self.run_shares(input, &shares, &mut outputs.values_mut()[done * x.width()..][..first * x.width()]);
+            done += first;
         }
 
         let outputs = outputs.view();
-        let mut places = vec![None; routed.len()];
-        for (pair, &at) in order.iter().enumerate() {
-            places[at] = Some(pair);
-        }
         self.map_rows(
             x.rows(),
             x.width(),
@@ -90,6 +89,24 @@ impl Cpu {
     }
 
     /// `out` has a row for each token of each share, in order.
+    fn run_shares(&self, input: Input, shares: &[Share], out: &mut [f32]) {
+        if shares.len() < SHARES_PER_THREAD * self.pool.threads() {
+            return self.run_experts(input, shares, out);
+        }
+        // One thread takes a share through all three matrices, so that what lies between them stays in its cache.
+        let isa = self.isa;
+        let precision = self.precision;
+        let layout = self.layout;
+        let width = shares[0].expert.down.rows();
+        let out = Disjoint::new(out);
+        self.pool.run(shares.len(), &|task| {
+            // SAFETY: each share has its own rows.
+            let out = unsafe { out.part(shares[task].first * width, shares[task].tokens.len() * width) };
+            let alone = Cpu::new(isa, Pool::alone(), layout, 0).with_precision(precision);
+            alone.run_experts(input, &shares[task..=task], out);
+        });
+    }
+
     fn run_experts<'a>(&self, input: Input, shares: &[Share<'a>], out: &mut [f32]) {
         let first = shares[0].first;
         let width = shares[0].expert.up.rows();

@@ -1,9 +1,9 @@
 //! A persistent thread pool for jobs that last microseconds.
 
 use std::marker::PhantomData;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -14,7 +14,12 @@ const SPINS: usize = 512;
 /// Fewer values than this are done sooner than they are handed out.
 const VALUES_PER_TASK: usize = 16 << 10;
 
-type Job<'a> = &'a (dyn Fn(usize) + Sync);
+pub type Job<'a> = &'a (dyn Fn(usize) + Sync);
+/// Is given a job's number of tasks, the job, and what shares a job out among the threads.
+pub type Probe = dyn Fn(usize, Job, &dyn Fn(Job)) + Send + Sync;
+
+/// For measurements of how work divides: every job for several threads goes through it.
+pub static PROBE: OnceLock<Box<Probe>> = OnceLock::new();
 
 /// The next task of a run in the low half, and its end in the high one. Each has a cache line to itself.
 #[derive(Default)]
@@ -75,7 +80,13 @@ impl Pool {
             }
             return;
         }
-        let job: Job = work;
+        match PROBE.get() {
+            Some(probe) => probe(tasks, work, &|job| self.share_out(tasks, job)),
+            None => self.share_out(tasks, work),
+        }
+    }
+
+    fn share_out(&self, tasks: usize, job: Job) {
         let runs = &self.board.runs[..tasks.min(self.threads())];
         assert!(u32::try_from(tasks).is_ok());
         self.board.job.store((&raw const job).cast_mut().cast(), Relaxed);
@@ -140,7 +151,7 @@ impl Board {
         for run in own_and_later.iter().chain(earlier) {
             let mut done = 0;
             while let Some(task) = run.claim() {
-                // SAFETY: `Pool::run` keeps the job alive until this claimed task is reported as finished.
+                // SAFETY: `Pool::share_out` keeps the job alive until this claimed task is reported as finished.
                 let work = std::panic::AssertUnwindSafe(unsafe { *self.job.load(Relaxed) });
                 // Unwinding would free what other tasks still use, or leave the job waiting forever.
                 std::panic::catch_unwind(move || ({ work }.0)(task)).unwrap_or_else(|_| std::process::abort());

@@ -19,15 +19,17 @@ pub(super) struct Entry {
     pub gates: Option<Gates>,
 }
 
-pub(super) fn replay(cpu: &Cpu, tokens: usize) {
+pub(super) fn replay(cpu: &Cpu, sequence: usize, tokens: usize) {
     let mut blocks = cpu.blocks.borrow_mut();
-    for Entry { place, x, gates } in cpu.journal.take() {
-        let state = blocks.state(cpu.batch.borrow().tentative_state(), place);
+    let run = &cpu.batch.borrow().runs[sequence];
+    let rows = run.rows.start..run.rows.start + tokens;
+    for Entry { place, x, gates } in cpu.journal.borrow().iter().filter(|_| run.is_tentative) {
+        let state = blocks.state(run.state(), place.clone());
         match gates {
             Some(gates) => {
-                advance(cpu, state, x.view(), &gates, 0..tokens, false, &mut Rows::new(tokens, gates.width()))
+                advance(cpu, state, x.view(), gates, rows.clone(), false, &mut Rows::new(rows.end, gates.width()))
             }
-            None => remember(state, x.view(), 0..tokens),
+            None => remember(state, x.view(), rows.clone()),
         }
     }
 }
@@ -78,7 +80,7 @@ fn with_history(
 ) -> Rows {
     let batch = &*cpu.batch.borrow();
     let mut blocks = cpu.blocks.borrow_mut();
-    if batch.is_tentative {
+    if batch.has_tentative_run() {
         let x = Rows::copied(x.values(), x.width());
         cpu.journal.borrow_mut().push(Entry { place: place.clone(), x, gates: None });
     }
@@ -92,7 +94,7 @@ fn with_history(
             #[inline(always)]
             |row, y| work(Inputs { remembered, x, run, row: run.rows.start + row }, y),
         );
-        if !batch.is_tentative {
+        if !run.is_tentative {
             advance_and_save(&mut blocks, run, place.clone(), |past, rows| remember(past, x, rows));
         }
     }

@@ -131,7 +131,9 @@ pub(super) struct Int8Group {
     /// Negated sums of the first 16, of the last 16, and of all.
     pub value_sums: [f32; 3],
     pub code_sums: [i32; 3],
-    _padding: u32,
+    /// Where the products start for the zero code 16: the negated sum of all, times that. Without a dot product, it is in two
+    /// halves, for the first two bytes of each word and for the last two.
+    pub offset: u32,
 }
 
 impl Int8Group {
@@ -147,12 +149,16 @@ impl Int8Group {
         let rounder = simd.floats(ROUNDER);
         let codes = bytemuck::cast_slice_mut::<_, i8>(&mut self.codes);
         let mut totals = [0.0; 3];
+        let mut firsts = simd.floats(0.0);
         for (half, total) in totals[..2].iter_mut().enumerate() {
             let mut sums = simd.floats(0.0);
             for start in (16 * half..16 * half + 16).step_by(S::LANES) {
                 let rounded = simd.load_some::<1>(&values[start..])[0] * simd.floats(inverse) + rounder - rounder;
                 rounded.store_bytes(&mut codes[start..]);
                 sums = sums - rounded;
+                if !S::DOT {
+                    firsts = firsts - rounded * simd.load_some::<1>([[1.0, 1.0, 0.0, 0.0]; 4].as_flattened())[0];
+                }
             }
             *total = sums.sum();
         }
@@ -162,5 +168,8 @@ impl Int8Group {
             self.value_sums[part] = scale * total;
             self.code_sums[part] = total as i32;
         }
+        let all = 16 * self.code_sums[2];
+        let first = 16 * firsts.sum() as i32;
+        self.offset = if S::DOT { all } else { (first & 0xffff) | (all - first) << 16 }.cast_unsigned();
     }
 }

@@ -92,7 +92,8 @@ pub struct Gpu {
     staging: RefCell<Staging>,
     /// Of the running pass.
     batch: RefCell<Option<DeviceBatch>>,
-    journal: RefCell<Journal>,
+    /// For each sequence of the latest pass.
+    journal: RefCell<Vec<Journal>>,
 }
 
 impl Gpu {

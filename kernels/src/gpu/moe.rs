@@ -35,7 +35,7 @@ struct Layer {
 }
 
 impl Layer {
-    fn load(gpu: &Gpu, experts: &[Expert]) -> Result<Self, DeviceError> {
+    fn load(gpu: &Gpu, experts: &[&Expert]) -> Result<Self, DeviceError> {
         let mut biases = [0; 3];
         for (matrix, address) in biases.iter_mut().enumerate() {
             let mut all = Vec::<f32>::new();
@@ -69,8 +69,9 @@ impl Moe {
         }
         let mut layers = Vec::new();
         for layer in 0..slots.shapes.len() {
-            let experts = Vec::from_iter((0..slots.count).map(|index| ExpertId { layer, index }));
-            layers.push(Layer::load(gpu, &slots.source.fetch(&experts))?);
+            let experts =
+                Vec::from_iter((0..slots.count).map(|index| slots.source.describe(ExpertId { layer, index })));
+            layers.push(Layer::load(gpu, &experts)?);
         }
         let row_bytes = slots.shapes.first().map_or(0, |shapes| 4 * shapes[GATE].cols);
         Ok(Self {

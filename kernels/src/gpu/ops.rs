@@ -126,8 +126,8 @@ impl Device for Gpu {
         self.end_pass(wanted)
     }
 
-    fn replay(&self, tokens: usize) {
-        self.replay_journal(tokens);
+    fn replay(&self, sequence: usize, tokens: usize) {
+        self.replay_journal(sequence, tokens);
     }
 
     fn linear(&self, weights: &Weights, x: &Buffer) -> Buffer {

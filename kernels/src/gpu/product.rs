@@ -130,12 +130,12 @@ impl Gpu {
 /// The format's codebook as formats.cuh reads it: four levels as bytes, or eight digits as nibbles.
 fn grid(format: Format) -> Vec<u32> {
     let (points, levels): (&[u16], _) = match format {
-        Format::IQ3_S => (&grids::IQ3_S.0, Some(grids::IQ3_S_LEVELS)),
-        Format::IQ3_XXS => (&grids::IQ3_XXS.0, Some(grids::IQ3_XXS_LEVELS)),
-        Format::IQ2_S => (&grids::IQ2_S.0, None),
-        Format::IQ2_XS => (&grids::IQ2_XS.0, None),
-        Format::IQ2_XXS => (&grids::IQ2_XXS.0, None),
-        Format::IQ1_S | Format::IQ1_M => (&grids::IQ1.0, None),
+        Format::IQ3_S => (&grids::IQ3_S.halves, Some(grids::IQ3_S_LEVELS)),
+        Format::IQ3_XXS => (&grids::IQ3_XXS.halves, Some(grids::IQ3_XXS_LEVELS)),
+        Format::IQ2_S => (&grids::IQ2_S.halves, None),
+        Format::IQ2_XS => (&grids::IQ2_XS.halves, None),
+        Format::IQ2_XXS => (&grids::IQ2_XXS.halves, None),
+        Format::IQ1_S | Format::IQ1_M => (&grids::IQ1.halves, None),
         _ => (&[], None),
     };
     let word = |point: &u16| match levels {

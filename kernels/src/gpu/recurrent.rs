@@ -48,7 +48,7 @@ impl History {
     }
 }
 
-/// What the recurrent operations of a tentative pass were given.
+/// What the recurrent operations were given for a tentative sequence.
 #[derive(Default)]
 pub(super) struct Journal {
     state: BlockId,
@@ -74,7 +74,7 @@ impl Gpu {
             ..Step::of(StepKind::Convolve)
         };
         self.step(x, step, Access { reads: &[], writes: &[&y] });
-        self.note(&[x], |journal| journal.histories.push(inputs));
+        self.note_history(x, inputs);
         y
     }
 
@@ -87,7 +87,7 @@ impl Gpu {
         self.queue.launch(("recurrent", "pool_blocks"), Shape::columns(y.rows, y.width), arguments);
         let shape = Shape::columns(batch.host.runs.len(), x.width);
         self.queue.launch(("recurrent", "remember"), shape, arguments![Struct(&inputs), batch.rows, batch.runs]);
-        self.note(&[x], |journal| journal.histories.push(inputs));
+        self.note_history(x, inputs);
         y
     }
 
@@ -121,23 +121,35 @@ impl Gpu {
         let batch = self.batch();
         let shape = Shape::new([y.width / BLOCK_COLUMNS, batch.host.runs.len(), 1], COLUMN_THREADS);
         self.queue.launch(("recurrent", "recur"), shape, arguments![Struct(&inputs), &y, batch.rows, batch.runs]);
-        self.note(&given, |journal| journal.recurrences.push(inputs));
+        self.note(&given, |journal, row| {
+            let qkv_alpha_beta = given.map(|buffer| row_address(buffer, row));
+            journal.recurrences.push(RecurrenceArguments { qkv_alpha_beta, ..inputs });
+        });
         y
     }
 
-    fn note(&self, buffers: &[&Buffer], add: impl FnOnce(&mut Journal)) {
-        let batch = &self.batch().host;
-        if batch.is_tentative {
-            let journal = &mut *self.journal.borrow_mut();
-            journal.state = batch.tentative_state();
-            journal.buffers.extend(buffers.iter().copied().cloned());
-            add(journal);
+    fn note_history(&self, x: &Buffer, inputs: History) {
+        self.note(&[x], |journal, row| journal.histories.push(History { x: row_address(x, row), ..inputs }));
+    }
+
+    /// `add` is given the journal of each tentative sequence, and its first row.
+    fn note(&self, buffers: &[&Buffer], add: impl Fn(&mut Journal, usize)) {
+        let runs = &self.batch().host.runs;
+        let journals = &mut *self.journal.borrow_mut();
+        journals.resize_with(runs.len(), Journal::default);
+        for (run, journal) in runs.iter().zip(journals) {
+            if run.is_tentative {
+                journal.state = run.state();
+                journal.buffers.extend(buffers.iter().copied().cloned());
+                add(journal, run.rows.start);
+            }
         }
     }
 
     /// One launch takes all layers of a kind.
-    pub(super) fn replay_journal(&self, tokens: usize) {
-        let Journal { state, histories, recurrences, buffers } = self.journal.take();
+    pub(super) fn replay_journal(&self, sequence: usize, tokens: usize) {
+        let journal = self.journal.borrow_mut().get_mut(sequence).map(std::mem::take);
+        let Journal { state, histories, recurrences, buffers } = journal.unwrap_or_default();
         if buffers.is_empty() {
             return;
         }
@@ -156,4 +168,8 @@ impl Gpu {
         self.queue.launch(("recurrent", "replay_recurrences"), shape, arguments![list, state, tokens]);
         self.queue.flush();
     }
+}
+
+fn row_address(x: &Buffer, row: usize) -> Address {
+    x.address + (4 * row * x.width) as Address
 }

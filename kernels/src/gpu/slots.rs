@@ -10,7 +10,7 @@ use super::memory::{ALIGNMENT, Pinned, Vram, padded};
 use super::product::Weights;
 use super::queue::Queue;
 use super::streaming::StreamBuffer;
-use super::uploader::{Ticket, Uploader};
+use super::uploader::{ExpertCopy, Ticket, Uploader};
 use super::{Card, Gpu};
 use crate::{Bytes, DeviceError, ExpertId, ExpertSource, Matrix};
 
@@ -65,7 +65,8 @@ impl ExpertSlots {
     pub fn new(gpu: &Gpu, source: Rc<dyn ExpertSource>, layers: usize, count: usize) -> Result<Self, DeviceError> {
         let mut shapes = Vec::new();
         let mut largest_matrix_bytes = 0;
-        for expert in source.fetch(&Vec::from_iter((0..layers).map(|layer| ExpertId { layer, index: 0 }))) {
+        for layer in 0..layers {
+            let expert = source.describe(ExpertId { layer, index: 0 });
             let matrices = expert.matrices();
             for matrix in matrices.into_iter().flatten() {
                 assert!(!matrix.is_packed());
@@ -146,11 +147,10 @@ impl ExpertSlots {
         }
         let experts = self.source.fetch(&Vec::from_iter(uploads.iter().map(|upload| upload.expert)));
         let mut copies = Vec::new();
-        for (&upload, expert) in uploads.iter().zip(&experts) {
-            self.vacate(upload.expert.layer, upload.slot);
-            for (address, matrix) in self.slot(upload.expert.layer, upload.slot).into_iter().zip(expert.matrices()) {
-                copies.extend(matrix.map(|matrix| (address, matrix.bytes().clone())));
-            }
+        for (&upload, expert) in uploads.iter().zip(experts) {
+            let layer = upload.expert.layer;
+            self.vacate(layer, upload.slot);
+            copies.push(ExpertCopy { to: self.slot(layer, upload.slot), bytes: self.matrix_bytes(layer), expert });
         }
         let ticket = self.uploader.start(Fence::default(), copies);
         self.under_way.push_back((ticket, uploads.into()));

@@ -7,8 +7,8 @@ use super::driver::{Address, Fence};
 use super::memory::{Vram, footprint};
 use super::queue::Queue;
 use super::slots::{ExpertSlots, Missing, place, slot_bytes};
-use super::uploader::Ticket;
-use crate::{Bytes, ExpertId, Matrix};
+use super::uploader::{ExpertCopy, Ticket};
+use crate::ExpertId;
 
 const HALVES: usize = 2;
 
@@ -86,23 +86,12 @@ impl ExpertSlots {
         std::array::from_fn(|matrix| starts[matrix] + ((expert.index - experts.start) * bytes[matrix]) as Address)
     }
 
-    /// Starts when the buffer has been emptied. Neighbours in host memory go as one copy.
+    /// Starts when the buffer has been emptied.
     fn fill(&mut self, half: usize, experts: &[ExpertId]) {
         let missing = Vec::from_iter(experts.iter().copied().filter(|expert| self.half(half).contains(&expert.index)));
-        let experts = self.source.fetch(&missing);
-        let mut copies: Vec<(Address, Bytes)> = Vec::new();
-        for matrix in 0..3 {
-            for (&id, expert) in missing.iter().zip(&experts) {
-                let address = self.streamed_place(id)[matrix];
-                let Some(bytes) = expert.matrices()[matrix].map(Matrix::bytes) else { continue };
-                if let Some((start, last)) = copies.last_mut()
-                    && *start + last.len() as Address == address
-                    && last.extend(bytes)
-                {
-                    continue;
-                }
-                copies.push((address, bytes.clone()));
-            }
+        let mut copies = Vec::new();
+        for (&id, expert) in missing.iter().zip(self.source.fetch(&missing)) {
+            copies.push(ExpertCopy { to: self.streamed_place(id), bytes: self.matrix_bytes(id.layer), expert });
         }
         let buffer = &mut self.stream_buffers[half];
         buffer.filled = self.uploader.start(buffer.emptied, copies);

@@ -127,7 +127,7 @@ impl Gpu {
                     position: run.position_of(row) as u32,
                     first: run.rows.start as u32,
                     end: run.rows.end as u32,
-                    is_tentative: batch.is_tentative.into(),
+                    is_tentative: run.is_tentative.into(),
                 }));
             }
         }

@@ -11,7 +11,7 @@ use super::driver::{Address, Command, Fence, QueueKind};
 use super::memory::{Pinned, PinnedArena};
 use super::stream::Stream;
 use super::{Bypass, Card};
-use crate::{Bytes, DeviceError};
+use crate::{Bytes, DeviceError, Fetched, Matrix};
 
 const RING_BUFFERS: usize = 4;
 const MAX_BUFFER_BYTES: usize = 4 << 20;
@@ -22,16 +22,44 @@ const DRIVER_HEADROOM_BYTES: usize = 32 << 20;
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
 pub(super) struct Ticket(u64);
 
+/// An expert, with the places and sizes of its gate, up and down.
+pub(super) struct ExpertCopy {
+    pub to: [Address; 3],
+    pub bytes: [usize; 3],
+    pub expert: Fetched,
+}
+
 struct Job {
     ticket: Ticket,
     after: Fence,
+    /// Of the experts that are present.
     transfers: Vec<Transfer>,
+    /// Those that are still being read.
+    later: Vec<ExpertCopy>,
 }
 
 struct Transfer {
     to: Address,
     from: Bytes,
     is_pinned: bool,
+}
+
+/// Waits for the experts. Neighbours in host memory go as one copy.
+fn transfers(copies: &[ExpertCopy]) -> Vec<Transfer> {
+    let mut transfers: Vec<Transfer> = Vec::new();
+    for matrix in 0..3 {
+        for copy in copies {
+            let Some(from) = copy.expert.wait().matrices()[matrix].map(Matrix::bytes) else { continue };
+            if let Some(last) = transfers.last_mut()
+                && last.to + last.from.len() as Address == copy.to[matrix]
+                && last.from.extend(from)
+            {
+                continue;
+            }
+            transfers.push(Transfer { to: copy.to[matrix], from: from.clone(), is_pinned: false });
+        }
+    }
+    transfers
 }
 
 pub(super) struct Uploader {
@@ -90,15 +118,16 @@ impl Uploader {
     }
 
     /// The copies begin once the GPU has passed `after`.
-    pub fn start(&mut self, after: Fence, copies: Vec<(Address, Bytes)>) -> Ticket {
-        let mut transfers = Vec::new();
-        for (to, from) in copies {
-            self.total_bytes += from.len() as u64;
-            transfers.push(Transfer { to, is_pinned: self.pinned.iter().any(|arena| arena.contains(&from)), from });
+    pub fn start(&mut self, after: Fence, copies: Vec<ExpertCopy>) -> Ticket {
+        self.total_bytes += copies.iter().flat_map(|copy| copy.bytes).sum::<usize>() as u64;
+        let (present, later): (Vec<_>, _) = copies.into_iter().partition(|copy| copy.expert.get().is_some());
+        let mut transfers = transfers(&present);
+        for transfer in &mut transfers {
+            transfer.is_pinned = self.pinned.iter().any(|arena| arena.contains(&transfer.from));
         }
         self.started.0 += 1;
         if let Some(jobs) = &self.jobs {
-            let _reported_by_wait = jobs.send(Job { ticket: self.started, after, transfers });
+            let _reported_by_wait = jobs.send(Job { ticket: self.started, after, transfers, later });
         }
         self.started
     }
@@ -160,7 +189,13 @@ fn serve(card: &Arc<Card>, mut ring: Vec<RingBuffer>, jobs: &Receiver<Job>, arri
                 send_through(&mut ring, &stream, transfer);
             }
         }
+        for copy in job.later {
+            for transfer in transfers(&[copy]) {
+                send_through(&mut ring, &stream, &transfer);
+            }
+        }
         stream.synchronize();
+        drop(job.transfers);
         let _dropped = arrived.send(job.ticket);
     }
 }

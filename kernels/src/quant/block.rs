@@ -44,15 +44,16 @@ pub(crate) trait CodeKind {
     const BITS: usize;
     /// 2 if the halves of a group have different scales, else 1.
     const SCALES: usize;
-    const MINS: bool;
+    const ZERO: u8;
+    const MINS: bool = Self::ZERO == 0;
 }
 
-pub(crate) struct Codes<const BITS: usize, const SCALES: usize, const MINS: bool>;
+pub(crate) struct Codes<const BITS: usize, const SCALES: usize, const ZERO: u8>;
 
-impl<const BITS: usize, const SCALES: usize, const MINS: bool> CodeKind for Codes<BITS, SCALES, MINS> {
+impl<const BITS: usize, const SCALES: usize, const ZERO: u8> CodeKind for Codes<BITS, SCALES, ZERO> {
     const BITS: usize = BITS;
     const SCALES: usize = SCALES;
-    const MINS: bool = MINS;
+    const ZERO: u8 = ZERO;
 }
 
 pub(crate) trait Block: Sized {
@@ -106,7 +107,7 @@ macro_rules! block {
             const BYTES: usize = $bytes;
             $(const SCALE_AT: usize = $at;)?
             const ZERO: u8 = $zero;
-            type Codes = $codes<$bits, $scales, { $zero == 0 }>;
+            type Codes = $codes<$bits, $scales, $zero>;
 
             #[inline(always)]
             fn unpack<S: Simd>($block: Panel<S, Self>, $sink: &mut impl Sink<S>) $body

@@ -7,6 +7,7 @@ pub(crate) mod grids;
 pub(crate) mod panel;
 pub(crate) mod plain;
 pub(crate) mod superblock;
+mod wide;
 
 use block::{Block, Group, Sink};
 use half::{bf16, f16};
@@ -112,7 +113,7 @@ impl Format {
 
     pub fn decode(self, bytes: &[u8], weights: &mut [f32]) {
         assert_eq!(bytes.len(), self.bytes(weights.len()));
-        self.visit(Decode { bytes, weights, zero: 0.0 });
+        self.visit(Decode::new(bytes, weights));
     }
 }
 
@@ -122,10 +123,16 @@ impl std::fmt::Display for Format {
     }
 }
 
-struct Decode<'a> {
+pub(crate) struct Decode<'a> {
     bytes: &'a [u8],
     weights: &'a mut [f32],
     zero: f32,
+}
+
+impl<'a> Decode<'a> {
+    pub fn new(bytes: &'a [u8], weights: &'a mut [f32]) -> Self {
+        Self { bytes, weights, zero: 0.0 }
+    }
 }
 
 impl Visitor for Decode<'_> {

@@ -180,12 +180,30 @@ impl<S: Simd, B: Block> Panel<S, B> {
     }
 
     #[inline(always)]
-    fn packed_word(&self, offset: usize) -> S::U {
+    fn packed_place(&self, offset: usize) -> *const u8 {
         let word = (offset - parts::<B>().0) / 4;
         assert!(offset % 4 == parts::<B>().0);
-        let from = self.starts[word % STREAMS].wrapping_add(word / STREAMS * 4 * S::LANES);
+        self.starts[word % STREAMS].wrapping_add(word / STREAMS * 4 * S::LANES)
+    }
+
+    #[inline(always)]
+    fn packed_word(&self, offset: usize) -> S::U {
         // SAFETY: the word is one of the block's, and `unpack` made sure that the band has the block.
-        unsafe { self.simd.widen::<4>(from) }
+        unsafe { self.simd.widen::<4>(self.packed_place(offset)) }
+    }
+
+    /// The words of `table` that four bytes name.
+    #[inline(always)]
+    pub fn gather(&self, offset: usize, table: &[u32; 256]) -> [S::U; 4] {
+        assert!(offset + 4 <= B::BYTES);
+        // SAFETY: as in `packed_word` and `quad`.
+        unsafe {
+            if self.packed {
+                self.simd.gather(self.packed_place(offset), 4, table)
+            } else {
+                self.simd.gather(self.starts[0].add(offset), self.row_bytes, table)
+            }
+        }
     }
 
     #[inline(always)]

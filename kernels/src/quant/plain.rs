@@ -61,7 +61,7 @@ block! {
         // The value of a nibble in which only one pair of bits is left.
         const PAIR: [u8; 16] = [0, 1, 2, 3, 1, 0, 0, 0, 2, 0, 0, 0, 3, 0, 0, 0];
         let scale = block.scale();
-let bytes = block.quad(2);
+        let bytes = block.quad(2);
         for group in 0..2 {
             let codes = eight!(|j| {
                 let byte = bytes[2 * group + j / 4].spread(j % 4);
@@ -85,9 +85,9 @@ block! {
     Mxfp4: 32 in 17, zero 16, Codes<5, 1> => |block, sink| {
         // 2^(exponent - 128) can be subnormal, so it is made from two normal factors.
         let exponent = block.scale_bits().byte(0);
-let bias = block.simd.words(127 - 64);
+        let bias = block.simd.words(127 - 64);
         let a = exponent >> 1;
-let b = exponent - (exponent >> 1);
+        let b = exponent - (exponent >> 1);
         let scale = ((a + bias) << 23).as_floats() * ((b + bias) << 23).as_floats();
         let nibbles = block.nibbles(1);
         sink.scaled(eight!(|j| nibbles[j].lookup(&FP4_LEVELS)), scale);

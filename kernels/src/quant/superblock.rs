@@ -23,7 +23,7 @@ block! {
     /// As Q4_K, with 256 fifth bits before the nibbles.
     Q5K: 256 in 176, zero 0, Codes<5, 1> => |block, sink| {
         let scales = SixBitScales::<S>::new(block.quad(0));
-let high = block.octet(16);
+        let high = block.octet(16);
         for pair in 0..4 {
             let bytes = block.octet(48 + 32 * pair);
             unrolled!(half in [0, 1] {
@@ -66,10 +66,10 @@ block! {
     /// 256 nibbles, 256 high pairs of bits, 16 signed scales, f16 scale.
     Q6K: 256 in 210, scale at 208, zero 32, Codes<6, 2> => |block, sink| {
         let scale = block.scale();
-let scales = block.quad(192);
+        let scales = block.quad(192);
         for half in 0..2 {
             let low = [block.octet(64 * half), block.octet(64 * half + 32)];
-let high = block.octet(128 + 32 * half);
+            let high = block.octet(128 + 32 * half);
             unrolled!(part in [0, 1, 2, 3] {
                 let codes = eight!(|j| {
                     ((low[part % 2][j] >> (part / 2 * 4)) & NIBBLES) | (((high[j] >> (2 * part)) & PAIRS) << 4)
@@ -85,8 +85,8 @@ block! {
     /// 256 third bits, 256 pairs of bits, 16 six-bit scales, f16 scale.
     Q3K: 256 in 110, scale at 108, zero 4, Codes<4, 2> => |block, sink| {
         let scale = block.scale();
-let high = block.octet(0);
-let [_, first, second, top] = block.quad(92);
+        let high = block.octet(0);
+        let [_, first, second, top] = block.quad(92);
         for half in 0..2 {
             let low = block.octet(32 + 32 * half);
             unrolled!(part in [0, 1, 2, 3] {
@@ -104,9 +104,9 @@ block! {
     /// 16 bytes of scale and min nibbles, 256 pairs of bits, f16 scale and min.
     Q2K: 256 in 84, zero 0, Codes<4, 2> => |block, sink| {
         let [.., halves] = block.quad(68);
-let nibbles = block.quad(0);
+        let nibbles = block.quad(0);
         let scale = halves.half();
-let min = (halves >> 16).half();
+        let min = (halves >> 16).half();
         for half in 0..2 {
             let bytes = block.octet(16 + 32 * half);
             unrolled!(part in [0, 1, 2, 3] {

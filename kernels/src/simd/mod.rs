@@ -3,6 +3,10 @@
 //! Holding a [`Simd`] value, or a vector made from one, proves that the CPU has its instructions. They are only
 //! emitted inside [`Simd::run`], so whatever runs there must be `#[inline(always)]`, closures too.
 
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod intrinsics;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod scalar;
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -10,6 +14,8 @@ mod x86;
 use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Shl, Shr, Sub};
 
 use half::{bf16, f16};
+#[cfg(target_arch = "aarch64")]
+pub(crate) use neon::Neon;
 pub(crate) use scalar::Scalar;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use x86::{Avx2, Avx512};
@@ -22,6 +28,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     const TILE: usize;
     /// Whether [`Words::dot`] is a single instruction.
     const DOT: bool;
+    /// Whether [`Words::points`] is faster than [`Simd::gather`].
+    const PERMUTES: bool = false;
     type U: Words<F = Self::F>;
     type F: Floats;
 
@@ -42,6 +50,25 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// # Safety
     /// `LANES` elements must be readable. They need no alignment.
     unsafe fn load<E: Element>(self, from: *const E) -> Self::F;
+
+    /// Lane `i` of vector `j` is the word of `table` that the byte at `base + i * stride + j` names.
+    ///
+    /// # Safety
+    /// All those bytes must be readable.
+    #[inline(always)]
+    unsafe fn gather(self, base: *const u8, stride: usize, table: &[u32; 256]) -> [Self::U; 4] {
+        let mut vectors = [self.words(0); 4];
+        for (byte, vector) in vectors.iter_mut().enumerate() {
+            let mut words = [0; MAX_LANES];
+            for (lane, word) in words[..Self::LANES].iter_mut().enumerate() {
+                // SAFETY: the caller's promise.
+                *word = table[usize::from(unsafe { *base.add(lane * stride + byte) })];
+            }
+            // SAFETY: there is a word for each lane.
+            *vector = unsafe { self.widen::<4>(words.as_ptr().cast()) };
+        }
+        vectors
+    }
 
     /// `2^x` for `x` up to 127, within 3e-7. Below -126.5 it is exactly 0.
     #[inline(always)]
@@ -114,10 +141,12 @@ pub(crate) trait Words:
     /// The f16 in each lane's low half.
     fn half(self) -> Self::F;
     fn as_floats(self) -> Self::F;
-    /// `table[half % N]` for both halves of each lane.
-    fn gather_halves<const N: usize>(self, table: &Table<N>) -> Self;
+    /// `grid.points[half % N]` for the low half of each lane, and for the high one.
+    fn points<const N: usize>(self, grid: &Grid<N>) -> [Self; 2];
     /// `table[byte]`, for bytes below 16.
     fn lookup(self, table: &[u8; 16]) -> Self;
+    /// Each lane by its own count, which is below 32.
+    fn shift_right(self, bits: Self) -> Self;
     /// Each lane's byte `index`, four times.
     fn spread(self, index: usize) -> Self;
     /// Per byte: `set` where it has the one bit that `bits` has in that byte, else `clear`.
@@ -128,6 +157,12 @@ pub(crate) trait Words:
     fn dot_halves(self, unsigned: Self, signed: Self) -> Self;
     /// `factor` times the sum of each lane's signed halves.
     fn sum_halves(self, factor: i16) -> Self;
+
+    /// As [`Words::dot`], for unsigned bytes below 128.
+    #[inline(always)]
+    fn dot_small(self, unsigned: Self, signed: Self) -> Self {
+        self.dot(unsigned, signed)
+    }
 
     #[inline(always)]
     fn byte(self, index: usize) -> Self {
@@ -149,14 +184,25 @@ pub(crate) trait Floats: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Ou
     fn bits_as_exponent(self) -> Self;
 }
 
-/// `N` is a power of two from 64 to 2048. A gather reads whole words, so the last entry has a neighbour.
+/// A codebook. `N` is a power of two from 64 to 2048.
 #[repr(C, align(64))]
-pub(crate) struct Table<const N: usize>(pub [u16; N], u16);
+pub(crate) struct Grid<const N: usize> {
+    pub halves: [u16; N],
+    /// The nibbles 0, 2, 1 and 3 of each half, with a byte for each.
+    pub points: [u32; N],
+}
 
-impl<const N: usize> Table<N> {
-    pub const fn new(entries: [u16; N]) -> Self {
+impl<const N: usize> Grid<N> {
+    pub const fn new(halves: [u16; N]) -> Self {
         assert!(N.is_power_of_two() && N >= 64 && N <= 2048);
-        Self(entries, 0)
+        let mut points = [0; N];
+        let mut index = 0;
+        while index < N {
+            let half = halves[index] as u32;
+            points[index] = (half & 0x0f0f) | ((half << 12) & 0x0f0f_0000);
+            index += 1;
+        }
+        Self { halves, points }
     }
 }
 
@@ -167,13 +213,17 @@ pub(crate) const TO_L2: i32 = 2;
 /// Asks for the cache lines of `bytes` bytes, which need not exist.
 #[inline(always)]
 pub(crate) fn prefetch<const TO: i32>(start: *const u8, bytes: usize) {
-    #[cfg(target_arch = "x86_64")]
     for line in 0..bytes.div_ceil(64) {
+        let line = start.wrapping_add(64 * line);
+        #[cfg(target_arch = "x86_64")]
         // SAFETY: every x86-64 has the instruction, and it never faults.
-        unsafe { std::arch::x86_64::_mm_prefetch::<TO>(start.wrapping_add(64 * line).cast()) };
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<TO>(line.cast())
+        };
+        #[cfg(target_arch = "aarch64")]
+        neon::prefetch(line, TO == TO_L1);
+        let _ = line;
     }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = (start, bytes);
 }
 
 pub(crate) enum Kind {
@@ -210,11 +260,15 @@ pub struct Isa(pub(crate) Chosen);
 #[derive(Clone, Copy)]
 pub(crate) enum Chosen {
     #[cfg(target_arch = "x86_64")]
-    Avx512Vnni(Avx512),
+    Avx512Vnni(Avx512<true>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512<false>),
     #[cfg(target_arch = "x86_64")]
     Avx2Vnni(Avx2<true>),
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2<false>),
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon),
     Portable(Scalar),
 }
 
@@ -225,9 +279,13 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Avx512::detect().map(Chosen::Avx512Vnni),
             #[cfg(target_arch = "x86_64")]
+            Avx512::detect().map(Chosen::Avx512),
+            #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(Chosen::Avx2Vnni),
             #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(Chosen::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            Neon::detect().map(Chosen::Neon),
             Some(Chosen::Portable(Scalar)),
         ];
         found.into_iter().flatten().map(Self).collect()
@@ -245,9 +303,13 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Chosen::Avx512Vnni(_) => "avx512-vnni",
             #[cfg(target_arch = "x86_64")]
+            Chosen::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
             Chosen::Avx2Vnni(_) => "avx2-vnni",
             #[cfg(target_arch = "x86_64")]
             Chosen::Avx2(_) => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Chosen::Neon(_) => "neon",
             Chosen::Portable(_) => "portable",
         }
     }
@@ -260,9 +322,13 @@ macro_rules! with_simd {
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Chosen::Avx512Vnni($simd) => $work,
             #[cfg(target_arch = "x86_64")]
+            $crate::simd::Chosen::Avx512($simd) => $work,
+            #[cfg(target_arch = "x86_64")]
             $crate::simd::Chosen::Avx2Vnni($simd) => $work,
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Chosen::Avx2($simd) => $work,
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::Chosen::Neon($simd) => $work,
             $crate::simd::Chosen::Portable($simd) => $work,
         }
     };

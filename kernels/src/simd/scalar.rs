@@ -4,7 +4,7 @@ use std::ops::{Add, BitAnd, BitOr, BitXor, Shl, Shr, Sub};
 
 use half::f16;
 
-use super::{Element, Floats, Simd, Table, Words};
+use super::{Element, Floats, Grid, Simd, Words};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Scalar;
@@ -95,12 +95,16 @@ impl Words for Word {
         f32::from_bits(self.0)
     }
 
-    fn gather_halves<const N: usize>(self, table: &Table<N>) -> Self {
-        Self(u32::from(table.0[self.0 as usize % N]) | u32::from(table.0[(self.0 >> 16) as usize % N]) << 16)
+    fn points<const N: usize>(self, grid: &Grid<N>) -> [Self; 2] {
+        [Self(grid.points[self.0 as usize % N]), Self(grid.points[(self.0 >> 16) as usize % N])]
     }
 
     fn lookup(self, table: &[u8; 16]) -> Self {
         Self(u32::from_le_bytes(self.0.to_le_bytes().map(|byte| table[usize::from(byte & 15)])))
+    }
+
+    fn shift_right(self, bits: Self) -> Self {
+        Self(self.0 >> bits.0)
     }
 
     fn spread(self, index: usize) -> Self {

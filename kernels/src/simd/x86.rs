@@ -1,35 +1,11 @@
-//! AVX2, with or without VNNI, and AVX-512 with it.
+//! AVX2 and AVX-512, each with or without VNNI.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Shl, Shr, Sub};
 
-use super::{Element, Floats, Kind, Simd, Table, Words};
-
-/// Methods whose bodies are intrinsics.
-macro_rules! intrinsics {
-    ($($(#[$unsafe:ident])? fn $name:ident $([$($generic:tt)*])? ($($argument:tt)*) -> $result:ty $body:block)*) => {$(
-        #[inline(always)]
-        $($unsafe)? fn $name $(<$($generic)*>)? ($($argument)*) -> $result {
-            // SAFETY: `self` proves that the CPU has the instructions. Pointers are checked in the body, or are the
-            // caller's promise.
-            unsafe { $body }
-        }
-    )*};
-}
-
-macro_rules! operators {
-    ($([$($generic:tt)*] $type:ty: $trait:ident::$method:ident($a:ident, $b:ident: $right:ty) $result:expr;)*) => {$(
-        impl<$($generic)*> $trait<$right> for $type {
-            type Output = Self;
-            intrinsics! {
-                fn $method(self, $b: $right) -> Self {
-                    let $a = self.0;
-                    Self($result)
-                }
-            }
-        }
-    )*};
-}
+use super::intrinsics::{intrinsics, operators};
+use super::{Element, Floats, Grid, Kind, Simd, Words};
 
 /// Says that a shift is short, or the compiler guards each one against a count that it cannot see.
 #[inline(always)]
@@ -83,44 +59,49 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type F = F256;
 
     intrinsics! {
-            fn run[R](self, work: impl FnOnce() -> R) -> R { if VNNI { with_avx2_vnni(work) } else { with_avx2(work) } }
-            fn words(self, value: u32) -> Self::U { U256(_mm256_set1_epi32(value.cast_signed())) }
-            fn floats(self, value: f32) -> F256 { F256(_mm256_set1_ps(value)) }
+        fn run[R](self, work: impl FnOnce() -> R) -> R { if VNNI { with_avx2_vnni(work) } else { with_avx2(work) } }
+        fn words(self, value: u32) -> Self::U { U256(_mm256_set1_epi32(value.cast_signed())) }
+        fn floats(self, value: f32) -> F256 { F256(_mm256_set1_ps(value)) }
 
-            #[unsafe] fn quad(self, base: *const u8, stride: usize) -> [Self::U; 4] {
-                let a = self.two_rows(base, stride);
-    let b = self.two_rows(base.add(stride), stride);
-                let c = self.two_rows(base.add(2 * stride), stride);
-    let d = self.two_rows(base.add(3 * stride), stride);
-                let ab = _mm256_unpacklo_epi32(a, b);
-    let cd = _mm256_unpacklo_epi32(c, d);
-                let ba = _mm256_unpackhi_epi32(a, b);
-    let dc = _mm256_unpackhi_epi32(c, d);
-                [
-                    U256(_mm256_unpacklo_epi64(ab, cd)),
-                    U256(_mm256_unpackhi_epi64(ab, cd)),
-                    U256(_mm256_unpacklo_epi64(ba, dc)),
-                    U256(_mm256_unpackhi_epi64(ba, dc)),
-                ]
-            }
+        #[unsafe] fn quad(self, base: *const u8, stride: usize) -> [Self::U; 4] {
+            let a = self.two_rows(base, stride);
+            let b = self.two_rows(base.add(stride), stride);
+            let c = self.two_rows(base.add(2 * stride), stride);
+            let d = self.two_rows(base.add(3 * stride), stride);
+            let ab = _mm256_unpacklo_epi32(a, b);
+            let cd = _mm256_unpacklo_epi32(c, d);
+            let ba = _mm256_unpackhi_epi32(a, b);
+            let dc = _mm256_unpackhi_epi32(c, d);
+            [
+                U256(_mm256_unpacklo_epi64(ab, cd)),
+                U256(_mm256_unpackhi_epi64(ab, cd)),
+                U256(_mm256_unpacklo_epi64(ba, dc)),
+                U256(_mm256_unpackhi_epi64(ba, dc)),
+            ]
+        }
 
-            #[unsafe] fn widen[const BYTES: usize](self, from: *const u8) -> Self::U {
-                U256(match BYTES {
-                    1 => _mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast())),
-                    2 => _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())),
-                    _ => _mm256_loadu_si256(from.cast()),
-                })
-            }
+        #[unsafe] fn gather(self, base: *const u8, stride: usize, table: &[u32; 256]) -> [Self::U; 4] {
+            let [a, b, c, d] = gather(base, stride, table);
+            [U256(a), U256(b), U256(c), U256(d)]
+        }
 
-            #[unsafe] fn load[E: Element](self, from: *const E) -> F256 {
-                match E::KIND {
-                    Kind::F32 => F256(_mm256_loadu_ps(from.cast())),
-                    Kind::F16 => F256(_mm256_cvtph_ps(_mm_loadu_si128(from.cast()))),
-                    Kind::Bf16 => (U256::<VNNI>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))) << 16).as_floats(),
-                    Kind::I8 => U256::<VNNI>(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast()))).to_floats(),
-                }
+        #[unsafe] fn widen[const BYTES: usize](self, from: *const u8) -> Self::U {
+            U256(match BYTES {
+                1 => _mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast())),
+                2 => _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())),
+                _ => _mm256_loadu_si256(from.cast()),
+            })
+        }
+
+        #[unsafe] fn load[E: Element](self, from: *const E) -> F256 {
+            match E::KIND {
+                Kind::F32 => F256(_mm256_loadu_ps(from.cast())),
+                Kind::F16 => F256(_mm256_cvtph_ps(_mm_loadu_si128(from.cast()))),
+                Kind::Bf16 => (U256::<VNNI>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))) << 16).as_floats(),
+                Kind::I8 => U256::<VNNI>(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast()))).to_floats(),
             }
         }
+    }
 }
 
 operators! {
@@ -136,53 +117,117 @@ operators! {
     [] F256: Mul::mul(a, b: Self) _mm256_mul_ps(a, b.0);
 }
 
+/// See [`Simd::gather`]. As intrinsics, the loads would be moved apart from their blends, and spilled.
+///
+/// # Safety
+/// As there.
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn gather(base: *const u8, stride: usize, table: &[u32; 256]) -> [__m256i; 4] {
+    let mut words = [_mm256_setzero_si256(); 4];
+    // SAFETY: the caller's promise, and the table has a word for every byte.
+    unsafe {
+        asm!(
+            ".irp lane, 0, 1, 2, 3, 4, 5, 6, 7",
+            "mov eax, dword ptr [{base}]",
+            "add {base}, {stride}",
+            "movzx ecx, al",
+            "vpbroadcastd {entry}, dword ptr [{table} + 4 * rcx]",
+            r"vpblendd {a}, {a}, {entry}, 1 << \lane",
+            "movzx ecx, ah",
+            "vpbroadcastd {entry}, dword ptr [{table} + 4 * rcx]",
+            r"vpblendd {b}, {b}, {entry}, 1 << \lane",
+            "shr eax, 16",
+            "movzx ecx, al",
+            "vpbroadcastd {entry}, dword ptr [{table} + 4 * rcx]",
+            r"vpblendd {c}, {c}, {entry}, 1 << \lane",
+            "shr eax, 8",
+            "vpbroadcastd {entry}, dword ptr [{table} + 4 * rax]",
+            r"vpblendd {d}, {d}, {entry}, 1 << \lane",
+            ".endr",
+            base = inout(reg) base => _,
+            stride = in(reg) stride,
+            table = in(reg) table,
+            entry = out(ymm_reg) _,
+            a = inout(ymm_reg) words[0],
+            b = inout(ymm_reg) words[1],
+            c = inout(ymm_reg) words[2],
+            d = inout(ymm_reg) words[3],
+            out("rax") _,
+            out("rcx") _,
+            options(pure, readonly, nostack),
+        );
+    }
+    words
+}
+
+/// As intrinsics, the compiler would regroup the sums into a tree, for which there are too few registers.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn dot_halves(mut sums: __m256i, unsigned: __m256i, signed: __m256i) -> __m256i {
+    // SAFETY: it only uses registers.
+    unsafe {
+        asm!(
+            "vpmaddubsw {products}, {unsigned}, {signed}",
+            "vpaddw {sums}, {sums}, {products}",
+            sums = inout(ymm_reg) sums,
+            unsigned = in(ymm_reg) unsigned,
+            signed = in(ymm_reg) signed,
+            products = out(ymm_reg) _,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sums
+}
+
 impl<const VNNI: bool> Words for U256<VNNI> {
     type F = F256;
 
     intrinsics! {
-            fn to_floats(self) -> F256 { F256(_mm256_cvtepi32_ps(self.0)) }
-            fn as_floats(self) -> F256 { F256(_mm256_castsi256_ps(self.0)) }
+        fn to_floats(self) -> F256 { F256(_mm256_cvtepi32_ps(self.0)) }
+        fn as_floats(self) -> F256 { F256(_mm256_castsi256_ps(self.0)) }
 
-            fn half(self) -> F256 {
-                let low = (self & 0xffff).0;
-                F256(_mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256::<1>(low))))
-            }
-
-            fn gather_halves[const N: usize](self, table: &Table<N>) -> Self {
-                let entries = std::ptr::from_ref(table).cast();
-    let mask = N as u32 - 1;
-                let low = _mm256_i32gather_epi32::<2>(entries, (self & mask).0);
-                let high = Self(_mm256_i32gather_epi32::<2>(entries, ((self >> 16) & mask).0)) << 16;
-                Self(_mm256_blend_epi16::<0xaa>(low, high.0))
-            }
-
-            fn lookup(self, table: &[u8; 16]) -> Self {
-                Self(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), self.0))
-            }
-
-            fn spread(self, index: usize) -> Self {
-                let first = _mm256_broadcastsi128_si256(_mm_loadu_si128(SPREAD.as_ptr().cast()));
-                Self(_mm256_shuffle_epi8(self.0, _mm256_add_epi8(first, _mm256_set1_epi8(index as i8))))
-            }
-
-            fn select(self, bits: u32, clear: Self, set: Self) -> Self {
-                Self(_mm256_blendv_epi8(set.0, clear.0, _mm256_cmpeq_epi8((self & bits).0, _mm256_setzero_si256())))
-            }
-
-            fn dot(self, unsigned: Self, signed: Self) -> Self {
-                if VNNI {
-                    Self(_mm256_dpbusd_avx_epi32(self.0, unsigned.0, signed.0))
-                } else {
-                    self + Self(_mm256_setzero_si256()).dot_halves(unsigned, signed).sum_halves(1)
-                }
-            }
-
-            fn dot_halves(self, unsigned: Self, signed: Self) -> Self {
-                Self(_mm256_add_epi16(self.0, _mm256_maddubs_epi16(unsigned.0, signed.0)))
-            }
-
-            fn sum_halves(self, factor: i16) -> Self { Self(_mm256_madd_epi16(self.0, _mm256_set1_epi16(factor))) }
+        fn half(self) -> F256 {
+            let low = (self & 0xffff).0;
+            F256(_mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256::<1>(low))))
         }
+
+        fn points[const N: usize](self, grid: &Grid<N>) -> [Self; 2] {
+            let mask = N as u32 - 1;
+            let low = _mm256_i32gather_epi32::<4>(grid.points.as_ptr().cast(), (self & mask).0);
+            let high = _mm256_i32gather_epi32::<4>(grid.points.as_ptr().cast(), ((self >> 16) & mask).0);
+            [Self(low), Self(high)]
+        }
+
+        fn lookup(self, table: &[u8; 16]) -> Self {
+            Self(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), self.0))
+        }
+
+        fn shift_right(self, bits: Self) -> Self { Self(_mm256_srlv_epi32(self.0, bits.0)) }
+
+        fn spread(self, index: usize) -> Self {
+            let first = _mm256_broadcastsi128_si256(_mm_loadu_si128(SPREAD.as_ptr().cast()));
+            Self(_mm256_shuffle_epi8(self.0, _mm256_add_epi8(first, _mm256_set1_epi8(index as i8))))
+        }
+
+        fn select(self, bits: u32, clear: Self, set: Self) -> Self {
+            Self(_mm256_blendv_epi8(set.0, clear.0, _mm256_cmpeq_epi8((self & bits).0, _mm256_setzero_si256())))
+        }
+
+        fn dot(self, unsigned: Self, signed: Self) -> Self {
+            if VNNI {
+                Self(_mm256_dpbusd_avx_epi32(self.0, unsigned.0, signed.0))
+            } else {
+                self + Self(_mm256_setzero_si256()).dot_halves(unsigned, signed).sum_halves(1)
+            }
+        }
+
+        fn dot_halves(self, unsigned: Self, signed: Self) -> Self {
+            Self(dot_halves(self.0, unsigned.0, signed.0))
+        }
+
+        fn sum_halves(self, factor: i16) -> Self { Self(_mm256_madd_epi16(self.0, _mm256_set1_epi16(factor))) }
+    }
 }
 
 impl Floats for F256 {
@@ -207,18 +252,18 @@ impl Floats for F256 {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Avx512(());
+pub(crate) struct Avx512<const VNNI: bool>(());
 #[derive(Clone, Copy)]
-pub(crate) struct U512(__m512i);
+pub(crate) struct U512<const VNNI: bool>(__m512i);
 #[derive(Clone, Copy)]
 pub(crate) struct F512(__m512);
 
-impl Avx512 {
+impl<const VNNI: bool> Avx512<VNNI> {
     pub fn detect() -> Option<Self> {
         let found = is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
-            && is_x86_feature_detected!("avx512vnni");
+            && (!VNNI || is_x86_feature_detected!("avx512vnni"));
         found.then_some(Self(()))
     }
 
@@ -233,73 +278,80 @@ impl Avx512 {
 }
 
 #[inline(never)]
-#[target_feature(enable = "avx512bw,avx512dq,avx512vl,avx512vnni")]
+#[target_feature(enable = "avx512bw,avx512dq,avx512vl")]
 fn with_avx512<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
 
-impl Simd for Avx512 {
+#[inline(never)]
+#[target_feature(enable = "avx512bw,avx512dq,avx512vl,avx512vnni")]
+fn with_avx512_vnni<R>(work: impl FnOnce() -> R) -> R {
+    work()
+}
+
+impl<const VNNI: bool> Simd for Avx512<VNNI> {
     const LANES: usize = 16;
     const TILE: usize = 8;
-    const DOT: bool = true;
-    type U = U512;
+    const DOT: bool = VNNI;
+    const PERMUTES: bool = true;
+    type U = U512<VNNI>;
     type F = F512;
 
     intrinsics! {
-            fn run[R](self, work: impl FnOnce() -> R) -> R { with_avx512(work) }
-            fn words(self, value: u32) -> Self::U { U512(_mm512_set1_epi32(value.cast_signed())) }
-            fn floats(self, value: f32) -> F512 { F512(_mm512_set1_ps(value)) }
+        fn run[R](self, work: impl FnOnce() -> R) -> R { if VNNI { with_avx512_vnni(work) } else { with_avx512(work) } }
+        fn words(self, value: u32) -> Self::U { U512(_mm512_set1_epi32(value.cast_signed())) }
+        fn floats(self, value: f32) -> F512 { F512(_mm512_set1_ps(value)) }
 
-            #[unsafe] fn quad(self, base: *const u8, stride: usize) -> [Self::U; 4] {
-                let a = self.four_rows(base, stride);
-    let b = self.four_rows(base.add(stride), stride);
-                let c = self.four_rows(base.add(2 * stride), stride);
-    let d = self.four_rows(base.add(3 * stride), stride);
-                let ab = _mm512_unpacklo_epi32(a, b);
-    let cd = _mm512_unpacklo_epi32(c, d);
-                let ba = _mm512_unpackhi_epi32(a, b);
-    let dc = _mm512_unpackhi_epi32(c, d);
-                [
-                    U512(_mm512_unpacklo_epi64(ab, cd)),
-                    U512(_mm512_unpackhi_epi64(ab, cd)),
-                    U512(_mm512_unpacklo_epi64(ba, dc)),
-                    U512(_mm512_unpackhi_epi64(ba, dc)),
-                ]
-            }
+        #[unsafe] fn quad(self, base: *const u8, stride: usize) -> [Self::U; 4] {
+            let a = self.four_rows(base, stride);
+            let b = self.four_rows(base.add(stride), stride);
+            let c = self.four_rows(base.add(2 * stride), stride);
+            let d = self.four_rows(base.add(3 * stride), stride);
+            let ab = _mm512_unpacklo_epi32(a, b);
+            let cd = _mm512_unpacklo_epi32(c, d);
+            let ba = _mm512_unpackhi_epi32(a, b);
+            let dc = _mm512_unpackhi_epi32(c, d);
+            [
+                U512(_mm512_unpacklo_epi64(ab, cd)),
+                U512(_mm512_unpackhi_epi64(ab, cd)),
+                U512(_mm512_unpacklo_epi64(ba, dc)),
+                U512(_mm512_unpackhi_epi64(ba, dc)),
+            ]
+        }
 
-            #[unsafe] fn widen[const BYTES: usize](self, from: *const u8) -> Self::U {
-                U512(match BYTES {
-                    1 => _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast())),
-                    2 => _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast())),
-                    _ => _mm512_loadu_si512(from.cast()),
-                })
-            }
+        #[unsafe] fn widen[const BYTES: usize](self, from: *const u8) -> Self::U {
+            U512(match BYTES {
+                1 => _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast())),
+                2 => _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast())),
+                _ => _mm512_loadu_si512(from.cast()),
+            })
+        }
 
-            #[unsafe] fn load[E: Element](self, from: *const E) -> F512 {
-                match E::KIND {
-                    Kind::F32 => F512(_mm512_loadu_ps(from.cast())),
-                    Kind::F16 => F512(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast()))),
-                    Kind::Bf16 => (U512(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))) << 16).as_floats(),
-                    Kind::I8 => U512(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast()))).to_floats(),
-                }
+        #[unsafe] fn load[E: Element](self, from: *const E) -> F512 {
+            match E::KIND {
+                Kind::F32 => F512(_mm512_loadu_ps(from.cast())),
+                Kind::F16 => F512(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast()))),
+                Kind::Bf16 => (U512::<VNNI>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))) << 16).as_floats(),
+                Kind::I8 => U512::<VNNI>(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast()))).to_floats(),
             }
         }
+    }
 }
 
 operators! {
-    [] U512: Add::add(a, b: Self) _mm512_add_epi32(a, b.0);
-    [] U512: Sub::sub(a, b: Self) _mm512_sub_epi32(a, b.0);
-    [] U512: BitOr::bitor(a, b: Self) _mm512_or_si512(a, b.0);
-    [] U512: BitXor::bitxor(a, b: Self) _mm512_xor_si512(a, b.0);
-    [] U512: BitAnd::bitand(a, b: u32) _mm512_and_si512(a, _mm512_set1_epi32(b.cast_signed()));
-    [] U512: Shl::shl(a, b: usize) _mm512_sllv_epi32(a, _mm512_set1_epi32(bit_count(b)));
-    [] U512: Shr::shr(a, b: usize) _mm512_srlv_epi32(a, _mm512_set1_epi32(bit_count(b)));
+    [const V: bool] U512<V>: Add::add(a, b: Self) _mm512_add_epi32(a, b.0);
+    [const V: bool] U512<V>: Sub::sub(a, b: Self) _mm512_sub_epi32(a, b.0);
+    [const V: bool] U512<V>: BitOr::bitor(a, b: Self) _mm512_or_si512(a, b.0);
+    [const V: bool] U512<V>: BitXor::bitxor(a, b: Self) _mm512_xor_si512(a, b.0);
+    [const V: bool] U512<V>: BitAnd::bitand(a, b: u32) _mm512_and_si512(a, _mm512_set1_epi32(b.cast_signed()));
+    [const V: bool] U512<V>: Shl::shl(a, b: usize) _mm512_sllv_epi32(a, _mm512_set1_epi32(bit_count(b)));
+    [const V: bool] U512<V>: Shr::shr(a, b: usize) _mm512_srlv_epi32(a, _mm512_set1_epi32(bit_count(b)));
     [] F512: Add::add(a, b: Self) _mm512_add_ps(a, b.0);
     [] F512: Sub::sub(a, b: Self) _mm512_sub_ps(a, b.0);
     [] F512: Mul::mul(a, b: Self) _mm512_mul_ps(a, b.0);
 }
 
-impl Words for U512 {
+impl<const VNNI: bool> Words for U512<VNNI> {
     type F = F512;
 
     intrinsics! {
@@ -308,8 +360,8 @@ impl Words for U512 {
         fn half(self) -> F512 { F512(_mm512_cvtph_ps(_mm512_cvtepi32_epi16(self.0))) }
 
         // Permuting 64 entries at a time, and then picking by the higher bits, beats the gather instruction.
-        fn gather_halves[const N: usize](self, table: &Table<N>) -> Self {
-            let entries = table.0.as_ptr().cast::<__m512i>();
+        fn points[const N: usize](self, grid: &Grid<N>) -> [Self; 2] {
+            let entries = grid.halves.as_ptr().cast::<__m512i>();
             macro_rules! pick {
                 ($at:expr;) => { _mm512_permutex2var_epi16(*entries.add($at), self.0, *entries.add($at + 1)) };
                 ($at:expr; $bit:literal $($lower:literal)*) => {{
@@ -322,12 +374,15 @@ impl Words for U512 {
                     }
                 }};
             }
-            Self(pick!(0; 1024 512 256 128 64))
+            let both = Self(pick!(0; 1024 512 256 128 64));
+            [(both & 0x0f0f) | ((both << 12) & 0x0f0f_0000), ((both >> 16) & 0x0f0f) | ((both >> 4) & 0x0f0f_0000)]
         }
 
         fn lookup(self, table: &[u8; 16]) -> Self {
             Self(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), self.0))
         }
+
+        fn shift_right(self, bits: Self) -> Self { Self(_mm512_srlv_epi32(self.0, bits.0)) }
 
         fn spread(self, index: usize) -> Self {
             let first = _mm512_broadcast_i32x4(_mm_loadu_si128(SPREAD.as_ptr().cast()));
@@ -339,7 +394,13 @@ impl Words for U512 {
             Self(_mm512_mask_blend_epi8(has_bit, clear.0, set.0))
         }
 
-        fn dot(self, unsigned: Self, signed: Self) -> Self { Self(_mm512_dpbusd_epi32(self.0, unsigned.0, signed.0)) }
+        fn dot(self, unsigned: Self, signed: Self) -> Self {
+            if VNNI {
+                Self(_mm512_dpbusd_epi32(self.0, unsigned.0, signed.0))
+            } else {
+                self + Self(_mm512_setzero_si512()).dot_halves(unsigned, signed).sum_halves(1)
+            }
+        }
 
         fn dot_halves(self, unsigned: Self, signed: Self) -> Self {
             Self(_mm512_add_epi16(self.0, _mm512_maddubs_epi16(unsigned.0, signed.0)))

@@ -6,6 +6,7 @@ mod generate;
 mod kernels;
 mod rates;
 mod shapes;
+mod threads;
 
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
@@ -45,6 +46,8 @@ enum Command {
         #[arg(value_parser = format)]
         format: Format,
     },
+    /// Show how the CPU's work divides among many threads, and what a slow one costs
+    Threads(threads::Arguments),
     /// Describe the driver and its cards
     Cards,
     /// Run each of the kernels' special instructions by itself
@@ -76,6 +79,7 @@ fn run(arguments: &Arguments) -> Result {
     match &arguments.command {
         Command::Generate(arguments) => generate::run(arguments),
         Command::Decode { format } => decode(*format),
+        Command::Threads(arguments) => threads::run(arguments),
         Command::Cards => cards(&*open()?, arguments.card),
         Command::Probes => probes(&open()?),
         Command::Kernels(arguments) => kernels::run(&open()?, arguments),

@@ -27,10 +27,12 @@ impl Stage for CpuStage {
         Ok(self.layers.begin(batch, tokens, input))
     }
 
-    fn learn(&self, _: usize) {}
+    fn learn(&self, rows: usize) {
+        self.layers.experts.borrow_mut().learn_from_cpu(rows);
+    }
 
-    fn replay(&self, tokens: usize) {
-        self.layers.device.replay(tokens);
+    fn replay(&self, sequence: usize, tokens: usize) {
+        self.layers.device.replay(sequence, tokens);
     }
 
     fn blocks(&self) -> &dyn Blocks {

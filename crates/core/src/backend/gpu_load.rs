@@ -16,7 +16,7 @@ use super::self_check;
 use super::stage::{Layers, Stage};
 use super::start::{Load, LoadError, Placement, Started, describe};
 use super::vram::VramPlan;
-use crate::experts::{ExpertStore, ScoreFile};
+use crate::experts::ExpertStore;
 use crate::protocol::engine::{Device, ExpertCache, NeighbourVram};
 use crate::system::terminal::size;
 
@@ -50,18 +50,14 @@ impl Load<'_> {
             let gpu = Gpu::new(&share.card, host.sibling(share.part.layout, 0), share.plan.budget)?;
             loaded.push((loader.dense(&self.model, &share.part, &tables, &gpu)?, gpu));
         }
-        let mut store = ExpertStore::new(loader.experts(&self.model)?);
+        let mut store = ExpertStore::new(loader.experts(&self.model)?, self.sizes.top_k);
         let arenas = loader.expert_arenas;
         for (share, (_, gpu)) in shares.iter().zip(&loaded) {
-            store.add_vram(gpu, share.part.experts.clone(), self.sizes.top_k)?;
+            store.add_vram(gpu, share.part.experts.clone())?;
         }
         self.pin(&mut store, &shares, &arenas, progress);
         self.warn_of_small_cache(&shares);
-        let mut scores = None;
-        if let Some(cache) = &config.disk_cache {
-            let file = scores.insert(ScoreFile::new(&cache.folder, &self.sources.identities()?));
-            store.set_shares(&file.read().unwrap_or_default());
-        }
+        let scores = self.read_scores(&mut store)?;
 
         let mut description = format!("CUDA ({})", Vec::from_iter(shares.iter().map(describe_share)).join("; "));
         if self.sizes.experts > 0 {
@@ -82,7 +78,7 @@ impl Load<'_> {
             };
             stages.push(Box::new(GpuStage::new(layers, stages.len(), share.plan, &mut filling)?));
         }
-        let started = self.finish(Placement {
+        let placement = Placement {
             stages,
             experts,
             scores,
@@ -92,7 +88,8 @@ impl Load<'_> {
             arithmetic: format!("CUDA {:?}", config.gpu_bypass),
             max_context,
             prefix_vram_bytes: Some(prefix_vram_bytes),
-        })?;
+        };
+        let started = self.finish(placement, progress)?;
         // A shape that the kernels cannot take, or a fault, should end the load and not the first request.
         started.runner.try_one_token()?;
         Ok(started)

@@ -7,12 +7,9 @@ use strata_kernels::{Batch, Device, DeviceError};
 
 use super::stage::{Blocks, Input, Layers, Pass, Stage};
 use super::vram::VramPlan;
-use crate::experts::{Tier, VramCache};
+use crate::experts::{DECODE_ROWS, VramCache};
 use crate::layers::BatchTokens;
 use crate::protocol::engine::{CardStats, GpuStats};
-
-/// Longer passes are prompts, which do not count towards the hit rate.
-const DECODE_ROWS: usize = 32;
 
 pub struct GpuStage {
     layers: Layers<Gpu>,
@@ -44,11 +41,6 @@ impl GpuStage {
 
     fn cache(&self) -> RefMut<'_, VramCache> {
         RefMut::map(self.layers.experts.borrow_mut(), |store| store.vram(self.number))
-    }
-
-    /// False if there was none.
-    fn release_slot(&self) -> bool {
-        self.layers.experts.borrow_mut().release(Tier::Vram(self.number), 1) > 0
     }
 
     /// All that is free, lent or cached.
@@ -83,7 +75,7 @@ impl GpuStage {
             // The workspace may be an earlier pass's, and larger than this one has room for.
             if self.gpu().borrowed_bytes() > footprint(workspace_bytes) {
                 self.gpu().return_workspace();
-            } else if !self.release_slot() {
+            } else if !self.cache().shrink() {
                 return Err(DeviceError("another program has taken VRAM that a long prompt needs".into()));
             }
         }
@@ -140,15 +132,16 @@ impl Stage for GpuStage {
         stats.syncs_per_step = calls.synchronizations;
         let used = store.vram(self.number).used(rows);
         if rows <= DECODE_ROWS {
-            let hits = used.iter().filter(|&&expert| store.tier(expert) == Tier::Vram(self.number)).count();
+            let hits = used.iter().filter(|&&expert| store.in_vram(expert)).count();
             stats.hits += hits as u64;
             stats.misses += (used.len() - hits) as u64;
         }
-        store.rebalance(self.number, &used);
+        store.learn(&used, rows);
+        store.vram(self.number).rebalance(&used);
     }
 
-    fn replay(&self, tokens: usize) {
-        self.gpu().replay(tokens);
+    fn replay(&self, sequence: usize, tokens: usize) {
+        self.gpu().replay(sequence, tokens);
     }
 
     fn blocks(&self) -> &dyn Blocks {
@@ -158,7 +151,7 @@ impl Stage for GpuStage {
     fn make_room(&self) -> bool {
         let used_before = self.gpu().card().used_bytes();
         self.return_borrowed();
-        self.gpu().card().used_bytes() < used_before || self.release_slot()
+        self.gpu().card().used_bytes() < used_before || self.cache().shrink()
     }
 
     fn chunk_tokens(&self, beside_answers: bool) -> usize {

@@ -6,7 +6,8 @@ use strata_kernels::cpu::Pool;
 use strata_kernels::{Arena, Bytes, Device, Expert, Isa, Matrix, Packing};
 
 use super::LoadError;
-use super::plan::{HostPlan, Sizes};
+use super::plan::{HostPlan, Residence, Sizes};
+use crate::experts::{HostExperts, Places, RamCache};
 use crate::layers::{ExpertTensors, Table, Weights, dense_bytes};
 use crate::model::{Model, Part};
 use crate::store::Tensor;
@@ -44,7 +45,7 @@ enum Role {
 
 impl<'a> Loader<'a> {
     pub fn new(pool: &'a Pool, plan: &'a HostPlan, sizes: &Sizes, progress: Progress<'a>) -> Self {
-        let total = sizes.dense + sizes.embedding + if plan.experts_in_ram { sizes.experts } else { 0 };
+        let total = sizes.dense + sizes.embedding + if plan.experts == Residence::Ram { sizes.experts } else { 0 };
         Self {
             pool,
             plan,
@@ -115,15 +116,20 @@ impl<'a> Loader<'a> {
         Ok(Weights { first_matrix: 0, first_vector: 0, matrices, vectors, tables: Vec::new() })
     }
 
-    /// By layer and index.
-    pub fn experts(&mut self, model: &Model) -> Result<Vec<Vec<Expert>>, LoadError> {
-        model.manifest.experts.iter().map(|layer| self.layer_experts(layer)).collect()
+    pub fn experts(&mut self, model: &Model) -> Result<HostExperts, LoadError> {
+        let layers = &model.manifest.experts;
+        let experts = layers.iter().map(|layer| self.layer_experts(layer)).collect::<Result<_, _>>()?;
+        let mut cache = None;
+        if let Residence::Cached(budget) = self.plan.experts {
+            cache = Some(RamCache::new(layers.iter().map(places).collect(), budget).map_err(LoadError::System)?);
+        }
+        Ok(HostExperts::new(experts, cache))
     }
 
     fn layer_experts(&mut self, layer: &ExpertTensors) -> Result<Vec<Expert>, LoadError> {
         let stacks = layer.stacks();
         let mut in_ram = None;
-        if self.plan.experts_in_ram {
+        if self.plan.experts == Residence::Ram {
             let (arena, stacks) = self.read(&stacks, Role::Stack(layer.count))?;
             self.expert_arenas.push(arena);
             in_ram = Some(stacks);
@@ -162,8 +168,9 @@ impl<'a> Loader<'a> {
         let mut places = Vec::new();
         let mut end = 0;
         for tensor in tensors {
-            places.push(end..end + tensor.bytes());
-            end += tensor.bytes().next_multiple_of(CACHE_LINE_BYTES);
+            let bytes = tensor.rows() * row_bytes(tensor, self.packing(tensor, role));
+            places.push(end..end + bytes);
+            end += bytes.next_multiple_of(CACHE_LINE_BYTES);
         }
         let mut arena = Arena::new(end).map_err(LoadError::System)?;
         for (tensor, place) in tensors.iter().zip(&places) {
@@ -172,34 +179,37 @@ impl<'a> Loader<'a> {
         let arena = arena.freeze();
         let mut matrices = Vec::new();
         for (tensor, place) in tensors.iter().zip(places) {
-            let matrix = Matrix::new(tensor.format, tensor.rows(), tensor.cols(), arena.slice(place));
-            matrices.push(matrix.with_packing(self.packing(tensor, role)));
+            let packing = self.packing(tensor, role);
+            matrices.push(Matrix::packed(tensor.format, tensor.rows(), tensor.cols(), arena.slice(place), packing));
         }
         Ok((arena, matrices))
     }
 
     fn packing(&self, tensor: &Tensor, role: Role) -> Option<Packing> {
         let isa = self.packed_for?;
-        match role {
+        let packing = match role {
             Role::Table => None,
             Role::Matrix => Packing::new(isa, tensor.format, tensor.rows(), false),
             Role::Stack(count) => Packing::new(isa, tensor.format, tensor.rows() / count, count > 1),
-        }
+        }?;
+        Some(if self.plan.widens { packing.widened(tensor.format) } else { packing })
     }
 
     fn fill(&mut self, bytes: &mut [u8], tensor: &Tensor, packing: Option<Packing>) -> Result<(), LoadError> {
         let rows = PIECE_BYTES.div_ceil(tensor.row_bytes()).next_multiple_of(packing.map_or(1, Packing::band_rows));
+        let row_bytes = row_bytes(tensor, packing);
         let failure = Mutex::new(Ok(()));
-        for (round, bytes) in bytes.chunks_mut(PIECES_PER_REPORT * rows * tensor.row_bytes()).enumerate() {
-            self.pool.pieces(bytes, rows * tensor.row_bytes(), |piece, bytes| {
-                if let Err(error) = tensor.read((round * PIECES_PER_REPORT + piece) * rows, bytes) {
+        for (round, bytes) in bytes.chunks_mut(PIECES_PER_REPORT * rows * row_bytes).enumerate() {
+            self.pool.pieces(bytes, rows * row_bytes, |piece, bytes| {
+                let stored = bytes.len() / row_bytes * tensor.row_bytes();
+                if let Err(error) = tensor.read((round * PIECES_PER_REPORT + piece) * rows, &mut bytes[..stored]) {
                     *failure.lock().expect("no task panics") = Err(error);
                 }
                 if let Some(packing) = packing {
                     packing.apply(tensor.format, tensor.cols(), bytes);
                 }
             });
-            self.advance(bytes.len());
+            self.advance(bytes.len() / row_bytes * tensor.row_bytes());
         }
         if !self.plan.keep_file_cached {
             tensor.uncache();
@@ -211,6 +221,20 @@ impl<'a> Loader<'a> {
         self.done += bytes as u64;
         (self.progress)("reading weights", self.done, self.total);
     }
+}
+
+fn places(layer: &ExpertTensors) -> Vec<Places> {
+    let place = |stack: &Tensor, expert: usize| {
+        let rows = stack.rows() / layer.count;
+        stack.select(std::iter::once(expert * rows..(expert + 1) * rows)).file_range()
+    };
+    let stacks = [layer.gate.as_ref(), Some(&layer.up), Some(&layer.down)];
+    (0..layer.count).map(|expert| stacks.map(|stack| Some(place(stack?, expert)))).collect()
+}
+
+/// As it lies in memory.
+fn row_bytes(tensor: &Tensor, packing: Option<Packing>) -> usize {
+    packing.map_or(tensor.row_bytes(), |packing| packing.bytes(tensor.format, tensor.cols()))
 }
 
 fn transposed(values: &[f32], rows: usize) -> Vec<f32> {

@@ -83,7 +83,7 @@ pub fn run(
             if index < last {
                 pass.finish(Output::Hidden(&mut handed[index]))?;
             } else {
-                let hidden_rows = chunk.sequences.last().map_or(0, |sequence| sequence.hidden_rows);
+                let hidden_rows = chunk.sequences.iter().map(|sequence| sequence.hidden_rows).sum();
                 pass.finish(Output::Logits { outputs, hidden_rows })?;
                 if turn - index + 1 < chunks.len() {
                     earlier_logits.append(&mut outputs.logits);
@@ -113,7 +113,9 @@ fn batch(blocks: &BlockMap, chunk: &Chunk, stage: usize) -> Batch {
         if sequence.is_bidirectional {
             batch.make_bidirectional();
         }
-        batch.is_tentative = sequence.is_tentative;
+        if sequence.is_tentative {
+            batch.make_tentative();
+        }
     }
     batch
 }

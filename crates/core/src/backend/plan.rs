@@ -4,11 +4,13 @@ use strata_kernels::cpu::ATTENTION_SCRATCH_BYTES;
 use strata_kernels::{BlockKind, CacheLayout, KvType, PAGE_TOKENS};
 
 use super::encoder;
+use crate::experts::RamBudget;
 use crate::layers::{ExpertTensors, dense_bytes};
 use crate::model::{Model, Part, converted, target_format};
 use crate::protocol::admin::Purpose;
 use crate::protocol::engine::EngineConfig;
-use crate::store::{Error, Header, Tensor};
+use crate::store::{Error, FileRange, Header, Tensor};
+use crate::system::physical_cores;
 use crate::vision::Tower;
 
 const MIN_CHUNK_TOKENS: usize = 512;
@@ -21,6 +23,10 @@ const OVERHEAD_BYTES: usize = 64 << 20;
 pub const MIN_CONTEXT: usize = 4096;
 /// The conversation that `--cache-ram` holds by default has this many snapshots.
 const KEPT_SNAPSHOTS: usize = 4;
+/// A cache of experts leaves this part of the available memory alone.
+const RESERVE_DIVISOR: usize = 16;
+/// More cores look a codebook up as fast as a desktop's memory delivers it, so larger weights would only slow them.
+const MAX_WIDENING_THREADS: usize = 8;
 
 /// Host memory for running on the CPU. With a GPU the engine needs less.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -29,7 +35,8 @@ pub struct MemoryNeed {
     pub required_bytes: u64,
     /// With the experts in RAM.
     pub wanted_bytes: u64,
-    /// Beyond either: for the context that is assured, and the most that conversations and cached prompts could use.
+    /// Beyond either: for the context that is assured, and the most that conversations, cached prompts and wider
+    /// weights could use.
     pub context_bytes: u64,
     pub max_extra_bytes: u64,
 }
@@ -57,7 +64,7 @@ pub fn memory_need(header: &Header, config: &EngineConfig) -> Result<MemoryNeed,
         required_bytes: required as u64,
         wanted_bytes: (required + if config.map_experts { 0 } else { sizes.experts }) as u64,
         context_bytes: (sizes.kv(assured_context + PAGE_TOKENS) - sizes.kv(min_context)) as u64,
-        max_extra_bytes: max_extra as u64,
+        max_extra_bytes: (max_extra + sizes.widening) as u64,
     })
 }
 
@@ -71,6 +78,8 @@ pub struct Sizes {
     /// The embedding table, unless it is also the head.
     pub embedding: usize,
     pub experts: usize,
+    /// What all of these would take more with their codebooks looked up.
+    pub(crate) widening: usize,
     /// One expert's gate, up and down in each layer, and how many experts a layer has.
     pub(crate) expert_matrices: Vec<[usize; 3]>,
     pub(crate) expert_count: usize,
@@ -102,10 +111,13 @@ impl Sizes {
         let experts = &manifest.experts[part.experts.clone()];
         let mut vectors = manifest.vectors[part.vectors.clone()].to_vec();
         vectors.extend(experts.iter().flat_map(ExpertTensors::biases).cloned());
+        let widened =
+            manifest.matrices[part.matrices.clone()].iter().chain(experts.iter().flat_map(ExpertTensors::stacks));
         Self {
             dense: dense_bytes(&manifest.matrices[part.matrices.clone()], &vectors),
             embedding: if model.tied_output().is_some() { 0 } else { embedding },
             experts: experts.iter().map(ExpertTensors::bytes).sum(),
+            widening: widened.map(Tensor::widening_bytes).sum(),
             dense_tensors: part.matrices.len() + vectors.len(),
             layers: part.layers.len(),
             expert_matrices: experts.iter().map(ExpertTensors::matrix_bytes).collect(),
@@ -151,6 +163,12 @@ impl Sizes {
         (256 * self.expert_count / self.top_k.max(1)).min(affordable).min(2048).max(self.min_chunk_tokens)
     }
 
+    /// What a cache in RAM needs to hold any one layer's experts.
+    fn largest_layer_room(&self) -> usize {
+        let room = |matrices: &[usize; 3]| matrices.map(FileRange::room).iter().sum();
+        self.expert_count * self.expert_matrices.iter().map(room).max().unwrap_or(0)
+    }
+
     /// Host memory for everything but experts, pages and states.
     pub(crate) fn fixed(&self, on_gpu: bool) -> usize {
         let dense = if on_gpu { 0 } else { self.dense };
@@ -164,10 +182,20 @@ impl Sizes {
     }
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Residence {
+    Ram,
+    /// On disk, with the best in RAM.
+    Cached(RamBudget),
+    /// The system keeps those in use.
+    Mapped,
+}
+
 #[derive(Debug, PartialEq, Eq)]
 pub struct HostPlan {
-    /// Otherwise all of them stay mapped, and the system keeps the ones in use.
-    pub experts_in_ram: bool,
+    pub experts: Residence,
+    /// Whether the CPU's weights have their codebooks looked up at the load.
+    pub widens: bool,
     /// Whether there is room for the system's cached copy of the file beside ours.
     pub keep_file_cached: bool,
     /// For pages, states and snapshots.
@@ -194,14 +222,30 @@ impl HostPlan {
         let limit = config.ram_limit_bytes.map_or(usize::MAX, |bytes| (bytes as usize).saturating_sub(taken));
         let available = available.saturating_sub(taken);
         let spare = available.min(limit).saturating_sub(sizes.fixed(on_gpu));
-        let experts_in_ram = sizes.experts == 0 || (spare >= sizes.experts + assured_bytes && !config.map_experts);
-        // Mapped experts need some room among the system's cached files.
-        let block_bytes = if experts_in_ram { spare - sizes.experts } else { spare / 4 * 3 };
-        Self {
-            experts_in_ram,
-            keep_file_cached: available >= 2 * (sizes.dense + sizes.embedding + sizes.experts),
-            block_bytes: block_bytes.max(blocks_for(MIN_CONTEXT)),
+        let min_block_bytes = blocks_for(MIN_CONTEXT);
+        let keep_file_cached = available >= 2 * (sizes.dense + sizes.embedding + sizes.experts);
+        if sizes.experts == 0 || (spare >= sizes.experts + assured_bytes && !config.map_experts) {
+            let left = spare - sizes.experts;
+            // One conversation that runs and one in the cache come before speed.
+            let has_room = left >= sizes.widening + 2 * blocks_for(config.max_context);
+            let is_packed = !on_gpu && !config.no_repack;
+            let widens = is_packed && has_room && config.threads.unwrap_or_else(physical_cores) <= MAX_WIDENING_THREADS;
+            let block_bytes = if widens { left - sizes.widening } else { left }.max(min_block_bytes);
+            return Self { experts: Residence::Ram, widens, keep_file_cached, block_bytes };
         }
+
+        let reserve_bytes = available / RESERVE_DIVISOR;
+        let bytes = (available - reserve_bytes).min(limit).saturating_sub(sizes.fixed(on_gpu));
+        // A prompt uses all of a layer's experts at once, and a GPU asks for the next layer's meanwhile.
+        let min_bytes = sizes.largest_layer_room() * if on_gpu { 2 } else { 1 };
+        let (experts, max_block_bytes) = if config.map_experts || bytes < min_bytes + min_block_bytes {
+            (Residence::Mapped, spare)
+        } else {
+            (Residence::Cached(RamBudget { bytes, min_bytes, reserve_bytes }), bytes - min_bytes)
+        };
+        // However long the conversations grow, the experts keep a quarter.
+        let block_bytes = (spare / 4 * 3).min(max_block_bytes).max(min_block_bytes);
+        Self { experts, widens: false, keep_file_cached, block_bytes }
     }
 
     /// The longest sequence that the CPU has room for.
@@ -212,8 +256,8 @@ impl HostPlan {
 
     /// A share of what is spare. But one whole conversation comes first, unless it would displace experts beside a GPU.
     pub fn default_cache_bytes(&self, sizes: &Sizes, on_gpu: bool, max_context: usize) -> usize {
-        let share = self.block_bytes / if self.experts_in_ram { 2 } else { 8 };
-        if on_gpu && !self.experts_in_ram {
+        let share = self.block_bytes / if self.experts == Residence::Ram { 2 } else { 8 };
+        if on_gpu && self.experts != Residence::Ram {
             return share;
         }
         let conversation = sizes.kv(max_context) + KEPT_SNAPSHOTS * sizes.state();

@@ -14,7 +14,7 @@ use super::stage::{Blocks, Outputs, Stage};
 use crate::experts::{ExpertStore, ScoreFile};
 use crate::layers::{BatchTokens, ImageInput};
 use crate::model::Model;
-use crate::protocol::engine::{ExpertUse, GpuStats, Image, Token};
+use crate::protocol::engine::{ExpertUse, GpuStats, HostTiers, Image, Token};
 use crate::store::Sources;
 
 /// Several cards work on successive chunks at the same time. With this many for each, they are idle for under a third
@@ -32,13 +32,14 @@ pub struct SequenceInput<'a> {
     pub state: Option<BlockId>,
     /// In order: lengths, and blocks that get the state as it is then.
     pub saves: &'a [(usize, BlockId)],
-    /// The state stays as it is until [`Runner::replay`]. Only for a short pass of one sequence.
+    /// The state stays as it is until [`Runner::replay`]. Only for a pass of few rows.
     pub is_tentative: bool,
     /// Each token also sees those after it. The pass must then be no longer than [`Runner::pass_tokens`].
     pub is_bidirectional: bool,
     pub document_start: Option<usize>,
-    /// So many of the last tokens give their logits. A pass's last sequence can also ask for hidden states.
+    /// So many of the last tokens give their logits.
     pub logit_rows: usize,
+    /// And so many their hidden states. Together, those must be the last rows of the pass.
     pub hidden_rows: usize,
 }
 
@@ -51,7 +52,10 @@ pub trait Runner {
     fn blocks(&self) -> &dyn Blocks;
     /// After an allocation has failed, gives up some cached experts. False if there are none.
     fn make_room(&self) -> bool;
+    /// Lets a cache of experts in RAM yield to conversations that take this much of it.
+    fn leave_ram(&self, bytes: usize);
     fn gpu_stats(&self) -> Option<GpuStats>;
+    fn host_tiers(&self) -> Option<HostTiers>;
     /// The width of a hidden state, if there is an MTP layer to take it.
     fn mtp_width(&self) -> Option<usize>;
 
@@ -65,8 +69,9 @@ pub trait Runner {
         should_continue: &mut dyn FnMut() -> ControlFlow<()>,
     ) -> Result<ControlFlow<()>, DeviceError>;
 
-    /// After a tentative pass, advances its state by so many of its tokens. Only the recurrence is computed again.
-    fn replay(&self, tokens: usize);
+    /// After a pass, advances the state of its tentative sequence with this number by so many of its tokens.
+    /// Only the recurrence is computed again.
+    fn replay(&self, sequence: usize, tokens: usize);
 }
 
 /// Chains a model's stages through host memory. The last has the head and the MTP layer.
@@ -85,7 +90,7 @@ impl ModelRunner {
         self.experts.borrow().usage().clone()
     }
 
-    /// Keeps for the next run what the GPUs' caches have learned.
+    /// Keeps for the next run what the caches of experts have learned.
     pub fn save_scores(&self) {
         if let Some(file) = &self.scores {
             file.write(&self.experts.borrow().shares());
@@ -115,7 +120,8 @@ impl ModelRunner {
     }
 
     fn verify_files(&self) -> Result<(), DeviceError> {
-        self.mapped.verify().map_err(|error| DeviceError(error.to_string()))
+        self.mapped.verify().map_err(|error| DeviceError(error.to_string()))?;
+        self.experts.borrow().verify()
     }
 
     /// `None` if `should_continue` broke off the encoding of an image.
@@ -169,6 +175,14 @@ impl Runner for ModelRunner {
         self.stages().iter().filter_map(|stage| stage.gpu_stats()).reduce(GpuStats::merge)
     }
 
+    fn leave_ram(&self, bytes: usize) {
+        self.experts.borrow().leave_ram(bytes);
+    }
+
+    fn host_tiers(&self) -> Option<HostTiers> {
+        self.experts.borrow().host_tiers()
+    }
+
     fn mtp_width(&self) -> Option<usize> {
         self.model.mtp_width()
     }
@@ -183,6 +197,7 @@ impl Runner for ModelRunner {
         // Before the pass, because a shortened file ends the process. After it, because it may have read two versions.
         self.verify_files()?;
         let rows: usize = sequences.iter().map(|sequence| sequence.tokens.len() - sequence.computed).sum();
+        self.experts.borrow_mut().start_pass(rows);
         let mut max_rows = rows;
         if rows > SHARED_ROWS {
             max_rows = self.stages().iter().map(|stage| stage.max_rows()).min().expect("a model has a stage");
@@ -199,9 +214,9 @@ impl Runner for ModelRunner {
         Ok(ControlFlow::Continue(()))
     }
 
-    fn replay(&self, tokens: usize) {
+    fn replay(&self, sequence: usize, tokens: usize) {
         for stage in self.stages() {
-            stage.replay(tokens);
+            stage.replay(sequence, tokens);
         }
     }
 }

@@ -20,8 +20,8 @@ pub trait Stage {
     ) -> Result<Box<dyn Pass + 'a>, DeviceError>;
     /// Call after a pass of this many rows has finished.
     fn learn(&self, rows: usize);
-    /// After a tentative pass, advances its state by so many of its tokens.
-    fn replay(&self, tokens: usize);
+    /// After a pass, advances the state of its tentative sequence with this number by so many of its tokens.
+    fn replay(&self, sequence: usize, tokens: usize);
     fn blocks(&self) -> &dyn Blocks;
     /// Gives up some cached experts to make room for pages. False if there are none.
     fn make_room(&self) -> bool;

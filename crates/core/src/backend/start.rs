@@ -14,7 +14,7 @@ use super::cpu_stage::CpuStage;
 use super::encoder::{self, Encoder};
 use super::fingerprint::fingerprint;
 use super::load::{Loader, Progress};
-use super::plan::{CacheBudget, HostPlan, Sizes};
+use super::plan::{CacheBudget, HostPlan, Residence, Sizes};
 use super::runner::ModelRunner;
 use super::stage::{Layers, Stage};
 use crate::experts::{ExpertStore, ScoreFile};
@@ -140,14 +140,19 @@ impl<'a> Load<'a> {
         let tower_bytes = tower.as_ref().map_or(0, |tower| encoder::host_bytes(tower, on_gpu));
         let plan = HostPlan::new(&sizes, on_gpu, config, available, tower_bytes);
         let can_map = model.manifest.experts.iter().flat_map(ExpertTensors::stacks).all(Tensor::can_map);
-        if !plan.experts_in_ram && !can_map {
+        if plan.experts != Residence::Ram && !can_map {
             return Err(LoadError::CannotMap(size(sizes.experts as u64)));
         }
         let mut warnings = Vec::new();
-        if !plan.experts_in_ram && !config.map_experts {
+        if plan.experts != Residence::Ram && !config.map_experts {
             let experts = size(sizes.experts as u64);
-            warnings
-                .push(format!("{experts} of experts do not fit in RAM and are read from disk: expect slower answers"));
+            let place = match plan.experts {
+                Residence::Cached(budget) => format!("RAM holds up to {}, and the rest", size(budget.bytes as u64)),
+                _ => "they".into(),
+            };
+            warnings.push(format!(
+                "{experts} of experts do not fit in RAM; {place} are read from disk: expect slower answers"
+            ));
         }
         let encoder_tensors = tower.iter().flat_map(|tower| tower.manifest.tensors());
         let sources = Sources::of(model.manifest.tensors().chain(encoder_tensors));
@@ -180,12 +185,17 @@ impl<'a> Load<'a> {
         let part = self.model.all();
         let tables = loader.tables(&self.model)?;
         let weights = loader.dense(&self.model, &part, &tables, &cpu)?;
-        let experts = Rc::new(RefCell::new(ExpertStore::new(loader.experts(&self.model)?)));
+        let mut store = ExpertStore::new(loader.experts(&self.model)?, self.sizes.top_k);
+        let mut scores = None;
+        if let Residence::Cached(_) = self.plan.experts {
+            scores = self.read_scores(&mut store)?;
+        }
+        let experts = Rc::new(RefCell::new(store));
         let layers = Layers { model: self.model.clone(), part, experts: experts.clone(), weights, device: cpu };
         let placement = Placement {
             stages: vec![Box::new(CpuStage { layers, chunk_tokens: self.sizes.cpu_chunk_tokens() })],
             experts,
-            scores: None,
+            scores,
             encoder,
             cards: Vec::new(),
             description,
@@ -193,7 +203,15 @@ impl<'a> Load<'a> {
             max_context: self.plan.max_context(&self.sizes),
             prefix_vram_bytes: None,
         };
-        self.finish(placement)
+        self.finish(placement, progress)
+    }
+
+    /// Gives the store what an earlier run has learned, and returns the file for what this one learns.
+    pub fn read_scores(&self, store: &mut ExpertStore) -> Result<Option<ScoreFile>, LoadError> {
+        let Some(cache) = &self.config.disk_cache else { return Ok(None) };
+        let file = ScoreFile::new(&cache.folder, &self.sources.identities()?);
+        store.set_shares(&file.read().unwrap_or_default());
+        Ok(Some(file))
     }
 
     fn max_context(&mut self, placement: &Placement) -> usize {
@@ -222,7 +240,8 @@ impl<'a> Load<'a> {
         CacheBudget { vram_bytes, ram_bytes: wanted.min(max_host_bytes), max_host_bytes }
     }
 
-    pub fn finish(mut self, placement: Placement) -> Result<Started, LoadError> {
+    pub fn finish(mut self, placement: Placement, progress: Progress) -> Result<Started, LoadError> {
+        placement.experts.borrow().fill_ram(&mut |done, total| progress("reading experts", done, total))?;
         let fingerprint = fingerprint(self.config, &self.sources, self.model.layout, &placement.arithmetic)?;
         self.sources.verify()?;
         let max_context = self.max_context(&placement);

@@ -27,7 +27,7 @@ fn runner(cuts: &[usize], chunk_tokens: usize) -> ModelRunner {
     let cpu = Cpu::new(Isa::available()[0], Pool::new(1).unwrap(), model.layout, 0);
     let mut progress = |_: &str, _, _| ();
     let mut loader = Loader::new(cpu.pool(), &plan, &sizes, &mut progress);
-    let experts = Rc::new(RefCell::new(ExpertStore::new(loader.experts(&model).unwrap())));
+    let experts = Rc::new(RefCell::new(ExpertStore::new(loader.experts(&model).unwrap(), sizes.top_k)));
     let tables = loader.tables(&model).unwrap();
     let mut stages: Vec<Box<dyn Stage>> = Vec::new();
     for ends in [&[0], cuts, &[model.layers.len()]].concat().windows(2) {
@@ -98,7 +98,7 @@ fn a_state_that_is_saved_in_mid_pass_or_replayed_is_that_of_a_shorter_pass() {
     let state_after = |pass: SequenceInput, replayed: usize| {
         let state = runner.blocks().allocate(BlockKind::State);
         forward(&runner, &[SequenceInput { pages: &pages, state, ..pass }], None);
-        runner.replay(replayed);
+        runner.replay(0, replayed);
         state.unwrap()
     };
     let bytes = |state: BlockId| {

@@ -241,6 +241,7 @@ mod tests {
             token_buffers: 330_000,
             logits: 4 << 20,
             journal: 47 << 20,
+            widening: 0,
             states: 4 * layout.bytes(BlockKind::State),
             layout,
         };

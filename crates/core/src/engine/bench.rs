@@ -141,7 +141,7 @@ impl Bench {
         Ok((start.elapsed().as_secs_f64(), kernels))
     }
 
-    fn decode(&mut self, count: usize) -> Result<()> {
+    pub fn decode(&mut self, count: usize) -> Result<()> {
         let mut sampler = Sampler::new(Sampling { top_k: Some(20), ..Sampling::default() }, 0);
         for _ in 0..count {
             let token = sampler.sample(&self.outputs.logits);
@@ -150,7 +150,7 @@ impl Bench {
         Ok(())
     }
 
-    fn prefill(&mut self, count: usize) -> Result<()> {
+    pub fn prefill(&mut self, count: usize) -> Result<()> {
         let tokens: Vec<_> = (0..count).map(|_| self.rng.u32(..self.runner.vocab_size() as u32)).collect();
         let mut rest = &tokens[..];
         while !rest.is_empty() {

@@ -20,12 +20,20 @@ impl Experts<Cpu> for RefCell<ExpertStore> {
         let mut store = self.borrow_mut();
         let routed = cpu.route(router, moe.routing);
         for routed in &routed {
-            store.usage.count(ExpertId { layer: moe.layer, index: routed.expert as usize });
+            store.used.push(ExpertId { layer: moe.layer, index: routed.expert as usize });
         }
-        let mut sum = cpu.mix_experts(&*store, moe.layer, x, &routed, &|_| true);
+        let mut sum = cpu.mix_experts(&store.host, moe.layer, x, &routed, &|_| true);
         if let Some(shared) = shared() {
             cpu.add(&mut sum, &shared, 1.0);
         }
         sum
+    }
+}
+
+impl ExpertStore {
+    /// Call after a pass of this many rows on the CPU.
+    pub fn learn_from_cpu(&mut self, rows: usize) {
+        let used = std::mem::take(&mut self.used);
+        self.learn(&used, rows);
     }
 }

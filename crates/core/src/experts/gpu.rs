@@ -5,10 +5,10 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use strata_kernels::gpu::{Buffer, ExpertSlots, Gpu, Missing, Moe, footprint};
-use strata_kernels::{DeviceError, Expert, ExpertId, Router};
+use strata_kernels::{DeviceError, ExpertId, Router};
 
-use super::ExpertStore;
 use super::policy::CachePolicy;
+use super::{ExpertStore, HostExperts};
 use crate::layers::{Experts, MoeSpec};
 
 /// Uploads that are started together. They end within a token or two.
@@ -44,14 +44,9 @@ impl Experts<Gpu> for RefCell<ExpertStore> {
 }
 
 impl VramCache {
-    pub(super) fn new(
-        gpu: &Gpu,
-        host: &[Vec<Expert>],
-        layers: Range<usize>,
-        top_k: usize,
-    ) -> Result<Self, DeviceError> {
-        let count = host.first().map_or(0, Vec::len);
-        let slots = ExpertSlots::new(gpu, Rc::new(host[layers.clone()].to_vec()), layers.len(), count)?;
+    pub(super) fn new(gpu: &Gpu, host: &HostExperts, layers: Range<usize>, top_k: usize) -> Result<Self, DeviceError> {
+        let count = host.layers().first().map_or(0, Vec::len);
+        let slots = ExpertSlots::new(gpu, Rc::new(host.starting_at(layers.start)), layers.len(), count)?;
         let policy = CachePolicy::new(layers.len(), count);
         Ok(Self { moe: Moe::new(gpu, slots, top_k)?, uploads: 0, layers, policy, top_k, ran: Vec::new() })
     }
@@ -111,7 +106,8 @@ impl VramCache {
         used
     }
 
-    pub(super) fn rebalance(&mut self, used: &[ExpertId]) {
+    /// Learns what a pass used, and starts to move the most used experts up. No pass may be running.
+    pub fn rebalance(&mut self, used: &[ExpertId]) {
         for token in used.chunks(self.top_k.max(1)) {
             self.policy.observe(token[0].layer - self.layers.start, token.iter().map(|expert| expert.index));
         }
@@ -122,13 +118,11 @@ impl VramCache {
         }
     }
 
-    pub(super) fn release(&mut self, bytes: usize) -> usize {
-        let mut freed = 0;
-        while freed < bytes && self.moe.slots.shrink() {
-            freed += self.step_bytes();
-        }
+    /// Frees a slot in each layer. False if there is none. No pass may be running.
+    pub fn shrink(&mut self) -> bool {
+        let has_shrunk = self.moe.slots.shrink();
         self.policy.resize(self.moe.slots.slots_per_layer());
-        freed
+        has_shrunk
     }
 
     fn batch_uploads(&self) -> usize {

@@ -269,6 +269,19 @@ pub struct EngineStats {
     pub drafted_tokens: u64,
     pub accepted_tokens: u64,
     pub gpu: Option<GpuStats>,
+    pub experts: Option<HostTiers>,
+}
+
+/// The experts that are not in VRAM.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct HostTiers {
+    pub in_ram: usize,
+    pub on_disk: usize,
+    /// Expert uses in decode that found the expert there.
+    pub ram_hits: u64,
+    pub disk_hits: u64,
+    /// Into the cache in RAM, since the load began.
+    pub read_bytes: u64,
 }
 
 /// Where the prefixes are that no running job uses.

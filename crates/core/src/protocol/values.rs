@@ -4,7 +4,7 @@ use super::engine::{Bypass, Device, ExpertCache, KvFormat, RopeKind, Speculation
 
 const MAX_SIZE_BYTES: u64 = 1 << 60;
 
-pub const ISAS: [&str; 5] = ["auto", "avx512-vnni", "avx2-vnni", "avx2", "portable"];
+pub const ISAS: [&str; 7] = ["auto", "avx512-vnni", "avx512", "avx2-vnni", "avx2", "neon", "portable"];
 
 #[derive(Debug, Clone)]
 pub struct Kv {

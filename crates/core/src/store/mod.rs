@@ -1,6 +1,7 @@
 //! The file formats of models and of cached prompts.
 
 mod derived;
+mod direct;
 pub mod gguf;
 mod header;
 mod json;
@@ -14,6 +15,7 @@ pub(crate) mod vocab;
 
 use std::path::{Path, PathBuf};
 
+pub(crate) use direct::FileRange;
 pub use header::Header;
 pub(crate) use header::tensor_name;
 pub(crate) use json::{optional, read_json};

@@ -1,10 +1,12 @@
 //! An open model file, and whether it still holds what was read from it.
 
 use std::fs::{File, Metadata};
-use std::os::unix::fs::MetadataExt;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use rustix::fs::OFlags;
 use strata_kernels::Bytes;
 
 use super::{Error, Tensor};
@@ -14,6 +16,7 @@ pub(super) struct Source {
     pub file: File,
     pub len: u64,
     mapping: OnceLock<Bytes>,
+    uncached: OnceLock<Option<File>>,
     seen: Mutex<State>,
 }
 
@@ -45,7 +48,14 @@ impl Source {
         let file = File::open(path).map_err(Error::io(path))?;
         let found = file.metadata().map_err(Error::io(path))?;
         let seen = Mutex::new(State::of(&found));
-        Ok(Arc::new(Self { path: path.into(), file, len: found.len(), mapping: OnceLock::new(), seen }))
+        Ok(Arc::new(Self {
+            path: path.into(),
+            file,
+            len: found.len(),
+            mapping: OnceLock::new(),
+            uncached: OnceLock::new(),
+            seen,
+        }))
     }
 
     pub fn corrupt(&self, problem: impl Into<String>) -> Error {
@@ -61,6 +71,15 @@ impl Source {
             return Err(Error::Changed(self.path.clone()));
         }
         Ok(self.mapping.get_or_init(|| mapping))
+    }
+
+    /// The same file, to be read past the system's cache if its file system allows that.
+    pub fn uncached(&self) -> &File {
+        let reopen = || {
+            let path = format!("/proc/self/fd/{}", self.file.as_raw_fd());
+            File::options().read(true).custom_flags(OFlags::DIRECT.bits() as i32).open(path).ok()
+        };
+        self.uncached.get_or_init(reopen).as_ref().unwrap_or(&self.file)
     }
 
     /// A file that is renamed, deleted or replaced by a new one keeps its bytes for as long as it is open.

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use strata_kernels::{Format, Matrix};
 
-use super::Error;
 use super::derived::Derived;
 use super::source::Source;
+use super::{Error, FileRange};
 
 #[derive(Clone)]
 enum Origin {
@@ -122,6 +122,11 @@ impl Tensor {
         self.rows() * self.row_bytes()
     }
 
+    /// What it would take more with its codebook looked up.
+    pub(crate) fn widening_bytes(&self) -> usize {
+        self.format.wide_bytes(self.rows() * self.cols()) - self.bytes()
+    }
+
     /// A matrix of these rows, which must exist.
     pub(crate) fn select(&self, rows: impl IntoIterator<Item = Range<usize>>) -> Self {
         let extents: Vec<_> = rows.into_iter().flat_map(|rows| self.extents_of(rows)).collect();
@@ -208,6 +213,14 @@ impl Tensor {
                 let _ = rustix::fs::fadvise(&source.file, range.start as u64, len, rustix::fs::Advice::DontNeed);
             }
         }
+    }
+
+    /// For rows that can be mapped as one matrix.
+    pub(crate) fn file_range(&self) -> FileRange {
+        let [Extent { origin: Origin::File(source), range }] = &self.extents[..] else {
+            unreachable!("callers ask `can_map` first")
+        };
+        FileRange { source: source.clone(), range: range.clone() }
     }
 
     /// The rows where they lie on disk, as one matrix for each unbroken run.

@@ -1,5 +1,5 @@
 use strata_core::protocol::admin::{State, Status, Totals};
-use strata_core::protocol::engine::{CacheTiers, CardStats, GpuStats};
+use strata_core::protocol::engine::{CacheTiers, CardStats, EngineStats, GpuStats};
 use strata_core::system::terminal::{describe, size};
 
 use super::Output;
@@ -52,7 +52,7 @@ fn rows(status: &Status) -> Vec<(&str, Option<String>)> {
                 .map(|stats| format!("{} of {} tokens were right", stats.accepted_tokens, stats.drafted_tokens)),
         ),
         ("VRAM", gpu.map(|gpu| format!("{} of {}", size(gpu.vram_used_bytes), size(gpu.vram_total_bytes)))),
-        ("experts", gpu.filter(|gpu| gpu.total_experts > 0).map(experts)),
+        ("experts", stats.and_then(experts)),
         ("per token", gpu.map(gpu_calls)),
     ];
     rows.extend(cards.map(|stats| ("card", Some(card(stats)))));
@@ -96,12 +96,28 @@ fn tiers(tiers: CacheTiers) -> String {
     parts.join(", ")
 }
 
-fn experts(gpu: &GpuStats) -> String {
-    let cached = format!("{} of {} in VRAM", gpu.cached_experts, gpu.total_experts);
-    match gpu.hits + gpu.misses {
-        0 => cached,
-        uses => format!("{cached}, hit rate {:.1}%", 100.0 * gpu.hits as f64 / uses as f64),
+fn experts(stats: &EngineStats) -> Option<String> {
+    let gpu = stats.gpu.as_ref().filter(|gpu| gpu.total_experts > 0);
+    let host = stats.experts.unwrap_or_default();
+    let uses = gpu.map_or(host.ram_hits + host.disk_hits, |gpu| gpu.hits + gpu.misses);
+    let tier = |place: String, hits: u64| match uses {
+        0 => place,
+        _ => format!("{place}, hit rate {:.1}%", 100.0 * hits as f64 / uses as f64),
+    };
+    let mut parts = Vec::new();
+    if let Some(gpu) = gpu {
+        parts.push(tier(format!("{} of {} in VRAM", gpu.cached_experts, gpu.total_experts), gpu.hits));
     }
+    if host.in_ram > 0 {
+        parts.push(tier(format!("{} in RAM", host.in_ram), host.ram_hits));
+    }
+    if host.on_disk > 0 {
+        parts.push(tier(format!("{} on disk", host.on_disk), host.disk_hits));
+    }
+    if host.read_bytes > 0 {
+        parts.push(format!("{} read", size(host.read_bytes)));
+    }
+    (!parts.is_empty()).then(|| parts.join("; "))
 }
 
 fn gpu_calls(GpuStats { launches_per_step, syncs_per_step, .. }: &GpuStats) -> String {

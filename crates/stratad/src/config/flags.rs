@@ -103,7 +103,7 @@ pub struct Settings {
     /// The folder for them [default: ~/.cache/strata/prompts]
     #[arg(long, help_heading = "Engine", value_name = "DIR")]
     pub(super) cache_dir: Option<PathBuf>,
-    /// Read experts from disk as they are needed, even if they would fit in RAM
+    /// Hold no experts in RAM, and leave them to the system's cache of files
     #[arg(long, help_heading = "Engine")]
     pub mmap_experts: bool,
     /// Keep weights in the file's order, which loads sooner and runs slower on the CPU

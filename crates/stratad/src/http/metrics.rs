@@ -42,6 +42,12 @@ pub fn render(status: &Status, tally: &Tally) -> impl IntoResponse + use<> {
     page.counter("prefix_cache_written_bytes_total", "What this engine has written there.", tiers.disk_written_bytes);
     page.counter("drafted_tokens_total", "Tokens that speculation guessed.", engine.drafted_tokens);
     page.counter("accepted_tokens_total", "Guesses that were right.", engine.accepted_tokens);
+    if let Some(experts) = engine.experts {
+        page.gauge("ram_experts", "Experts in RAM and not in VRAM.", experts.in_ram as u64);
+        page.counter("expert_ram_hits_total", "Uses of such an expert.", experts.ram_hits);
+        page.counter("expert_disk_hits_total", "Uses of an expert that was only on disk.", experts.disk_hits);
+        page.counter("expert_read_bytes_total", "What the cache in RAM has read from disk.", experts.read_bytes);
+    }
     if let Some(gpu) = engine.gpu {
         page.gauge("vram_used_bytes", "VRAM in use.", gpu.vram_used_bytes);
         page.gauge("cached_experts", "Experts in VRAM.", gpu.cached_experts as u64);

@@ -106,7 +106,11 @@ impl Models {
         if self.is_shared() {
             return Ok(shared(need, available.bytes));
         }
-        Ok(if need.wanted_bytes <= available.bytes { need.wanted_bytes } else { need.required_bytes })
+        Ok(if need.wanted_bytes <= available.bytes {
+            need.wanted_bytes
+        } else {
+            with_some_experts(need.required_bytes, available.bytes)
+        })
     }
 
     /// Holds an engine to its share of the RAM, and to the VRAM that the others leave.
@@ -157,9 +161,17 @@ fn best_fit(need: MemoryNeed, available_bytes: u64) -> Option<u64> {
     sizes.into_iter().find(|&bytes| bytes <= available_bytes)
 }
 
+/// Experts that do not all fit take most of what is spare, but leave room for a small model.
+fn with_some_experts(least_bytes: u64, available_bytes: u64) -> u64 {
+    least_bytes + available_bytes.saturating_sub(least_bytes) / 8 * 7
+}
+
 /// Half of what is spare goes to longer contexts and cached prompts, and half stays for the next model.
 fn shared(need: MemoryNeed, available_bytes: u64) -> u64 {
     let least_bytes = best_fit(need, available_bytes).unwrap_or(need.required_bytes);
+    if least_bytes < need.wanted_bytes {
+        return with_some_experts(least_bytes, available_bytes);
+    }
     least_bytes + (available_bytes.saturating_sub(least_bytes) / 2).min(need.max_extra_bytes)
 }
 

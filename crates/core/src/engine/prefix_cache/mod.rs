@@ -61,6 +61,11 @@ impl PrefixCache {
         self.tree.on_host.bytes
     }
 
+    /// The RAM that it and the running jobs take together.
+    pub fn ram_bytes(&self) -> usize {
+        self.host_bytes() + if self.budget.vram_bytes.is_some() { 0 } else { self.pool.used_bytes.get() }
+    }
+
     pub fn start_path(&self, sequence: &mut Sequence, scope: &str) {
         sequence.path = Path::new(&self.fingerprint, scope);
         sequence.path.extend(&sequence.tokens, &sequence.images);

@@ -84,6 +84,7 @@ impl Scheduler {
             drafted_tokens: self.speculator.drafted_tokens,
             accepted_tokens: self.speculator.accepted_tokens,
             gpu: self.pool.runner.gpu_stats(),
+            experts: self.pool.runner.host_tiers(),
         }
     }
 

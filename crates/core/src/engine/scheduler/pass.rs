@@ -36,16 +36,18 @@ impl Scheduler {
                 }
                 break batch;
             }
-            if !self.speculator.free_memory() {
+            if !self.running.iter_mut().any(|sequence| sequence.drafts.free_memory()) {
                 self.preempt(self.running.len() - 1, client);
             }
         };
+        self.pool.runner.leave_ram(self.cache.ram_bytes());
         if batch.is_empty() {
             return Ok(());
         }
         let start = Instant::now();
         let attempt = self.draft(&batch)?;
-        if self.forward(&batch, client)?.is_break() {
+        let hidden_rows = self.hidden_rows(&batch);
+        if self.forward(&batch, &hidden_rows, client)?.is_break() {
             for job in batch.iter().rev() {
                 self.retire(job.index);
             }
@@ -56,7 +58,10 @@ impl Scheduler {
         if tokens >= WORTHWHILE_TOKENS {
             self.cache.time_prefill(tokens, self.last_pass.as_secs_f64());
         }
-        self.sample(&batch, attempt, client);
+        self.sample(&batch, &hidden_rows, client);
+        if let Some(attempt) = attempt {
+            self.speculator.learn(attempt);
+        }
         self.cache.between_passes(self.last_pass);
         Ok(())
     }
@@ -96,21 +101,35 @@ impl Scheduler {
         batch
     }
 
-    /// Gives a job that runs alone its draft, if one would pay.
+    /// Gives the jobs their drafts, if those would pay. Beside a prompt they would not.
     fn draft(&mut self, batch: &[Scheduled]) -> Result<Option<Attempt>, DeviceError> {
-        let ([sequence], [job]) = (&mut self.running[..], batch) else { return Ok(None) };
-        if job.tokens < sequence.pending() {
+        if batch.len() < self.running.len() {
             return Ok(None);
         }
-        let Some(mut attempt) = self.speculator.plan(sequence) else { return Ok(None) };
-        if !self.reserve(0, job.tokens + attempt.len) {
-            return Ok(None);
+        let Some(mut attempt) = self.speculator.plan(&mut self.running) else { return Ok(None) };
+        for (index, choice) in std::mem::take(&mut attempt.choices).into_iter().enumerate() {
+            if let Some((source, len)) = choice
+                && self.reserve(index, 1 + len)
+            {
+                attempt.draft(&mut self.running[index], source, len, &mut self.cache, &*self.pool.runner)?;
+            }
         }
-        self.speculator.draft(&mut self.running[0], &mut attempt, &mut self.cache)?;
         Ok(Some(attempt))
     }
 
-    fn forward(&mut self, batch: &[Scheduled], client: &mut impl Client) -> Result<ControlFlow<()>, DeviceError> {
+    /// For each job, how many of its last rows give their hidden states.
+    fn hidden_rows(&self, batch: &[Scheduled]) -> Vec<usize> {
+        let last = batch.last().expect("a pass has a job");
+        let rows = batch.iter().map(|job| job.tokens + self.running[job.index].drafts.tokens.len()).collect();
+        self.speculator.hidden_rows(rows, self.running[last.index].pending() - last.tokens)
+    }
+
+    fn forward(
+        &mut self,
+        batch: &[Scheduled],
+        hidden_rows: &[usize],
+        client: &mut impl Client,
+    ) -> Result<ControlFlow<()>, DeviceError> {
         let logit_rows = Vec::from_iter(batch.iter().map(|job| self.running[job.index].logit_rows(job.tokens)));
         for sequence in &mut self.running {
             sequence.tokens.extend(&sequence.drafts.tokens);
@@ -132,7 +151,7 @@ impl Scheduler {
                 saves: &saves[place],
                 is_tentative: drafted > 0,
                 logit_rows: logit_rows[place] + drafted,
-                hidden_rows: if self.running.len() == 1 { self.speculator.hidden_rows(sequence, rows) } else { 0 },
+                hidden_rows: hidden_rows[place],
                 ..SequenceInput::default()
             });
         }
@@ -143,12 +162,17 @@ impl Scheduler {
         ended
     }
 
-    fn sample(&mut self, batch: &[Scheduled], mut attempt: Option<Attempt>, client: &mut impl Client) {
+    fn sample(&mut self, batch: &[Scheduled], hidden_rows: &[usize], client: &mut impl Client) {
         let mut outputs = std::mem::take(&mut self.outputs);
         let vocab_size = self.pool.runner.vocab_size();
         let mut logits = &mut outputs.logits[..];
+        let mut hidden = &outputs.hidden[..];
+        let hidden_width = self.pool.runner.mtp_width().unwrap_or(0);
         // Backwards, so that retiring a job moves none that is still to come.
-        for &Scheduled { index, tokens } in batch.iter().rev() {
+        for (place, &Scheduled { index, tokens }) in batch.iter().enumerate().rev() {
+            // A pass that went in chunks may have given fewer.
+            let earlier = hidden.len().saturating_sub(hidden_rows[place] * hidden_width);
+            let own_hidden = hidden.split_off(earlier..).expect("it is that long");
             let sequence = &mut self.running[index];
             let draft = std::mem::take(&mut sequence.drafts.tokens);
             let start = sequence.blocks.len;
@@ -175,11 +199,11 @@ impl Scheduler {
             }
             let end = sequence.answer(rows.chunks_exact_mut(vocab_size), &draft, |id, event| client.send(id, event));
             if !draft.is_empty() {
-                self.pool.runner.replay(sequence.blocks.len - start);
+                self.pool.runner.replay(place, sequence.blocks.len - start);
                 let accepted = (sequence.tokens.len() - known_tokens).saturating_sub(1);
                 client.send(sequence.id, JobEvent::Drafted { tokens: draft.len(), accepted });
             }
-            self.speculator.verify(sequence, start + tokens + draft.len(), &outputs.hidden, attempt.take());
+            self.speculator.verify(sequence, start + tokens + draft.len(), own_hidden);
             match end {
                 Some(end) => self.end(index, end, client),
                 None => self.cache_prefix(index),

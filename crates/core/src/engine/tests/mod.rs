@@ -109,6 +109,19 @@ fn a_wrong_draft_costs_no_token_a_second_row() {
 }
 
 #[test]
+fn jobs_that_run_together_share_the_rows_for_drafts() {
+    let mut rig = Rig::new(Shape::ample(true));
+    for seed in 0..3 {
+        rig.submit(Job { max_tokens: 500, ..job(&text(seed, 10)) });
+    }
+    rig.finish();
+    let passes = rig.model.passes.borrow();
+    let answering = &passes[3..];
+    assert!(answering.iter().any(|rows| rows.iter().filter(|&&rows| rows > 1).count() > 1));
+    assert!(answering.iter().all(|rows| rows.iter().sum::<usize>() <= 16));
+}
+
+#[test]
 fn the_conversation_that_was_used_longest_ago_loses_its_tail() {
     let mut rig = Rig::new(Shape { ram_budget: 25, ..Shape::ample(false) });
     let [first, second, third] = [0, 1, 2].map(|seed| text(seed, 330));

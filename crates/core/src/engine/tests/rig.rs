@@ -32,8 +32,8 @@ pub struct Fake {
     /// The rows of each sequence of each pass.
     pub passes: RefCell<Vec<Vec<usize>>>,
     pub is_corrupt: Cell<bool>,
-    /// Of a tentative pass: the state, and what it would hold after each token.
-    journal: RefCell<Vec<(BlockId, u64)>>,
+    /// For each tentative sequence of a pass: the state, and what it would hold after each token.
+    journal: RefCell<Vec<Vec<(BlockId, u64)>>>,
 }
 
 /// Mostly a cycle, so that drafts are tried, and often right.
@@ -106,6 +106,12 @@ impl Runner for Fake {
         None
     }
 
+    fn leave_ram(&self, _: usize) {}
+
+    fn host_tiers(&self) -> Option<HostTiers> {
+        None
+    }
+
     fn mtp_width(&self) -> Option<usize> {
         None
     }
@@ -120,8 +126,9 @@ impl Runner for Fake {
         let mut blocks = self.blocks.borrow_mut();
         self.passes.borrow_mut().push(sequences.iter().map(|input| input.tokens.len() - input.computed).collect());
         outputs.logits.clear();
+        self.journal.take();
         for &SequenceInput { tokens, computed, pages, state, saves, is_tentative, logit_rows, .. } in sequences {
-            self.journal.take();
+            let mut journal = Vec::new();
             let mut hasher = DefaultHasher::new();
             let mut hash = 0;
             for (position, token) in tokens.iter().enumerate() {
@@ -141,9 +148,10 @@ impl Runner for Fake {
                     blocks.get_mut(saved).unwrap()[0] = hash;
                 }
                 if is_tentative && position >= computed {
-                    self.journal.borrow_mut().extend(state.map(|state| (state, hash)));
+                    journal.extend(state.map(|state| (state, hash)));
                 }
             }
+            self.journal.borrow_mut().push(journal);
             if let Some(state) = state.filter(|_| !is_tentative) {
                 blocks.get_mut(&state).unwrap()[0] = hash;
             }
@@ -157,8 +165,8 @@ impl Runner for Fake {
         Ok(should_continue())
     }
 
-    fn replay(&self, tokens: usize) {
-        if let Some(&(state, hash)) = self.journal.take().get(tokens - 1) {
+    fn replay(&self, sequence: usize, tokens: usize) {
+        if let Some(&(state, hash)) = self.journal.borrow()[sequence].get(tokens - 1) {
             self.blocks.borrow_mut().get_mut(&state).unwrap()[0] = hash;
         }
     }

@@ -1,27 +1,23 @@
-//! Which experts deserve VRAM. An expert's score counts its recent uses, and its share of the tokens in the long run.
+//! Which experts deserve VRAM.
 
 use strata_kernels::ExpertId;
 use strata_kernels::gpu::Upload;
 
-/// With each token, recent uses fade by the first of these, and shares by the second.
-const DECAY: f32 = 0.97;
-const SHARE_DECAY: f32 = 0.9995;
-/// An expert that every token uses has 33 recent uses, and this much on top.
-const SHARE_WEIGHT: f32 = 33.0;
+use super::popularity::Popularity;
+
 /// How far a score must exceed the one that it would displace. Near ties would only swap back and forth.
 const MARGIN: f32 = 1.5;
 
 #[derive(Clone)]
 struct Layer {
-    recent: Vec<f32>,
-    shares: Vec<f32>,
+    popularity: Popularity,
     cached: Vec<bool>,
     slots: Vec<Option<usize>>,
 }
 
 impl Layer {
     fn score(&self, expert: usize) -> f32 {
-        self.recent[expert] + SHARE_WEIGHT * self.shares[expert]
+        self.popularity.score(expert)
     }
 
     /// Those that are not cached.
@@ -43,20 +39,17 @@ pub struct CachePolicy {
 
 impl CachePolicy {
     pub fn new(layers: usize, experts: usize) -> Self {
-        let zeros = vec![0.0; experts];
-        let layer = Layer { recent: zeros.clone(), shares: zeros, cached: vec![false; experts], slots: Vec::new() };
+        let layer = Layer { popularity: Popularity::new(experts), cached: vec![false; experts], slots: Vec::new() };
         Self { layers: vec![layer; layers] }
     }
 
     pub fn shares(&self) -> impl Iterator<Item = Vec<f32>> {
-        self.layers.iter().map(|layer| layer.shares.clone())
+        self.layers.iter().map(|layer| layer.popularity.shares.clone())
     }
 
     pub fn set_shares(&mut self, shares: &[Vec<f32>]) {
         for (layer, shares) in self.layers.iter_mut().zip(shares) {
-            if shares.len() == layer.shares.len() {
-                layer.shares.copy_from_slice(shares);
-            }
+            layer.popularity.set_shares(shares);
         }
     }
 
@@ -72,13 +65,7 @@ impl CachePolicy {
 
     /// Counts one token's choices in one layer.
     pub fn observe(&mut self, layer: usize, experts: impl IntoIterator<Item = usize>) {
-        let Layer { recent, shares, .. } = &mut self.layers[layer];
-        fade(recent, DECAY);
-        fade(shares, SHARE_DECAY);
-        for expert in experts {
-            recent[expert] += 1.0;
-            shares[expert] += 1.0 - SHARE_DECAY;
-        }
+        self.layers[layer].popularity.observe(experts);
     }
 
     /// The best experts for all empty slots, the very best first. They count as cached from now on.
@@ -121,13 +108,6 @@ impl CachePolicy {
         let index = layer.missing().min_by(|&a, &b| layer.score(b).total_cmp(&layer.score(a)))?;
         let gain = layer.score(index) - price(slot);
         (gain > 0.0).then_some(Swap { gain, upload: Upload { expert: ExpertId { layer: number, index }, slot } })
-    }
-}
-
-fn fade(scores: &mut [f32], decay: f32) {
-    // Arithmetic on subnormal numbers is slow.
-    for score in scores {
-        *score = if *score > 1e-9 { *score * decay } else { 0.0 };
     }
 }
 
