@@ -41,11 +41,11 @@ def read_bytes(server: Server) -> int:
 
 def measure(server: Server, turns: range, figures: dict[str, list[tuple[float, float]]]) -> None:
     """Adds each round's tokens per second, and its megabytes from disk."""
-    for case in figures:
+    for case, rounds in figures.items():
         CASES[case](server, -1)
         for turn in turns:
             before = read_bytes(server)
-            figures[case].append((CASES[case](server, turn), (read_bytes(server) - before) / 1e6))
+            rounds.append((CASES[case](server, turn), (read_bytes(server) - before) / 1e6))
 
 
 def greedy(server: Server) -> str:
@@ -83,8 +83,8 @@ def main() -> None:
             with held(arguments.cgroup, arguments.limit_mib, arguments.model, peer) as server:
                 measure(server, turns, theirs)
     print("| case | Strata | llama.cpp | ratio | MB read: Strata | llama.cpp |\n| --- | --- | --- | --- | --- | --- |")
-    for case in ours:
-        speed, read = (statistics.median(column) for column in zip(*ours[case], strict=True))
+    for case, rounds in ours.items():
+        speed, read = (statistics.median(column) for column in zip(*rounds, strict=True))
         peer_speed, peer_read = (statistics.median(column) for column in zip(*theirs[case], strict=True))
         print(f"| {case} | {speed:.3g} | {peer_speed:.3g} | {speed / peer_speed:.2f} | {read:.0f} | {peer_read:.0f} |")
 

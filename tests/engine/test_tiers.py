@@ -40,7 +40,8 @@ def test_the_answers_are_those_with_all_in_ram_and_the_limit_holds(serve, model,
     whole, short = serve(model, *FLAGS), serve(model, *FLAGS, ram_limit(model, share))
     assert "RAM holds up to" in short.log() and tiers(whole)["in_ram"] == EXPERTS
     # Such small experts lose nearly half of their room to whole sectors.
-    assert share / 2.5 < (before := tiers(short))["in_ram"] / EXPERTS < share
+    before = tiers(short)
+    assert share / 2.5 < before["in_ram"] / EXPERTS < share
     assert answers(short) == answers(whole)
     found = tiers(short, before)
     assert found["ram_hits"] > 0 < found["disk_hits"] and found["in_ram"] + found["on_disk"] == EXPERTS

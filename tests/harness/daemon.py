@@ -130,7 +130,8 @@ class Daemon:
         """Every sd_notify assignment so far."""
         self.port = 0
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("STRATA_")}
-        own = {"NOTIFY_SOCKET": self.folder / "notify", "XDG_RUNTIME_DIR": self.folder, **(env or {})}
+        folders = dict.fromkeys(["XDG_RUNTIME_DIR", "XDG_CONFIG_HOME"], self.folder)
+        own = {"NOTIFY_SOCKET": self.folder / "notify", **folders, **(env or {})}
         self.env = inherited | {name: str(value) for name, value in own.items()}
         self.command: list[str | Path] = [BIN / "stratad", "--port", "0"]
         self.command += ["--model", model] if model else []

@@ -34,8 +34,8 @@ class Terminal:
     def type(self, text: str) -> None:
         os.write(self._master, text.encode())
 
-    def shows(self, text: str) -> None:
-        wait_for(lambda: text.encode() in self.output, f"{text!r} on the screen")
+    def shows(self, text: str, times: int = 1) -> None:
+        wait_for(lambda: self.output.count(text.encode()) >= times, f"{text!r} on the screen")
 
     def _read(self) -> None:
         with contextlib.suppress(OSError):

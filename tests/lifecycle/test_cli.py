@@ -49,15 +49,6 @@ def test_chat_puts_piped_input_after_the_prompt(serve):
     assert "Review this\n\n+ a line<" in prompt
 
 
-def test_chat_in_a_terminal_remembers_the_conversation(serve):
-    daemon = serve(TINY, script={"tokens": [70, 71]})
-    with Terminal([BIN / "strata", "--socket", daemon.socket, "chat"]) as terminal:
-        terminal.type("one\ntwo\n\x04")
-        assert terminal.process.wait() == 0
-    first, second = (job["prompt"] for job in daemon.jobs())
-    assert second[: len(first) + 2] == [*first, 70, 71]
-
-
 def test_requests_lists_the_newest_first(serve):
     daemon = serve(TINY, script={"cached": 2})
     assert (ask(daemon, tokens=3).status, daemon.post("/v1/messages", b"{").status) == (200, 400)

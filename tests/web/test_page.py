@@ -1,60 +1,13 @@
 """The page at /, in Chromium."""
 
 import json
-import random
-import shutil
-import struct
+import os
+import signal
 
-import pytest
-from api.replay import XML_TEMPLATE, Replay, copy_model
-from harness import EMBEDDERS, MODELS, TESTS, wait_for
-from playwright.sync_api import expect, sync_playwright
+from harness import EMBEDDERS, MODELS, TESTS, TINY, wait_for
+from playwright.sync_api import expect
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-quic"])
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a daemon's page, which must throw nothing, break no policy and ask no other server."""
-    contexts, faults = [], []
-
-    def open_page(daemon, view="", **options):
-        contexts.append(context := browser.new_context(**options))
-        context.set_default_timeout(60_000)
-        page = context.new_page()
-        page.on("pageerror", faults.append)
-        page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
-        page.on("request", lambda request: request.url.startswith(daemon.url) or faults.append(request.url))
-        page.goto(f"{daemon.url}/{view}")
-        return page
-
-    yield open_page
-    for context in contexts:
-        context.close()
-    assert faults == []
-
-
-@pytest.fixture
-def replay(serve, tmp_path):
-    return Replay(serve(copy_model(tmp_path), "--chat-template", XML_TEMPLATE, script={}))
-
-
-def say(page, text):
-    page.get_by_label("Message").fill(text)
-    page.keyboard.press("Enter")
-
-
-def answered(page):
-    expect(page.get_by_role("button", name="Retry")).to_be_visible()
-    return page.locator(".assistant").last
-
+from web.browsing import answered, attach, picture, press, pretend_vision, say
 
 MARKDOWN = """\
 # Plan
@@ -154,17 +107,12 @@ def test_history_and_settings_outlive_the_page(replay, visit):
 
 
 def test_images_are_offered_only_with_vision_and_large_ones_shrink(replay, visit):
-    def picture(side):
-        rows = random.Random(1).randbytes(3 * side * 100)
-        return b"BM" + struct.pack("<IIIIHHHH", 26 + len(rows), 0, 26, 12, side, 100, 1, 24) + rows
-
     page = visit(replay.daemon)
     expect(page.locator("#state")).to_have_text("ready")
-    page.locator("#picker").set_input_files({"name": "a.bmp", "mimeType": "image/bmp", "buffer": picture(4)})
+    attach(page, picture(4))
     expect(page.get_by_role("alert")).to_contain_text("--vision")
 
-    page.route("**/health?*", lambda route: route.fulfill(json={"images": True}))
-    page.reload()
+    pretend_vision(page)
     with page.expect_file_chooser() as chooser:
         page.get_by_role("button", name="Image", exact=True).click()
     files = {"broken.bmp": b"BM", "wide.bmp": picture(3072)}
@@ -196,7 +144,11 @@ def test_the_page_asks_for_the_key_and_follows_a_load(launch, visit):
     assert daemon.get("/", {"Host": "elsewhere.example"}).status == 403
     page = visit(daemon)
     expect(page.get_by_label("API key")).to_be_focused()
-    page.keyboard.type("secret\n")
+    page.keyboard.type("wrong\n")
+    expect(page.get_by_role("alert")).to_have_text("The server does not accept this key.")
+    page.get_by_label("API key").fill("secret")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("dialog")).to_be_hidden()
     expect(page.locator("#notice")).to_contain_text("reading weights")
     expect(page.locator("#notice progress")).to_have_js_property("value", 0.5)
     daemon.script()
@@ -222,15 +174,19 @@ def test_the_monitor_shows_the_real_engine_and_fits_a_phone(serve, visit):
     used = json.loads((MODELS / "granitemoe/config.json").read_text())["num_experts_per_tok"]
     wait_for(lambda: max(uses(), default=0) == 42 * used, "every token's experts to be counted")
 
-    page = visit(daemon, "#monitor", viewport={"width": 360, "height": 700})
-    expect(page.locator("#requests td:nth-child(3)")).to_have_text(["invalid_request", "ok"])
+    page = visit(daemon, "#monitor", viewport={"width": 320, "height": 700})
+    expect(page.locator("#requests td:nth-child(3)")).to_contain_text(["invalid_request: `prompt` must be", "ok"])
     expect(page.locator("#generated")).to_contain_text("3 tokens in all")
     expect(page.locator("#memory dd").nth(1)).not_to_have_text("0 MiB")
     expect(page.get_by_role("img", name="Map of expert use")).to_be_visible()
+    for shown in "#model", "#state", "#open-settings", "#requests .error":
+        page.locator(shown).scroll_into_view_if_needed()
+        expect(page.locator(shown)).to_be_in_viewport(ratio=0.99)
+    assert page.locator("#requests .scrolls").evaluate("box => box.scrollWidth <= box.clientWidth")
     for view in "Monitor", "Chat":
         page.get_by_role("link", name=view).click()
         expect(page.locator(f"#{view.lower()}")).to_be_visible()
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+        assert page.evaluate("document.documentElement.scrollWidth") <= 320
 
 
 def test_the_picker_chooses_among_the_models_that_generate(serve, visit, tmp_path):
@@ -253,3 +209,88 @@ def test_the_picker_chooses_among_the_models_that_generate(serve, visit, tmp_pat
     page.get_by_role("link", name="Monitor").click()
     rows = ["<b>secondunloaded", "embedunloadedembedding", "firstready", "lostfailed: cannot open the model /none"]
     expect(page.locator("#models tbody tr")).to_contain_text(rows)
+
+
+def test_code_like_text_stays_whole_and_maths_is_set(replay, visit):
+    maths = "$e^{i\\pi}$, \\(a_1\\) and $\\oops$\n\n$$\n\\frac{1}{2}\n- x \\label{draft}\n$$"
+    replay.says(f"</think>x**2 + y**2 is $5 or $6, see https://example.com/a_(b) and main.rs.\n\n{maths}")
+    page = visit(replay.daemon)
+    say(page, "Hi.")
+    answer = answered(page)
+    expect(answer.locator("p").first).to_have_text(
+        "x**2 + y**2 is $5 or $6, see https://example.com/a_(b) and main.rs."
+    )
+    assert answer.locator("a").all_text_contents() == ["https://example.com/a_(b)"]
+    assert [answer.locator(part).count() for part in ("math", "mfrac", "strong", "li", "[id]")] == [3, 1, 0, 0, 0]
+    expect(answer.locator("code")).to_have_text("\\oops")
+
+
+def test_copy_works_without_the_clipboard_api(replay, visit):
+    replay.says("</think>Copy me.")
+    page = visit(replay.daemon, script="delete Navigator.prototype.clipboard")
+    say(page, "Hi.")
+    answered(page).get_by_role("button", name="Copy").click()
+    page.get_by_label("Message").press("Control+v")
+    expect(page.get_by_label("Message")).to_have_value("Copy me.")
+
+
+def test_the_reasoning_setting_reaches_the_template_and_a_refused_number_is_not_sent(replay, visit):
+    replay.says("Yes.")
+    page = visit(replay.daemon)
+    say(page, "Hi.")
+    answered(page)
+    thinking, temperature = replay.prompt(), replay.job()["sampling"]["temperature"]
+    press(page, "Settings")
+    page.get_by_label("Reasoning").select_option("none")
+    page.get_by_label("Temperature").press_sequentially("150")
+    page.keyboard.press("Escape")
+    expect(page.locator("#toasts")).to_contain_text("Temperature was not changed")
+    press(page, "Retry")
+    expect(page.locator(".assistant p")).to_have_text(["Yes."])
+    assert "</think>" in replay.prompt() and "</think>" not in thinking
+    assert replay.job()["sampling"]["temperature"] == temperature
+
+
+def test_the_view_follows_a_stream_and_escape_stops_it_from_anywhere(replay, visit):
+    text = "</think>" + "line\n\n" * 80 + "the end, but not quite"
+    replay.says(text, hold_after=len(replay.tokenize(text)) - 2)
+    page = visit(replay.daemon)
+    say(page, "Hi.")
+    expect(page.get_by_text("the end, but")).to_be_in_viewport()
+    page.locator("#messages").focus()
+    page.keyboard.press("Escape")
+    expect(answered(page)).to_contain_text("Stopped")
+    press(page, "Retry")
+    expect(page.get_by_label("Message")).to_be_focused()
+
+
+def test_a_refused_load_and_a_crash_are_shown_beside_a_model_that_is_ready(replay, visit, tmp_path):
+    (tmp_path / "cut.gguf").write_bytes(TINY.read_bytes()[:-5000])
+    page = visit(replay.daemon)
+    replay.daemon.cli("load", tmp_path / "cut.gguf")
+    expect(page.locator("#problem")).to_contain_text("truncated")
+    expect(page.locator("#state")).to_have_attribute("data-state", "troubled")
+    press(page, "Dismiss")
+    expect(page.locator("#state")).to_have_attribute("data-state", "ready")
+    os.kill(replay.daemon.starts()[0], signal.SIGKILL)
+    expect(page.locator("#problem")).to_contain_text("SIGKILL")
+
+
+def test_a_first_load_that_fails_leaves_its_reason(launch, visit):
+    daemon = launch(MODELS / "llama", script={"hold_load": True})
+    page = visit(daemon, "page/icon.svg")
+    with page.expect_request("**/api/loaded?*"):
+        page.goto(daemon.url)
+    expect(page.locator("#notice")).to_contain_text("50%")
+    daemon.script(load_error="no such luck")
+    expect(page.locator("#state")).to_have_text("offline")
+    expect(page.locator("#problem")).to_contain_text("no such luck")
+
+
+def test_the_monitor_shows_a_prompt_being_read_and_nothing_of_a_dead_daemon(serve, visit, pool):
+    daemon = serve(TINY, script={"hold_after": 0, "cached": 30})
+    page = visit(daemon, "#monitor")
+    pool.submit(daemon.post, "/v1/completions", {"prompt": [1] * 120})
+    expect(page.locator("#monitor b")).to_have_text(["Reading, 25%", "1 running", "25% reused"])
+    daemon.process.kill()
+    expect(page.locator("#monitor b")).to_have_text(["\N{EN DASH}"] * 3)

@@ -28,7 +28,7 @@ const POLL: Duration = Duration::from_millis(200);
 pub struct Target {
     /// The daemon's admin socket [default: that of the only daemon running]
     #[arg(long, global = true, value_name = "PATH", env = "STRATA_SOCKET")]
-    socket: Option<PathBuf>,
+    pub socket: Option<PathBuf>,
 }
 
 pub struct Daemon {

@@ -1,5 +1,6 @@
 //! Every way in which a request can fail, and the status and code of each.
 
+use std::fmt::Display;
 use std::time::Duration;
 
 use axum::Json;
@@ -11,8 +12,9 @@ use strata_core::protocol::engine::JobError;
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum ApiError {
+    /// `reason` is for the log, and quotes nothing of the client's.
     #[error("{message}")]
-    Invalid { message: String, param: Option<String> },
+    Invalid { message: String, param: Option<String>, reason: String },
     #[error(
         "This model's maximum context length is {limit} tokens. However, your messages resulted in {tokens} tokens."
     )]
@@ -64,8 +66,25 @@ pub enum ApiError {
 }
 
 impl ApiError {
+    /// The message must quote nothing of the client's.
     pub fn invalid(message: impl Into<String>) -> Self {
-        Self::Invalid { message: message.into(), param: None }
+        let message = message.into();
+        Self::Invalid { reason: message.clone(), message, param: None }
+    }
+
+    /// Nor must the problem. Only the start of `param` is sure to be a name of ours.
+    pub fn invalid_field(param: &str, problem: impl Display) -> Self {
+        let field = param.split(['.', '[']).next().unwrap_or_default();
+        let reason = format!("{}`{field}` {problem}", if field == param { "" } else { "a part of " });
+        Self::Invalid { message: format!("`{param}` {problem}"), param: Some(param.into()), reason }
+    }
+
+    /// Gives the client, and not the log, a message that may quote it.
+    pub fn quoting(mut self, quote: impl Display) -> Self {
+        if let Self::Invalid { message, .. } = &mut self {
+            *message = quote.to_string();
+        }
+        self
     }
 
     fn class(&self) -> (StatusCode, &'static str) {
@@ -111,17 +130,12 @@ impl ApiError {
     /// The message, unless that may quote the client or the model.
     pub fn without_text(&self) -> String {
         match self {
-            Self::Invalid { param: Some(param), .. } => {
-                // Deeper names can be the client's own.
-                let field = param.split(['.', '[']).next().unwrap_or_default();
-                format!("`{field}` was refused; the client got the details")
-            }
-            Self::Invalid { param: None, .. }
-            | Self::Forbidden(_)
-            | Self::NotFound(_)
-            | Self::UnknownModel { .. }
-            | Self::Violation(_)
-            | Self::Job(JobError::Grammar(_)) => "the client got the details".into(),
+            Self::Invalid { reason, .. } => reason.clone(),
+            Self::Forbidden(_) => "its host, origin or order is not allowed".into(),
+            Self::NotFound(_) => "there is no such route or thing".into(),
+            Self::UnknownModel { names, .. } => format!("it names none of the models {}", names.join(", ")),
+            Self::Violation(_) => "the answer broke the schema that was asked for".into(),
+            Self::Job(JobError::Grammar(_)) => "its schema or grammar cannot be used".into(),
             Self::ContextLength { .. }
             | Self::UnknownEncoding
             | Self::UnknownResponse(_)

@@ -33,7 +33,7 @@ use crate::lifecycle::{Daemon, ENGINE_FLAG, run_as_engine};
 use crate::setup::Lineup;
 
 fn main() -> ExitCode {
-    let command_line: Arc<[OsString]> = std::env::args_os().collect();
+    let command_line: Arc<[OsString]> = config::command_line().into();
     if let [_, flag, reservation] = &*command_line
         && flag == ENGINE_FLAG
     {

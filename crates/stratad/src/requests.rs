@@ -182,7 +182,8 @@ impl Drop for Open {
             _ => format!(": {prompt_tokens} tokens in ({cached_tokens} cached), {generated_tokens} out"),
         };
         let target = model.as_ref().map_or(String::new(), |model| format!(" for {model}"));
-        tracing::info!("POST {route}{target} {status} {ending} in {seconds:.2} s{tokens}");
+        let reason = error.as_ref().map_or(String::new(), |error| format!("; {}", error.message));
+        tracing::info!("POST {route}{target} {status} {ending} in {seconds:.2} s{tokens}{reason}");
 
         let time = format!("{:.3}", self.time);
         self.log.tally.add(outcome, first_token.map(|time| time - self.arrival), usage);

@@ -83,6 +83,11 @@ pub fn quants(files: &[String]) -> Vec<String> {
     stems.filter_map(|stem| [label(stem), file_name(stem)].into_iter().find(picks)).map(String::from).collect()
 }
 
+/// The one that names this file.
+pub fn quant_of(file: &str) -> Option<&str> {
+    Some(label(gguf_set(file)?.0))
+}
+
 /// A model file's path without shard number and extension, and its count of shards if it is split.
 fn gguf_set(file: &str) -> Option<(&str, Option<u16>)> {
     let stem = file.strip_suffix(".gguf")?;

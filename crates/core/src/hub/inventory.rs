@@ -44,32 +44,65 @@ pub fn list() -> Result<Vec<Entry>, Error> {
     Ok(entries)
 }
 
-/// Deletes one quant, or without a `:QUANT` all of a repository, and returns the bytes that this frees.
-pub fn remove(name: &str) -> Result<u64, Error> {
+/// The conversion of this name, if the originals that it was made from are gone.
+pub(super) fn lone_conversion(name: &str) -> Result<Option<PathBuf>, Error> {
+    let Some((model, _)) = name.split_once(':') else { return Ok(None) };
+    if Repository::new(&Hub::from_environment()?.cache, model).root.exists() {
+        return Ok(None);
+    }
+    // Without a home folder there are none.
+    let mut conversions = converted().unwrap_or_default().into_iter();
+    Ok(conversions
+        .find(|entry| entry.name.eq_ignore_ascii_case(name) && entry.path.is_some())
+        .and_then(|entry| entry.path))
+}
+
+/// What `strata rm` is about to delete.
+pub struct Removal {
+    pub downloads: Vec<Entry>,
+    pub conversions: Vec<Entry>,
+    /// Of the downloads.
+    paths: Vec<PathBuf>,
+}
+
+impl Removal {
+    /// Returns the bytes that this frees.
+    pub fn carry_out(self) -> Result<u64, Error> {
+        let conversions = self.conversions.iter().flat_map(|entry| &entry.files);
+        conversions.chain(&self.paths).map(|path| delete(path).map_err(Error::at(path))).sum()
+    }
+}
+
+/// Of one quant, or without a `:QUANT` of all of a repository.
+pub fn removal(name: &str) -> Result<Removal, Error> {
     let model = name.split_once(':').map_or(name, |(model, _)| model);
     let meant = |entry: &Entry| {
         entry.name.eq_ignore_ascii_case(name) || entry.name.split_once(':').is_some_and(|(model, _)| model == name)
     };
-    let mut doomed: Vec<_> = converted()?.into_iter().filter(meant).flat_map(|entry| entry.files).collect();
+    let conversions = Vec::from_iter(converted()?.into_iter().filter(meant));
+    let mut paths = Vec::new();
     let repository = Repository::all(&Hub::from_environment()?.cache).into_iter().find(|found| found.name == model);
+    let mut downloads = Vec::from_iter(repository.iter().flat_map(downloaded));
+    downloads.retain(|entry| model == name || meant(entry));
     match repository {
         Some(repository) if repository.is_being_written() => {
             return Err(Error::Name(format!("{model} is being downloaded; end that first")));
         }
-        Some(repository) if model == name => doomed.push(repository.root),
+        Some(repository) if model == name => paths.push(repository.root),
         Some(repository) => {
             let root = repository.root.canonicalize().map_err(Error::at(&repository.root))?;
-            for file in downloaded(&repository).into_iter().filter(meant).flat_map(|entry| entry.files) {
-                doomed.extend(fs::canonicalize(&file).ok().filter(|blob| file.is_symlink() && blob.starts_with(&root)));
-                doomed.push(file);
+            for file in downloads.iter().flat_map(|entry| entry.files.clone()) {
+                paths.extend(fs::canonicalize(&file).ok().filter(|blob| file.is_symlink() && blob.starts_with(&root)));
+                paths.push(file);
             }
         }
         None => {}
     }
-    if doomed.is_empty() {
-        return Err(Error::Name(format!("{name} is not in the cache; `strata list` shows what is")));
+    if paths.is_empty() && conversions.is_empty() {
+        let near = super::spelling::suggestions(name);
+        return Err(Error::Name(format!("{name} is not in the cache; `strata list` shows what is{near}")));
     }
-    doomed.iter().map(|path| delete(path).map_err(Error::at(path))).sum()
+    Ok(Removal { downloads, conversions, paths })
 }
 
 fn converted() -> Result<Vec<Entry>, Error> {

@@ -8,6 +8,7 @@ pub mod inventory;
 pub mod name;
 mod preview;
 mod rate_limit;
+pub mod spelling;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
-use super::{Hub, conversions};
+use super::{Hub, conversions, inventory, spelling};
 use crate::model::{MtpSource, find_mtp};
 use crate::protocol::engine::{Progress, Quantize};
 use crate::store::Header;
@@ -68,13 +68,24 @@ pub fn locate(name: &str, network: Network, watcher: Watcher) -> Result<Located,
     let (source, quant) = parse(name, Path::exists);
     let (path, label, source) = match source {
         Source::Repository(repository) => {
-            let path = Hub::from_environment()?.fetch(repository, quant, network, watcher)?;
+            if network != Network::Always
+                && let Some(path) = inventory::lone_conversion(name)?
+            {
+                let stamp = stamp(&path).map_err(Error::at(&path))?;
+                return Ok(Located { path, quantize: None, stamp });
+            }
+            let path = Hub::from_environment()?.fetch(repository, quant, network, watcher);
+            let path = path.map_err(|error| match error {
+                Error::Hub(problem) => Error::Hub(problem + &spelling::suggestions(repository)),
+                other => other,
+            })?;
             (path, repository.replace('/', "--"), repository.into())
         }
         Source::Local(path) => {
             fs::metadata(path).map_err(|error| {
                 let forms = "a model is a .gguf file, a Hugging Face folder, or owner/repo[:QUANT]";
-                Error::Name(format!("cannot open the model {}: {error}; {forms}", path.display()))
+                let near = spelling::suggestions(name);
+                Error::Name(format!("cannot open the model {}: {error}; {forms}{near}", path.display()))
             })?;
             if !path.is_dir() && quant.is_some() {
                 return Err(Error::Name(format!("{name}: a GGUF file runs as it is stored, so leave out the :QUANT")));
@@ -141,15 +152,27 @@ pub fn without_folders(name: &str) -> &str {
     }
 }
 
-/// The same model for a reader whose working folder is not `base`. A repository's name stays as it is.
+/// The same model for a reader whose working folder is not `base`. What is no path stays as it is.
 pub fn anchor(name: &str, base: &Path) -> String {
-    if let (Some(rest), Some(home)) = (name.strip_prefix("~/"), std::env::home_dir()) {
-        return home.join(rest).to_string_lossy().into_owned();
-    }
     match parse(name, |path| base.join(path).exists()).0 {
-        Source::Local(_) => base.join(name).to_string_lossy().into_owned(),
-        Source::Repository(_) => name.into(),
+        Source::Local(path) if base.join(path).exists() || spelling::is_path(name) => {
+            place(name, base).to_string_lossy().into_owned()
+        }
+        _ => name.into(),
     }
+}
+
+/// A path that starts at `base` or, with a `~`, at the home folder.
+pub fn place(path: &str, base: &Path) -> PathBuf {
+    match (Path::new(path).strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => base.join(path),
+    }
+}
+
+/// Whether something on disk has this name.
+pub(super) fn is_on_disk(name: &str) -> bool {
+    matches!(parse(name, Path::exists).0, Source::Local(path) if path.exists())
 }
 
 /// What exists on disk wins over a repository of the same name.
@@ -192,7 +215,7 @@ pub(super) fn variable(name: &str) -> Option<String> {
 }
 
 pub(super) fn user_cache() -> Result<PathBuf, Error> {
-    let folder = variable("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".cache")));
+    let folder = crate::system::user_folder("XDG_CACHE_HOME", ".cache");
     folder.ok_or_else(|| Error::Name("there is no folder for downloaded models; set HOME or XDG_CACHE_HOME".into()))
 }
 

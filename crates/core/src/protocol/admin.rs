@@ -87,6 +87,9 @@ pub struct Totals {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RunningJob {
     pub prompt_tokens: usize,
+    /// Those of them that are cached or computed.
+    #[serde(default)]
+    pub read_tokens: usize,
     pub generated_tokens: usize,
 }
 

@@ -14,7 +14,7 @@ pub struct EngineFlags {
     #[arg(long, help_heading = "Engine", default_value = "auto", value_parser = values::device)]
     pub device: Device,
     /// Threads for arithmetic [default: the physical cores that stratad may use]
-    #[arg(long, help_heading = "Engine", value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
+    #[arg(short, long, help_heading = "Engine", value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
     /// The CPU's instruction set; auto takes the fastest
     #[arg(long, help_heading = "Engine", default_value = "auto", value_parser = values::ISAS)]

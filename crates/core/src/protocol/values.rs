@@ -89,3 +89,15 @@ pub fn size(text: &str) -> Result<u64, &'static str> {
         _ => Err("use a size such as 512M or 1.5G"),
     }
 }
+
+/// A `k` is 1,024 of them and an `M` 1,024 of those, as contexts are counted.
+pub fn tokens(text: &str) -> Result<u32, &'static str> {
+    let text = text.trim();
+    let (count, unit) = match text.char_indices().last() {
+        Some((at, 'k' | 'K')) => (&text[..at], 1 << 10),
+        Some((at, 'm' | 'M')) => (&text[..at], 1 << 20),
+        _ => (text, 1),
+    };
+    let tokens = count.trim_end().parse::<u32>().ok().and_then(|count| count.checked_mul(unit));
+    tokens.filter(|&tokens| tokens >= 2).ok_or("use a number of tokens from 2, such as 32768 or 32k")
+}

@@ -17,7 +17,7 @@ pub struct Arguments {
     /// A .gguf file, a Hugging Face folder, or owner/repo[:QUANT]
     model: String,
     /// The context to give the memory for [default: the model's own]
-    #[arg(long, value_name = "TOKENS", visible_alias = "context", value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(short = 'c', long, value_name = "TOKENS", visible_alias = "context", value_parser = values::tokens)]
     max_context: Option<u32>,
     /// How keys and values are stored: f16, f32 or int8
     #[arg(long, value_name = "FORMAT", default_value = "f16", value_parser = values::kv)]

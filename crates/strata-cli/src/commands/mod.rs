@@ -16,6 +16,7 @@ mod pull;
 mod reload;
 mod requests;
 mod rm;
+mod run;
 mod status;
 mod stop;
 mod unload;
@@ -31,11 +32,15 @@ use crate::error::Error;
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Show the daemon's state
+    #[command(visible_alias = "ps")]
     Status(Output),
     /// Watch the state, the speed and the requests, until Ctrl+C
+    #[command(visible_alias = "top")]
     Monitor(Output),
     /// Talk to the model
     Chat(chat::Arguments),
+    /// Load a model and talk to it, starting a daemon if none runs
+    Run(run::Arguments),
     /// Print the settings that point a client at this daemon
     Connect(connect::Arguments),
     /// Load a model, or switch to another
@@ -56,8 +61,10 @@ pub enum Command {
     #[command(alias = "ls")]
     List(Output),
     /// Delete a model from disk
+    #[command(aliases = ["remove", "delete"])]
     Rm(rm::Arguments),
     /// Show a model's architecture, sizes and the memory that it needs, without loading it
+    #[command(visible_alias = "show")]
     Inspect(inspect::Arguments),
     /// Write a model as a GGUF
     Convert(convert::Arguments),
@@ -67,6 +74,11 @@ pub enum Command {
     Doctor(doctor::Arguments),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
+    #[command(hide = true, alias = "start")]
+    Serve {
+        #[arg(allow_hyphen_values = true)]
+        flags: Vec<String>,
+    },
 }
 
 #[derive(clap::Args)]
@@ -90,6 +102,8 @@ impl Command {
         match self {
             Self::Status(arguments) => status::run(&target.connect().await?, arguments).await,
             Self::Chat(arguments) => chat::run(&target.connect().await?, arguments).await,
+            Self::Run(arguments) => run::run(target, arguments).await,
+            Self::Serve { .. } => Err(Error::Usage("the server is `stratad`; `strata run MODEL` starts it too".into())),
             Self::Connect(arguments) => connect::run(target, arguments).await,
             Self::Load(arguments) => load::run(&target.connect().await?, arguments).await,
             Self::Unload(arguments) => unload::run(&target.connect().await?, arguments).await,

@@ -3,6 +3,7 @@
 use std::ops::ControlFlow;
 
 use strata_core::hub::name::{Located, Network, locate};
+use strata_core::hub::spelling::in_full;
 use strata_core::protocol::engine::Progress;
 use strata_core::system::terminal::Bar;
 
@@ -18,7 +19,7 @@ pub fn fetch(name: &str) -> Result<Located, Error> {
 }
 
 pub fn find(name: &str, network: Network) -> Result<Located, Error> {
-    locate(name, network, &mut watcher()).map_err(failed)
+    locate(&in_full(name), network, &mut watcher()).map_err(failed)
 }
 
 /// For downloads.

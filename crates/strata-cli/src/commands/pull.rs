@@ -3,6 +3,7 @@ use std::path::PathBuf;
 use serde_json::json;
 use strata_core::hub::conversions;
 use strata_core::hub::name::{Located, Network, locate_mtp};
+use strata_core::hub::spelling::in_full;
 use strata_core::model;
 use strata_core::store;
 
@@ -20,6 +21,7 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { model, output }: Arguments) -> Result<(), Error> {
+    let model = in_full(&model);
     let files = find(&model, Network::Always)?;
     let header = model::open_runnable(&files.path).map_err(failed)?;
     locate_mtp(&model, &files.path, &header, Network::Always, &mut watcher()).map_err(failed)?;

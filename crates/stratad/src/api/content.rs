@@ -44,7 +44,7 @@ pub fn said_part(field: &Field) -> Result<Content, ApiError> {
         _ => return part(field).map(Content::from),
     };
     match read {
-        Err(ApiError::Invalid { message, param }) => {
+        Err(ApiError::Invalid { message, param, .. }) => {
             let mut noted = Content::from(note(what));
             noted.unreadable = Some((param.unwrap_or_default(), message));
             Ok(noted)
@@ -69,7 +69,7 @@ pub fn earlier_part(part: &Field) -> Result<String, ApiError> {
 pub fn refuse_unreadable(conversation: &Conversation) -> Result<(), ApiError> {
     let newest = conversation.newest().map(|place| &conversation.messages[place]);
     let Some(Message::User(Content { unreadable: Some((param, message)), .. })) = newest else { return Ok(()) };
-    Err(ApiError::Invalid { message: message.clone(), param: Some(param.clone()) })
+    Err(ApiError::invalid_field(param, "is neither text nor an image that can be read").quoting(message))
 }
 
 /// A tool's result. Scripts often pass the tool's JSON as it is.

@@ -138,8 +138,9 @@ impl<'a> Field<'a> {
         self.value["type"].as_str()
     }
 
+    /// The problem is logged, so it must quote nothing of the client's.
     pub fn error(&self, problem: impl Display) -> ApiError {
-        ApiError::Invalid { message: format!("`{}` {problem}", self.path), param: Some(self.path.clone()) }
+        ApiError::invalid_field(&self.path, problem)
     }
 
     pub fn must_be(&self, expected: impl Display) -> ApiError {
@@ -150,7 +151,8 @@ impl<'a> Field<'a> {
             Value::String(text) if text.len() > 40 => "a long string".into(),
             short => short.to_string(),
         };
-        self.error(format_args!("is {found}, but must be {expected}"))
+        let message = format!("`{}` is {found}, but must be {expected}", self.path);
+        self.error(format_args!("must be {expected}")).quoting(message)
     }
 
     fn read<T>(

@@ -170,6 +170,9 @@ impl GenerationRequest {
             return Err(ApiError::invalid("the prompt is empty"));
         }
         check_ids("prompt", tokens.iter().copied(), model)?;
+        if model.defaults.logs_prompts && choice.is_multiple_of(self.answers_each) {
+            tracing::info!("prompt: {}", super::tokens::text(&tokens, model));
+        }
         check_ids("stop_token_ids", self.stop_tokens.iter().copied(), model)?;
         check_ids("logit_bias", self.sampling.logit_bias.iter().map(|&(token, _)| token), model)?;
 
@@ -270,9 +273,11 @@ impl From<chat::Error> for ApiError {
         match error {
             chat::Error::TooLong { tokens, limit } => Self::ContextLength { tokens, limit },
             chat::Error::Image { ref name, .. } => {
-                Self::Invalid { param: Some(name.clone()), message: error.to_string() }
+                Self::invalid_field(name, "is an image that cannot be used").quoting(&error)
             }
-            chat::Error::NoInfill => Self::Invalid { param: Some("suffix".into()), message: error.to_string() },
+            chat::Error::NoInfill => Self::invalid_field("suffix", "needs a model for code").quoting(error),
+            chat::Error::Schema { .. } => Self::invalid("a schema cannot be used").quoting(error),
+            chat::Error::Refused(_) => Self::invalid("the chat template refused this conversation").quoting(error),
             other => Self::invalid(other.to_string()),
         }
     }

@@ -16,6 +16,7 @@ pub fn token_ids(field: &Field) -> Result<Vec<Token>, ApiError> {
 
 pub fn check_ids(param: &str, ids: impl IntoIterator<Item = Token>, model: &Model) -> Result<(), ApiError> {
     let Some(id) = ids.into_iter().find(|&id| id as usize >= model.vocab_size) else { return Ok(()) };
-    let message = format!("`{param}` has the token id {id}, but this model's ids end at {}", model.vocab_size - 1);
-    Err(ApiError::Invalid { message, param: Some(param.into()) })
+    let limit = format!("but this model's ids end at {}", model.vocab_size - 1);
+    let error = ApiError::invalid_field(param, format_args!("has a higher token id, {limit}"));
+    Err(error.quoting(format_args!("`{param}` has the token id {id}, {limit}")))
 }

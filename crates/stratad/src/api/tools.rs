@@ -42,8 +42,9 @@ pub fn choose(conversation: &mut Conversation, choice: ToolChoice, request: &Fie
     let hosted = "this server runs no tool itself";
     match &choice {
         ToolChoice::Named(name) if !conversation.tools.iter().any(|tool| tool.name == *name) => {
-            Err(field
-                .error(format_args!("names `{name}`, which is not among the `tools` that the client runs; {hosted}")))
+            let problem = format!("is not among the `tools` that the client runs; {hosted}");
+            let error = field.error(format_args!("names one that {problem}"));
+            Err(error.quoting(format_args!("`tool_choice` names `{name}`, which {problem}")))
         }
         ToolChoice::Required if conversation.tools.is_empty() => {
             Err(field

@@ -86,12 +86,12 @@ impl VectorRequest {
         model.outline.require(self.purpose())?;
         let hidden = model.outline.hidden;
         if self.dimensions > Some(hidden) {
-            return Err(invalid("dimensions", format!("must be at most {hidden} for this model")));
+            return Err(ApiError::invalid_field("dimensions", format!("must be at most {hidden} for this model")));
         }
         let width = if self.query.is_some() { 1 } else { self.dimensions.unwrap_or(hidden) };
         if self.inputs.len() * width > MAX_VALUES {
             let problem = format!("takes at most {} texts for this model; send them in parts", MAX_VALUES / width);
-            return Err(invalid(&self.param, problem));
+            return Err(ApiError::invalid_field(&self.param, problem));
         }
         lease.grow(self.inputs.len() * width * VALUE_BYTES)?;
 
@@ -116,7 +116,7 @@ impl VectorRequest {
             };
             let text = text.map_err(|error| too_long(&place(), error))?;
             if text.tokens.is_empty() {
-                return Err(invalid(&place(), "is empty".into()));
+                return Err(ApiError::invalid_field(&place(), "is empty"));
             }
             lease.grow(size_of_val(&text.tokens[..]))?;
             texts.push(text);
@@ -169,20 +169,19 @@ pub fn normalize(vector: &mut [f32]) {
     }
 }
 
-fn invalid(param: &str, problem: String) -> ApiError {
-    ApiError::Invalid { message: format!("`{param}` {problem}"), param: Some(param.into()) }
-}
-
 fn too_long(param: &str, error: chat::Error) -> ApiError {
     let chat::Error::TooLong { tokens, limit } = error else { return error.into() };
     let advice = "split it, or send `truncate: true`";
-    invalid(param, format!("makes {tokens} tokens, but this model's maximum context length is {limit}; {advice}"))
+    ApiError::invalid_field(
+        param,
+        format!("makes {tokens} tokens, but this model's maximum context length is {limit}; {advice}"),
+    )
 }
 
 fn check_ids(param: &str, tokens: &[Token], model: &Model) -> Result<(), ApiError> {
     let Some(id) = tokens.iter().find(|&&id| id as usize >= model.vocab_size) else { return Ok(()) };
     let advice = "send text instead, which LangChain's OpenAIEmbeddings does with check_embedding_ctx_length=False";
-    Err(invalid(
+    Err(ApiError::invalid_field(
         param,
         format!("has the token id {id}, but this model's ids end at {}; {advice}", model.vocab_size - 1),
     ))

@@ -1,4 +1,4 @@
-//! The config file's JSON. A repeated key is refused, where serde_json would silently keep the last.
+//! The config file's JSON, with comments and trailing commas. A repeated key is refused, where serde_json would silently keep the last.
 
 use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, Unexpected, Visitor};
 use serde_json::{Map, Value};
@@ -11,9 +11,24 @@ enum Level {
 }
 
 pub fn parse(text: &str) -> Result<Map<String, Value>, String> {
-    let mut parser = serde_json::Deserializer::from_str(text);
+    let text = plain_json(text)?;
+    if text.trim().is_empty() {
+        return Ok(Map::new());
+    }
+    let mut parser = serde_json::Deserializer::from_str(&text);
     let entries = parser.deserialize_map(Level::File).and_then(|entries| parser.end().map(|()| entries));
-    entries.map_err(|error| format!("{error} (the file must be plain JSON, without comments)"))
+    entries.map_err(|error| error.to_string())
+}
+
+/// Comments and trailing commas become spaces. Line breaks stay, so that an error still names its line.
+fn plain_json(text: &str) -> Result<String, &'static str> {
+    let mut stripped = text.to_owned();
+    json_strip_comments::strip(&mut stripped)
+        .map_err(|_| "a comment or a string is never closed, or a / starts no comment")?;
+    for (at, _) in text.match_indices('\n') {
+        stripped.replace_range(at..=at, "\n");
+    }
+    Ok(stripped)
 }
 
 impl<'de> DeserializeSeed<'de> for Level {

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use clap::{Arg, ArgAction, Command};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
-use strata_core::hub::name::anchor;
+use strata_core::hub::name::{anchor, place};
 
 use super::entries;
 use super::flags::IMAGE_TOKENS;
@@ -28,6 +28,20 @@ const RENAMED: [(&str, &str); 11] = [
     ("pool-workers", "threads"),
     ("shutdown-timeout", "stop-timeout"),
     ("slots", "parallel"),
+];
+
+/// What Ollama and llama-server call some settings.
+const ELSEWHERE: [(&str, &str); 10] = [
+    ("ctx-size", "max-context"),
+    ("context", "max-context"),
+    ("context-length", "max-context"),
+    ("n-ctx", "max-context"),
+    ("num-ctx", "max-context"),
+    ("keep-alive", "idle-unload"),
+    ("n-predict", "max-tokens"),
+    ("num-predict", "max-tokens"),
+    ("num-thread", "threads"),
+    ("temp", "sampling.temperature"),
 ];
 
 /// Keys that are no flags.
@@ -92,7 +106,9 @@ pub fn read(text: &str, path: &Path) -> Result<Contents, String> {
 
 impl Reader {
     fn read(&mut self, mut entries: Map<String, Value>) -> Result<(), String> {
-        self.base.extend(take::<PathBuf>(&mut entries, "cwd")?);
+        if let Some(folder) = take::<String>(&mut entries, "cwd")? {
+            self.base = place(&folder, &self.base);
+        }
         // These two may hold secrets, which serde's own errors would quote.
         let args = take(&mut entries, "args").map_err(|_| "args must be a list of words")?;
         let env: Option<Map<_, _>> = take(&mut entries, "env").map_err(|_| "env must be an object of variables")?;
@@ -145,6 +161,10 @@ impl Reader {
         let name = written.trim_start_matches('-').replace('_', "-");
         let long = RENAMED.iter().find(|(theirs, _)| *theirs == name).map_or(&*name, |(_, ours)| ours);
         let Some(flag) = self.flags().find(|flag| flag.get_long() == Some(long)).cloned() else {
+            if let Some(real) = real_key(&name) {
+                self.unknown(written.into(), Some(real));
+                return Ok(());
+            }
             let longs = self.flags().filter_map(Arg::get_long);
             let foreign = UPSTREAM.split(' ').chain(SKIPPED_FLAGS.map(|(name, _)| name));
             let names = longs.chain(OWN_KEYS.split(' ')).chain(RENAMED.map(|(theirs, _)| theirs)).chain(foreign);
@@ -197,7 +217,9 @@ impl Reader {
             (_, Value::Null) => {}
             ("api-key", Value::String(word)) if word.trim().eq_ignore_ascii_case("none") => keys.says_none = true,
             ("api-key", value) => keys.add(&value)?,
-            ("api-key-file", Value::String(path)) if !path.trim().is_empty() => keys.file = Some(self.base.join(path)),
+            ("api-key-file", Value::String(path)) if !path.trim().is_empty() => {
+                keys.file = Some(place(&path, &self.base))
+            }
             ("api-key-file", _) => return Err("api_key_file must name a file".into()),
             (_, Value::Bool(waived)) => keys.waived = waived,
             _ => return Err("no_api_key is a switch, so it is true or false".into()),
@@ -218,7 +240,7 @@ impl Reader {
                 continue;
             }
             let mmproj = if key == "mmproj" { value.as_str() } else { None };
-            match mmproj.map(|file| self.base.join(file)) {
+            match mmproj.map(|file| place(file, &self.base)) {
                 Some(file) if file.exists() => self.setting(&key, value)?,
                 Some(file) => tracing::warn!("skipped vision.mmproj, because there is no {}", file.display()),
                 None => self.contents.skipped.push(format!("vision.{key}")),
@@ -232,9 +254,9 @@ impl Reader {
             // The Python server's engine computes on its main thread too.
             ("pool-workers", Ok(workers)) => (u32::from(workers) + 1).to_string(),
             ("conversation-cache-mib", _) => text + "MiB",
-            ("mtp", Err(_)) => self.base.join(text).to_string_lossy().into_owned(),
+            ("mtp", Err(_)) => place(&text, &self.base).to_string_lossy().into_owned(),
             _ if long == "model" => anchor(&text, &self.base),
-            _ if PATH_FLAGS.contains(&long) => self.base.join(text).to_string_lossy().into_owned(),
+            _ if PATH_FLAGS.contains(&long) => place(&text, &self.base).to_string_lossy().into_owned(),
             _ => text,
         }
     }
@@ -264,6 +286,15 @@ fn check_place(flag: &Arg, written: &str) -> Result<(), String> {
         return Err(format!("{written} holds for the whole server; move it to the top level"));
     }
     Ok(())
+}
+
+/// For a setting that has another name or place here.
+fn real_key(name: &str) -> Option<String> {
+    let key = name.replace('-', "_");
+    if sampling_keys().contains(&key.as_str()) {
+        return Some(format!("sampling.{key}"));
+    }
+    ELSEWHERE.iter().find(|(theirs, _)| *theirs == name).map(|(_, ours)| ours.replace('-', "_"))
 }
 
 fn nearest<'a>(name: &str, names: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {

@@ -19,16 +19,26 @@ pub(super) const IMAGE_TOKENS: RangeInclusive<i64> = 64..=8192;
 #[command(name = "stratad", version, args_override_self = true, allow_negative_numbers = true)]
 #[command(after_help = "A DURATION is seconds, or such as 90s or 10m. A SIZE is such as 512M or 1.5GiB.")]
 pub struct Settings {
-    /// A JSON file of settings, read again by a reload; flags override it
+    /// A JSON file of settings, read again by a reload; flags override it [default: ~/.config/strata/config.json]
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
+
+    /// Log each prompt as the model gets it, with all that users wrote
+    #[arg(short, long)]
+    pub(super) verbose: bool,
 
     /// Print the completion script for bash, zsh, fish, elvish or powershell
     #[arg(long, value_name = "SHELL", exclusive = true, hide_possible_values = true)]
     pub(super) completions: Option<Shell>,
 
-    /// A .gguf file, a Hugging Face folder, or owner/repo[:QUANT]
-    #[arg(long, help_heading = "Model", default_value = "ibm-granite/granite-3.1-1b-a400m-instruct:Q8_0")]
+    /// A .gguf file, a Hugging Face folder, owner/repo[:QUANT], its address, or a part of a cached name
+    #[arg(
+        short,
+        long,
+        alias = "hf-repo",
+        help_heading = "Model",
+        default_value = "ibm-granite/granite-3.1-1b-a400m-instruct:Q8_0"
+    )]
     #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub model: String,
     /// The name that the APIs report [default: MODEL]
@@ -38,7 +48,7 @@ pub struct Settings {
     #[arg(long, help_heading = "Model", value_name = "NAMES", value_delimiter = ',')]
     pub aliases: Vec<String>,
     /// Tokens per request, prompt and answer together [default: the model's own]
-    #[arg(long, help_heading = "Model", value_name = "TOKENS", value_parser = value_parser!(u32).range(2..))]
+    #[arg(short = 'c', long, alias = "ctx-size", help_heading = "Model", value_name = "TOKENS", value_parser = values::tokens)]
     pub max_context: Option<u32>,
     /// Stretch the model's positions, for a longer context than it was trained for: yarn, linear or none
     #[arg(long, help_heading = "Model", value_name = "KIND", value_parser = values::rope_kind)]

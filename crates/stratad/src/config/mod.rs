@@ -18,6 +18,7 @@ use clap::{Arg, ArgMatches, Command, CommandFactory, FromArgMatches};
 use strata_core::chat::Effort;
 use strata_core::hub;
 use strata_core::protocol::engine::{Device, Speculation};
+use strata_core::system::user_folder;
 
 use self::file::{Contents, Flag};
 pub use self::flags::Settings;
@@ -45,6 +46,10 @@ const SKIPPED_FLAGS: [(&str, bool); 12] = [
     ("tokenizer", true),
 ];
 
+/// llama-server's flags of several letters after one dash, which clap would read letter by letter.
+const LLAMA_FLAGS: [(&str, &str); 4] =
+    [("-hf", "--model"), ("-hfr", "--model"), ("-np", "--parallel"), ("-ngl", "--n-gpu-layers")];
+
 /// Flags that set the same thing, so that one on the command line overrides all of them in the file.
 const RIVALS: [&str; 2] = ["device", "gpu"];
 
@@ -56,12 +61,23 @@ pub fn command() -> Command {
     Settings::command().args(skipped)
 }
 
+/// This process's.
+pub fn command_line() -> Vec<OsString> {
+    let ours =
+        |word: OsString| LLAMA_FLAGS.iter().find(|(theirs, _)| word == *theirs).map_or(word, |(_, ours)| ours.into());
+    std::env::args_os().map(ours).collect()
+}
+
 /// Exits for `--help` and for wrong usage. A stray word is not quoted, because it may be a second key.
 pub fn parse_or_exit(command_line: &[OsString]) -> ArgMatches {
     command().try_get_matches_from(command_line).unwrap_or_else(|error| {
         let is_word = error.get(ContextKind::InvalidArg).is_some_and(|word| !word.to_string().starts_with('-'));
         if error.kind() == ErrorKind::UnknownArgument && is_word {
             let problem = "a word belongs to no flag; quote a value that has spaces, and separate a list by commas";
+            command().error(error.kind(), problem).exit();
+        }
+        if error.get(ContextKind::InvalidArg).is_some_and(|flag| flag.to_string().ends_with("gpu-layers")) {
+            let problem = "the GPU gets every layer, and as many experts as fit; leave -ngl out, or pass --device cpu";
             command().error(error.kind(), problem).exit();
         }
         error.exit()
@@ -85,7 +101,8 @@ pub fn load(command_line: &[OsString]) -> Result<Config, String> {
     let given = command().try_get_matches_from(command_line).map_err(|error| first_line(&error))?;
     let mut file = Contents::default();
     let mut place = String::new();
-    if let Some(path) = given.get_one::<PathBuf>("config") {
+    let path = given.get_one::<PathBuf>("config").cloned().or_else(user_config);
+    if let Some(path) = &path {
         place = path.display().to_string();
         file = file::read(&read_text(path)?, path).map_err(|problem| format!("{place}: {problem}"))?;
     }
@@ -96,6 +113,9 @@ pub fn load(command_line: &[OsString]) -> Result<Config, String> {
     file.skipped.extend(skipped);
     let mut top = settings(&flags, &file, "")?;
     top.resolve_keys(file.keys)?;
+    if let (None, Some(path)) = (&top.config, &path) {
+        tracing::info!("with the settings of {}", path.display());
+    }
 
     let has_top_model = names_model(&flags);
     // Such a file may name only a pack, and the default model would be no stand-in for it.
@@ -122,6 +142,12 @@ pub fn load(command_line: &[OsString]) -> Result<Config, String> {
         return Err(format!("default_model is {name}, but the only model is {}", models[0].served_name()));
     }
     Ok(Config { top, models })
+}
+
+/// The file that the user's unit reads, if there is one.
+fn user_config() -> Option<PathBuf> {
+    let folder = user_folder("XDG_CONFIG_HOME", ".config")?;
+    Some(folder.join("strata/config.json")).filter(|file| file.exists())
 }
 
 /// One of the file's `models`, whose `own` settings rank above all others.
@@ -198,6 +224,7 @@ fn settings(flags: &[Flag], file: &Contents, place: &str) -> Result<Settings, St
     }
     settings.replies = ReplyDefaults {
         reasoning_effort: settings.reasoning_effort.clone(),
+        logs_prompts: settings.verbose,
         repeat_limit: settings.repeat_stop_tokens as usize,
         ..file.replies.clone()
     };
@@ -213,6 +240,7 @@ fn settings(flags: &[Flag], file: &Contents, place: &str) -> Result<Settings, St
     settings.engine_env.clone_from(&file.engine_env);
     settings.template_text = settings.chat_template.as_deref().map(read_text).transpose()?;
     settings.resolve_gpu();
+    settings.model = hub::spelling::in_full(&settings.model);
     Ok(settings)
 }
 

@@ -11,6 +11,7 @@ pub struct ReplyDefaults {
     pub reasoning_effort: Option<String>,
     pub reasoning_budget_tokens: Option<usize>,
     pub repeat_limit: usize,
+    pub logs_prompts: bool,
     pub sampling: Overrides,
     pub max_tokens: Option<usize>,
     pub stop_strings: Vec<String>,

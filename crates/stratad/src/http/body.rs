@@ -101,6 +101,7 @@ pub fn parse_json<T: DeserializeOwned + Default>(body: &[u8]) -> Result<T, ApiEr
     if body.len() > ORDER_LIMIT_BYTES {
         return Err(ApiError::TooLarge { limit_bytes: ORDER_LIMIT_BYTES });
     }
+    const UNEXPECTED: &str = "the body is not the expected JSON";
     serde_json::from_slice(body)
-        .map_err(|error| ApiError::invalid(format!("the body is not the expected JSON: {error}")))
+        .map_err(|error| ApiError::invalid(UNEXPECTED).quoting(format_args!("{UNEXPECTED}: {error}")))
 }

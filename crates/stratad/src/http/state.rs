@@ -36,7 +36,11 @@ impl<S: Sync> FromRequestParts<S> for Named {
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
         let query = Query::<HashMap<String, String>>::try_from_uri(&parts.uri);
-        Ok(Self(query.map_err(|error| ApiError::invalid(error.body_text()))?.remove("model")))
+        Ok(Self(
+            query
+                .map_err(|error| ApiError::invalid("the query is malformed").quoting(error.body_text()))?
+                .remove("model"),
+        ))
     }
 }
 

@@ -65,6 +65,8 @@ impl Submission {
 struct Entry {
     outlet: mpsc::Sender<Delivery>,
     started: bool,
+    /// The status wants it for every job, but only some clients do.
+    hears_progress: bool,
     counts: RunningJob,
     _place: Arc<Place>,
 }
@@ -78,10 +80,14 @@ pub struct Jobs {
 impl Jobs {
     /// Returns the message for the engine.
     pub fn add(&mut self, id: JobId, Submission { work, outlet, place, .. }: Submission) -> ToEngine {
-        let counts = RunningJob { prompt_tokens: work.prompt_tokens(), generated_tokens: 0 };
-        self.entries.insert(id, Entry { outlet, started: false, counts, _place: place });
+        let counts = RunningJob { prompt_tokens: work.prompt_tokens(), read_tokens: 0, generated_tokens: 0 };
+        let hears_progress = matches!(&work, Work::Generate(job) if job.reports_progress);
+        self.entries.insert(id, Entry { outlet, started: false, hears_progress, counts, _place: place });
         match work {
-            Work::Generate(job) => ToEngine::Generate(id, job),
+            Work::Generate(mut job) => {
+                job.reports_progress = true;
+                ToEngine::Generate(id, job)
+            }
             Work::Embed(texts) => ToEngine::Embed(id, texts),
         }
     }
@@ -100,12 +106,20 @@ impl Jobs {
             JobEvent::Started { cached_tokens } => {
                 self.totals.prompt_tokens += entry.counts.prompt_tokens;
                 self.totals.cached_tokens += cached_tokens;
+                entry.counts.read_tokens = cached_tokens;
             }
             JobEvent::Token { .. } => {
+                entry.counts.read_tokens = entry.counts.prompt_tokens;
                 entry.counts.generated_tokens += 1;
                 self.totals.generated_tokens += 1;
             }
-            JobEvent::Read { .. } | JobEvent::Scored(_) | JobEvent::Drafted { .. } | JobEvent::Vector(_) => {}
+            JobEvent::Read { prompt_tokens } => {
+                entry.counts.read_tokens = prompt_tokens;
+                if !entry.hears_progress {
+                    return false;
+                }
+            }
+            JobEvent::Scored(_) | JobEvent::Drafted { .. } | JobEvent::Vector(_) => {}
             JobEvent::Finished(_) | JobEvent::Failed(_) => {}
         }
         // The buffer's last place is kept for the job's end, so that there is always room to say what happened.

@@ -59,6 +59,8 @@ pub struct Supervisor {
     since: Instant,
     starts: u64,
     last_error: Option<String>,
+    /// Why the latest order changed nothing.
+    refusal: Option<String>,
 }
 
 struct Waiter {
@@ -125,6 +127,7 @@ impl Supervisor {
             since: Instant::now(),
             starts: 0,
             last_error: None,
+            refusal: None,
         };
         supervisor.publish();
         supervisor
@@ -151,7 +154,7 @@ impl Supervisor {
 
     pub fn note_refused_reload(&mut self, problem: String) {
         if self.machine.state() != State::Failed {
-            self.last_error = Some(problem);
+            self.refusal = Some(problem);
             self.publish();
         }
     }
@@ -358,6 +361,7 @@ impl Supervisor {
     fn fail(&mut self, cause: String, event: Event) {
         tracing::error!("{}{cause}", self.setup.settings.label());
         self.last_error = Some(cause);
+        self.refusal = None;
         self.step(event);
     }
 
@@ -453,6 +457,11 @@ impl Supervisor {
 
     fn answer(&mut self, id: Id, answer: Answer) {
         let Some(Waiter { want, submission, reply }) = self.waiters.remove(&id) else { return };
+        if matches!((&answer, want), (Answer::Done, Want::Load | Want::Reload { .. })) {
+            self.refusal = None;
+            self.last_error.take_if(|_| self.machine.state() == State::Ready);
+            self.publish();
+        }
         let _asker_gone = reply.send(match answer {
             Answer::Done if want == Want::Serve => Ok(self.grant(id, submission)),
             Answer::Done => Ok(Grant::Done),
@@ -524,7 +533,7 @@ impl Supervisor {
             pid: std::process::id(),
             engine_pid: engine.map(|engine| engine.process.pid),
             starts: self.starts,
-            last_error: self.last_error.clone(),
+            last_error: self.refusal.clone().or(self.last_error.clone()),
             progress: if state == State::Stopping { None } else { self.setup.meter.read() },
             device: engine.and_then(|engine| engine.device.clone()),
             parallel: settings.parallel.into(),

@@ -66,7 +66,8 @@ impl Lineup {
             if let Some(old) = earlier.iter().find(|old| setup.replaces(old)) {
                 setup.meter = old.meter.clone();
                 let kept = (setup.configured_model == old.configured_model).then(|| old.settings.model.clone());
-                let model = switch.clone().or(kept).filter(|_| !top.has_several);
+                let model =
+                    switch.as_deref().map(strata_core::hub::spelling::in_full).or(kept).filter(|_| !top.has_several);
                 if let Some(model) = model.filter(|model| *model != setup.settings.model) {
                     setup.settings.switch_to(model);
                 }

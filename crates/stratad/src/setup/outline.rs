@@ -62,6 +62,6 @@ impl Outline {
         let (own, route) = words(self.purpose);
         let wanted = words(wanted).0;
         let message = format!("this model is for {own} ({route}) and not for {wanted}; ask for one that is");
-        Err(ApiError::Invalid { message, param: Some("model".into()) })
+        Err(ApiError::Invalid { reason: message.clone(), message, param: Some("model".into()) })
     }
 }

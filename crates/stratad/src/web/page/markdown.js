@@ -1,143 +1,173 @@
-// The Markdown that models write, as elements. No string is ever parsed as HTML, and an image is only a link.
+// Markdown and maths as elements. No string is ever parsed as HTML, and an image is only a link.
 
-import { element } from "./common.js";
+import { copyButton, element } from "./common.js";
+import MarkdownIt from "./vendor/markdown-it.js";
+import temml from "./vendor/temml.js";
 
-const MAX_DEPTH = 12;
-const FENCE = /^( *)(`{3,}|~{3,})([^`]*)$/;
-const HEADING = /^(#{1,6}) +(.*)/;
-const RULE = /^ *(?:-{3,}|\*{3,}|_{3,}) *$/;
-const QUOTE = /^ *> ?/;
-const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)]) +/;
-const TABLE_RULE = /^(?=.*\|)(?=.*-)[ |:-]+$/;
-// Bounded, so that a mark which is never closed costs little.
-const INLINE = new RegExp(
-  [
-    /\\(?<escaped>[\\`*_~|#<>[\]])/,
-    /(?<!`)(?<ticks>`{1,3})(?<code>[^`].{0,999}?)\k<ticks>(?!`)/,
-    /!?\[(?<label>[^[\]]{0,999})\]\((?<address>(?:https?:\/\/|mailto:)(?:[^\s()]|\([^\s()]{0,99}\)){1,2000})\)/,
-    /(?<bare>https?:\/\/[^\s<>()]*[^\s<>().,;:!?*_'"`])/,
-    /\*\*(?<strong>\S.{0,999}?)\*\*(?!\*)/,
-    /~~(?<del>\S.{0,999}?)~~/,
-    /(?<![\w*])(?<mark>[*_])(?<em>[^\s*_].{0,999}?)(?<!\s)\k<mark>(?!\w)/,
-  ]
-    .map((pattern) => pattern.source)
-    .join("|"),
-  "gs",
-);
+/** @import { StateBlock, StateInline, Token } from "markdown-it" */
 
-export const markdown = (text) => blocks(text.split(/\r?\n/), 0);
+// Bounded, so that a mark which is never closed costs little. "$5 and $6" is money.
+const MATHS =
+  /\$\$(?<shown>[^$]{1,4000})\$\$|\\\[(?<bracketed>.{1,4000}?)\\\]|\\\((?<inline>.{1,1000}?)\\\)|\$(?<dollars>[^\s$](?:[^$\n`]{0,500}[^\s$`\\])?)\$(?!\w)/sy;
+const MAX_MATHS_LINES = 100;
+/** As in `x**2` and `2*(3)`, which Markdown would take for emphasis. */
+const OPERATOR = /(?<=[\w)\]])\*{1,2}(?=[A-Za-z0-9(])/y;
 
-export function copyButton(text) {
-  // Browsers offer the clipboard only to localhost and HTTPS.
-  const button = element("button", { hidden: !navigator.clipboard }, "Copy");
-  button.onclick = () => navigator.clipboard.writeText(text()).then(() => (button.textContent = "Copied"));
-  return button;
+const parser = MarkdownIt({ linkify: true });
+parser.linkify.set({ fuzzyLink: false, fuzzyEmail: false });
+parser.validateLink = (address) => /^(https?:\/\/|mailto:)/i.test(address);
+parser.inline.ruler.before("escape", "maths", inlineMaths);
+parser.inline.ruler.before("emphasis", "operator", operator);
+parser.block.ruler.before("fence", "maths", blockMaths, { alt: ["paragraph"] });
+
+/**
+ * @param {RegExp} sticky
+ * @param {StateInline} state
+ */
+function matchAt(sticky, state) {
+  sticky.lastIndex = state.pos;
+  const found = sticky.exec(state.src);
+  return sticky.lastIndex <= state.posMax ? found : null;
 }
 
-function blocks(lines, depth) {
-  if (depth > MAX_DEPTH) return [element("p", {}, lines.join("\n"))];
-  const nodes = [];
-  let at = 0;
-  const take = (belongs) => {
-    const start = at;
-    while (at < lines.length && belongs(lines[at])) at++;
-    return lines.slice(start, at);
-  };
-  const isTable = () => lines[at].includes("|") && TABLE_RULE.test(lines[at + 1] ?? "");
-  const isProse = (line) =>
-    line.trim() && ![FENCE, HEADING, RULE, QUOTE, ITEM].some((it) => it.test(line)) && !isTable();
+/**
+ * @param {StateInline} state
+ * @param {boolean} isProbe
+ */
+function operator(state, isProbe) {
+  const found = matchAt(OPERATOR, state);
+  if (!found) return false;
+  if (!isProbe) state.pending += found[0];
+  state.pos += found[0].length;
+  return true;
+}
 
-  while ((take((line) => !line.trim()), at < lines.length)) {
-    const line = lines[at];
-    let found;
-    if ((found = FENCE.exec(line))) {
-      const [, indent, fence, language] = found;
-      at++;
-      const code = take((each) => !each.trim().startsWith(fence) || /[^\s`~]/.test(each));
-      nodes.push(codeBlock(language.trim(), code.map((each) => unindent(each, indent.length)).join("\n")));
-      at++;
-    } else if ((found = HEADING.exec(line))) {
-      nodes.push(element(`h${Math.min(found[1].length + 1, 6)}`, {}, inline(found[2], depth)));
-      at++;
-    } else if (RULE.test(line)) {
-      nodes.push(element("hr"));
-      at++;
-    } else if (QUOTE.test(line)) {
-      const quoted = take((each) => QUOTE.test(each)).map((each) => each.replace(QUOTE, ""));
-      nodes.push(element("blockquote", {}, blocks(quoted, depth + 1)));
-    } else if ((found = ITEM.exec(line))) {
-      const list = found[2] ? element("ol", { start: found[2] }) : element("ul");
-      for (let item; (item = ITEM.exec(lines[at] ?? "")) && !item[2] === !found[2];) {
-        const first = lines[at++].slice(item[0].length);
-        const rest = take((each) => !each.trim() || each.startsWith(`${item[1]}  `));
-        const body = [first, ...rest.map((each) => unindent(each, item[0].length))];
-        list.append(element("li", {}, blocks(body, depth + 1)));
-      }
-      nodes.push(list);
-    } else if (isTable()) {
-      at += 2;
-      nodes.push(
-        table(
-          line,
-          take((each) => each.includes("|")),
-          depth,
-        ),
-      );
+/**
+ * @param {StateInline} state
+ * @param {boolean} isProbe
+ */
+function inlineMaths(state, isProbe) {
+  const found = matchAt(MATHS, state);
+  if (!found?.groups) return false;
+  const { shown, bracketed, inline, dollars } = found.groups;
+  if (!isProbe)
+    state.push(shown || bracketed ? "shown_maths" : "maths", "", 0).content = shown ?? bracketed ?? inline ?? dollars;
+  state.pos += found[0].length;
+  return true;
+}
+
+/**
+ * Between lines of their own, the marks also hold what looks like a list or a heading.
+ * @param {StateBlock} state
+ * @param {number} start
+ * @param {number} end
+ * @param {boolean} isProbe
+ */
+function blockMaths(state, start, end, isProbe) {
+  /** @param {number} line */
+  const text = (line) => state.src.slice(state.bMarks[line] + state.tShift[line], state.eMarks[line]).trim();
+  if (!["$$", "\\["].includes(text(start))) return false;
+  const closing = text(start) === "$$" ? "$$" : "\\]";
+  for (let line = start + 1; line < Math.min(end, start + MAX_MATHS_LINES); line++) {
+    if (text(line) !== closing) continue;
+    if (isProbe) return true;
+    state.push("shown_maths", "", 0).content = state.getLines(start + 1, line, 0, false);
+    state.line = line + 1;
+    return true;
+  }
+  return false;
+}
+
+/** @param {string} text */
+export const markdown = (text) => [...fill(element("div"), parser.parse(text, {})).children];
+
+/**
+ * @param {HTMLElement} root
+ * @param {Token[]} tokens
+ */
+function fill(root, tokens) {
+  const open = [root];
+  for (const token of tokens) {
+    const parent = open[open.length - 1];
+    if (token.nesting < 0) {
+      open.pop();
+    } else if (token.nesting > 0) {
+      const made = container(token);
+      parent.append(token.tag === "table" ? element("div", { className: "scrolls" }, made) : made);
+      open.push(made);
+    } else if (token.type === "inline") {
+      fill(parent, token.children ?? []);
     } else {
-      nodes.push(element("p", {}, inline(take(isProse).join("\n"), depth)));
+      parent.append(leaf(token));
     }
   }
-  return nodes;
+  return root;
 }
 
-const unindent = (line, most) => line.slice(Math.min(most, line.search(/[^ ]|$/)));
+/** @param {Token} token */
+function container(token) {
+  if (token.tag === "a") return link(token.attrGet("href"));
+  if (token.tag === "ol") return element("ol", { start: Number(token.attrGet("start") ?? 1) });
+  // The page has the only first heading.
+  if (token.type === "heading_open") return document.createElement(`h${Math.min(Number(token.tag[1]) + 1, 6)}`);
+  const made = document.createElement(token.tag);
+  made.style.textAlign = String(token.attrGet("style") ?? "").replace("text-align:", "");
+  return made;
+}
 
+/** @param {Token} token */
+function leaf(token) {
+  switch (token.type) {
+    case "softbreak":
+    case "hardbreak":
+      return "\n";
+    case "hr":
+      return element("hr");
+    case "code_inline":
+      return element("code", {}, token.content);
+    case "fence":
+    case "code_block":
+      return codeBlock(token.info.trim(), token.content.replace(/\n$/, ""));
+    case "image":
+      return link(token.attrGet("src"), token.content || String(token.attrGet("src")));
+    case "maths":
+    case "shown_maths":
+      return maths(token.content, token.type === "shown_maths");
+    default:
+      return token.content;
+  }
+}
+
+/**
+ * @param {unknown} address
+ * @param {string} [text]
+ */
+function link(address, text) {
+  return element("a", { href: String(address), target: "_blank", rel: "noopener noreferrer" }, text);
+}
+
+/**
+ * @param {string} language
+ * @param {string} code
+ */
 function codeBlock(language, code) {
-  const caption = element(
-    "figcaption",
-    {},
-    element("span", {}, language),
-    copyButton(() => code),
-  );
+  const copy = copyButton(() => code);
+  const caption = element("figcaption", {}, element("span", {}, language), copy);
   return element("figure", {}, caption, element("pre", { tabIndex: 0 }, element("code", {}, code)));
 }
 
-function table(head, rows, depth) {
-  const cells = (line) =>
-    line
-      .trim()
-      .replace(/^\||(?<!\\)\|$/g, "")
-      .split(/(?<!\\)\|/);
-  const row = (line, tag) =>
-    element(
-      "tr",
-      {},
-      cells(line).map((cell) => element(tag, {}, inline(cell.trim(), depth))),
-    );
-  const whole = element(
-    "table",
-    {},
-    row(head, "th"),
-    rows.map((line) => row(line, "td")),
-  );
-  return element("div", { className: "scrolls" }, whole);
-}
-
-function inline(text, depth) {
-  if (depth > MAX_DEPTH) return [text];
-  const nodes = [];
-  let done = 0;
-  for (const found of text.matchAll(INLINE)) {
-    nodes.push(text.slice(done, found.index), span(found.groups, depth));
-    done = found.index + found[0].length;
+/**
+ * @param {string} tex
+ * @param {boolean} displayMode
+ */
+function maths(tex, displayMode) {
+  const made = element("span", { className: displayMode ? "maths scrolls" : "" });
+  try {
+    temml.render(tex, made, { displayMode, throwOnError: true, maxSize: [20, 200] });
+  } catch {
+    return element("code", {}, tex);
   }
-  return [...nodes, text.slice(done)];
-}
-
-function span(groups, depth) {
-  const href = groups.address ?? groups.bare;
-  if (href) return element("a", { href, target: "_blank", rel: "noopener noreferrer" }, groups.label || href);
-  if (groups.code) return element("code", {}, groups.code);
-  const tag = ["strong", "del", "em"].find((name) => groups[name]);
-  return tag ? element(tag, {}, inline(groups[tag], depth + 1)) : groups.escaped;
+  // A label could take the name of one of the page's own elements.
+  for (const labelled of made.querySelectorAll("[id]")) labelled.removeAttribute("id");
+  return made;
 }

@@ -1,16 +1,23 @@
-// The monitor: plots of the last two minutes, memory, the map of experts and recent requests.
+// The monitor: plots of the last two minutes, memory, the map of experts, the models and recent requests.
 
-import { $, element, number, size } from "./common.js";
+import { $, element, number, percent, size } from "./common.js";
+
+/**
+ * @import { Engine, LoggedRequest, Status, Strata } from "./status.js"
+ * @typedef {"generated" | "queue" | "cached"} Plot
+ */
 
 const SAMPLES = 120;
 const REQUESTS = 30;
-const series = { generated: [], queue: [], cached: [] };
+/** @type {Record<Plot, number>[]} */
+let samples = [];
+/** @type {{time: number, tokens: number} | null} */
 let before = null;
 
-const percent = (part, whole) => (whole ? (100 * part) / whole : 0);
+/** @param {number[]} values */
 const sum = (values) => values.reduce((all, value) => all + value, 0);
 
-/** Takes a sample for the plots, whichever view is shown. */
+/** Takes a sample for the plots, whichever view is shown. @param {Status} status */
 export function record({ totals, running, queued }) {
   const now = { time: performance.now(), tokens: totals.generated_tokens };
   const sample = {
@@ -19,48 +26,65 @@ export function record({ totals, running, queued }) {
     cached: percent(totals.cached_tokens, totals.prompt_tokens),
   };
   before = now;
-  for (const name in series) series[name] = [...series[name], sample[name]].slice(-SAMPLES);
+  samples = [...samples, sample].slice(-SAMPLES);
 }
 
+/** Figures of the present would be untrue once the daemon no longer answers. */
+export function clearMonitor() {
+  before = null;
+  samples = [];
+  for (const figure of $("#monitor").querySelectorAll("b")) figure.textContent = "–";
+  for (const part of $("#monitor").querySelectorAll("svg, section > small, dl, #models tbody")) part.replaceChildren();
+  $("#experts canvas").hidden = true;
+}
+
+/**
+ * @param {Status} status
+ * @param {Strata} strata
+ * @param {LoggedRequest[]} requests
+ */
 export function drawMonitor(status, strata, requests) {
-  const { totals, engine } = status;
-  const peak = Math.max(...series.generated);
-  drawPlot(
-    "generated",
-    `${number(series.generated.at(-1), 1)} tokens/s`,
-    `Peak ${number(peak, 1)}; ${number(totals.generated_tokens)} tokens in all`,
-    peak,
-  );
-  drawPlot(
-    "queue",
-    `${status.running.length} running`,
-    `${status.queued} waiting; up to ${status.parallel} run together`,
-    Math.max(status.parallel, ...series.queue),
-  );
+  const { totals, engine, running, queued, parallel } = status;
+  const latest = samples[samples.length - 1];
+  const peak = Math.max(...samples.map(({ generated }) => generated));
+  const reading = running.filter(({ generated_tokens }) => !generated_tokens);
+  const prompts = sum(reading.map(({ prompt_tokens }) => prompt_tokens));
+  const read = sum(reading.map(({ read_tokens }) => read_tokens));
+  let speed = `${number(latest.generated, 1)} tokens/s`;
+  let caption = `Peak ${number(peak, 1)}; ${number(totals.generated_tokens)} tokens in all`;
+  if (reading.length) caption = `${number(read)} of ${number(prompts)} prompt tokens read. ${caption}`;
+  if (reading.length && reading.length === running.length) speed = `Reading, ${number(percent(read, prompts))}%`;
+  drawPlot("generated", speed, caption, peak);
+
+  const most = Math.max(parallel, ...samples.map(({ queue }) => queue));
+  drawPlot("queue", `${running.length} running`, `${queued} waiting; up to ${parallel} run together`, most);
+
   const reused = `${number(totals.cached_tokens)} of ${number(totals.prompt_tokens)} prompt tokens`;
-  drawPlot(
-    "cached",
-    `${number(series.cached.at(-1))}% reused`,
-    `${reused}; holds ${size(engine?.prefix_cache_bytes ?? 0)}`,
-    100,
-  );
+  const disk = engine?.prefix_cache.disk;
+  const held = `holds ${size(engine?.prefix_cache_bytes ?? 0)}${disk ? `, and ${size(disk.bytes)} on disk` : ""}`;
+  drawPlot("cached", `${number(latest.cached)}% reused`, `${reused}; ${held}`, 100);
+
   drawMemory(status, strata);
-  drawExperts(strata.expert_use, engine?.gpu);
-  const rows = requests.slice(0, REQUESTS).map(requestRow);
-  const body = element("tbody", {}, rows);
-  if (!body.isEqualNode($("#requests tbody"))) $("#requests tbody").replaceWith(body);
+  drawExperts(strata.expert_use, engine);
+  const models = Object.values(status.models ?? {});
+  $("#models").hidden = !models.length;
+  drawTable("models", models.map(modelCells));
+  drawTable("requests", requests.slice(0, REQUESTS).map(requestCells));
 }
 
+/**
+ * @param {Plot} name
+ * @param {string} figure
+ * @param {string} caption
+ * @param {number} top
+ */
 function drawPlot(name, figure, caption, top) {
-  const [values, plot] = [series[name], $(`#${name} svg`)];
-  const points = values.map(
-    (value, index) => `${SAMPLES - values.length + index + 1},${100 - percent(value, top) * 0.95}`,
-  );
+  const plot = $(`#${name} svg`);
+  const first = SAMPLES - samples.length + 1;
+  const heights = samples.map((sample) => 100 - percent(sample[name], top) * 0.95);
+  const points = heights.map((height, index) => `${first + index},${height}`).join(" ");
   const area = document.createElementNS(plot.namespaceURI, "polyline");
-  area.setAttribute(
-    "points",
-    `${SAMPLES - values.length + 1},104 ${points.join(" ")} ${SAMPLES + 2},${points.at(-1).split(",")[1]} ${SAMPLES + 2},104`,
-  );
+  area.setAttribute("points", `${first},104 ${points} ${SAMPLES + 2},${heights.at(-1)} ${SAMPLES + 2},104`);
   plot.setAttribute("viewBox", `1 0 ${SAMPLES - 1} 102`);
   plot.setAttribute("preserveAspectRatio", "none");
   plot.replaceChildren(area);
@@ -68,57 +92,94 @@ function drawPlot(name, figure, caption, top) {
   $(`#${name} small`).textContent = caption;
 }
 
+/**
+ * @param {Status} status
+ * @param {Strata} strata
+ */
 function drawMemory({ engine, device }, { ram_bytes, mapped_bytes }) {
   const cards = engine?.gpu?.cards ?? [];
   const vram =
     cards.length > 1
-      ? cards.map((card) => [`GPU ${card.name.split(" ").at(-1)}`, card.vram_used_bytes])
-      : [["VRAM", engine?.gpu?.vram_used_bytes ?? 0]];
-  const strata = [...vram, ["RAM", ram_bytes], ["Mapped", mapped_bytes]];
-  const max = Math.max(1, ...strata.map(([, bytes]) => bytes));
-  const row = ([name, value]) =>
-    element(
-      "div",
-      {},
-      element("dt", {}, name),
-      element("dd", {}, element("progress", { max, value, ariaHidden: true }), size(value)),
-    );
-  $("#memory dl").replaceChildren(...strata.map(row));
+      ? cards.map((card) => ({ name: `GPU ${card.name.split(" ").at(-1)}`, value: card.vram_used_bytes }))
+      : [{ name: "VRAM", value: engine?.gpu?.vram_used_bytes ?? 0 }];
+  const strata = [...vram, { name: "RAM", value: ram_bytes }, { name: "Mapped", value: mapped_bytes }];
+  const max = Math.max(1, ...strata.map(({ value }) => value));
+  $("#memory dl").replaceChildren();
+  for (const { name, value } of strata) {
+    const bar = element("progress", { max, value, ariaHidden: "true" });
+    $("#memory dl").append(element("div", {}, element("dt", {}, name), element("dd", {}, bar, size(value))));
+  }
   $("#memory small").textContent = device
     ? `${size(engine?.kv_bytes ?? 0)} of it is context. On ${device}`
     : "No model is loaded.";
 }
 
-/** A pixel for each expert. One that gets its even share of the layer's tokens is a third as strong as the strongest. */
-function drawExperts(layers, gpu) {
-  const [canvas, caption] = [$("#experts canvas"), $("#experts small")];
+/**
+ * A pixel for each expert. One that gets its even share of the layer's tokens is a third as strong as the strongest.
+ * @param {number[][]} layers
+ * @param {Engine | null} engine
+ */
+function drawExperts(layers, engine) {
+  const canvas = $("#experts canvas", HTMLCanvasElement);
+  const caption = $("#experts small");
   canvas.hidden = !layers.some(sum);
-  if (canvas.hidden) return (caption.textContent = "No expert has been used yet.");
-  const width = Math.max(...layers.map((counts) => counts.length));
-  const pen = Object.assign(canvas, { width, height: layers.length }).getContext("2d");
+  caption.textContent = "No expert has been used yet.";
+  if (canvas.hidden) return;
+  canvas.width = Math.max(...layers.map((counts) => counts.length));
+  canvas.height = layers.length;
+  const pen = /** @type {CanvasRenderingContext2D} */ (canvas.getContext("2d"));
   pen.fillStyle = getComputedStyle(canvas).color;
-  layers.forEach((counts, layer) => {
+  for (const [layer, counts] of layers.entries()) {
     const even = sum(counts) / counts.length || 1;
-    counts.forEach((count, expert) => {
+    for (const [expert, count] of counts.entries()) {
       pen.globalAlpha = Math.min(1, count / even / 3);
       pen.fillRect(expert, layer, 1, 1);
-    });
-  });
-  const hits =
-    gpu &&
-    ` ${number(gpu.cached_experts)} are in VRAM and served ${number(percent(gpu.hits, gpu.hits + gpu.misses))}% of uses.`;
-  caption.textContent = `${layers.length} layers from the top down, ${width} experts each; stronger is busier.${hits ?? ""}`;
+    }
+  }
+  caption.textContent = `${layers.length} layers from the top down, ${canvas.width} experts each; stronger is busier.`;
+  if (engine?.gpu) {
+    const { cached_experts, hits, misses } = engine.gpu;
+    caption.append(
+      ` ${number(cached_experts)} are in VRAM and served ${number(percent(hits, hits + misses))}% of uses.`,
+    );
+  }
+  if (engine?.experts?.on_disk) caption.append(` ${number(engine.experts.on_disk)} are only on disk.`);
 }
 
-function requestRow(request) {
-  const { prompt_tokens, cached_tokens, generated_tokens, generation_ms, error } = request;
-  const speed = generation_ms ? number((1000 * (generated_tokens - 1)) / generation_ms, 1) : "";
-  const counts = [prompt_tokens, cached_tokens, generated_tokens].map((count) => number(count));
-  return element(
-    "tr",
-    {},
-    [new Date(request.time).toLocaleTimeString(), [request.route, request.model].join(" ").trim()].map((text) => element("td", {}, text)),
-    element("td", { className: request.outcome, title: error?.message ?? "" }, error?.code ?? request.outcome),
-    [...counts, speed, `${number(request.duration_ms / 1000, 2)} s`].map((text) => element("td", {}, text)),
-  );
+/**
+ * @param {string} name
+ * @param {(string | HTMLElement)[][]} rows
+ */
+function drawTable(name, rows) {
+  const headings = $(`#${name}`).querySelectorAll("th");
+  const body = element("tbody");
+  for (const cells of rows) {
+    const row = body.insertRow();
+    for (const [column, content] of cells.entries()) {
+      const cell = row.insertCell();
+      // A phone shows it in the place of the table's head.
+      cell.dataset.heading = headings[column].textContent;
+      cell.append(content);
+    }
+  }
+  if (!body.isEqualNode($(`#${name} tbody`))) $(`#${name} tbody`).replaceWith(body);
+}
+
+/** @param {Status} status */
+function modelCells({ model, state, purpose, running, queued, totals, last_error }) {
+  const counts = [running.length, queued, totals.prompt_tokens, totals.generated_tokens].map((count) => number(count));
+  return [model, state === "failed" ? `failed: ${last_error}` : state, purpose ?? "", ...counts];
+}
+
+/** @param {LoggedRequest} request */
+function requestCells(request) {
+  const { prompt_tokens, cached_tokens, generated_tokens, generation_ms, outcome, error } = request;
+  return [
+    new Date(request.time).toLocaleTimeString(),
+    [request.route, request.model].join(" ").trim(),
+    element("span", { className: outcome }, error ? `${error.code}: ${error.message}` : outcome),
+    ...[prompt_tokens, cached_tokens, generated_tokens].map((count) => number(count)),
+    generation_ms ? number((1000 * (generated_tokens - 1)) / generation_ms, 1) : "",
+    `${number(request.duration_ms / 1000, 2)} s`,
+  ];
 }
