@@ -18,8 +18,6 @@ const PASSES_PER_TIMING: usize = 64;
 const FIRST_ROW_COST: f64 = 0.35;
 const FIRST_MTP_COST: f64 = 0.15;
 const FIRST_MTP_ODDS: f64 = 0.8;
-/// How a plain step grows with its sequences, before anything is measured.
-const SEQUENCES_EXPONENT: f64 = 0.6;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Source {
@@ -49,8 +47,9 @@ struct Costs {
 }
 
 impl Costs {
+    /// A first draft must look as promising for several sequences as for one, or its real cost would never be learned.
     fn first(sequences: usize) -> Self {
-        let step = (sequences as f64).powf(SEQUENCES_EXPONENT);
+        let step = sequences as f64;
         Self { row: FIRST_ROW_COST / step, mtp: FIRST_MTP_COST / step }
     }
 }
