@@ -5,7 +5,7 @@ use std::io;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
-use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw, UncheckedAdvice};
 
 pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
 
@@ -100,6 +100,15 @@ impl Bytes {
 
     pub fn on_disk(&self) -> bool {
         self.on_disk
+    }
+
+    /// Leaves these pages of a file to the system's cache, which can then drop them first.
+    pub(crate) fn let_go(&self) {
+        if self.on_disk {
+            // SAFETY: a file's pages come back as they were.
+            let _ =
+                unsafe { self.memory.unchecked_advise_range(UncheckedAdvice::DontNeed, self.range.start, self.len()) };
+        }
     }
 
     /// Starts reading this part of a file, without waiting for it.

@@ -75,7 +75,7 @@ impl Case {
         let mut worst = 0f32;
         for (pass, (found, expected)) in found.iter().zip(&expected).enumerate() {
             let distance = relative_distance(found, expected);
-            if distance.is_nan() || distance > self.limit() {
+            if distance.is_nan() || distance > self.limit(card) {
                 let tokens = self.passes[pass];
                 return Err(DeviceError(format!(
                     "the GPU's result differs from the CPU's by {distance:.1e} in {self}, for {tokens:?} tokens"
@@ -87,7 +87,7 @@ impl Case {
     }
 
     /// What rounding explains.
-    pub fn limit(&self) -> f32 {
+    pub fn limit(&self, card: &Card) -> f32 {
         match self.operation {
             // What lies between two products is rounded to int8, and a value near a half can go either way.
             Operation::Fused { format } if !format.is_float() => 2e-2,
@@ -96,6 +96,11 @@ impl Case {
                 if self.kv_type != KvType::F32 =>
             {
                 3e-3
+            }
+            Operation::Linear { format, .. } | Operation::GroupedLinear { format, .. }
+                if self.precision.rounds_for(format) && card.rounds_products() =>
+            {
+                1e-3
             }
             // Tensor cores round their sums toward zero, which adds up along a row.
             _ => 1e-4,

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::driver::Address;
 use super::launch::{Shape, arguments};
-use super::{Buffer, Bypass, Gpu};
+use super::{Api, Buffer, Bypass, Gpu};
 use crate::cache::{KvCache, PAGE_BLOCKS};
 use crate::{KvType, PAGE_TOKENS, Softmax};
 
@@ -18,6 +18,21 @@ pub(super) const SCRATCH_BYTES: usize = 16 << 20;
 /// The shared memory for the queries of one warp.
 pub(super) fn fragment_bytes(dim: usize, kv_type: KvType) -> usize {
     WARP_QUERIES * dim * if kv_type == KvType::F32 { 4 } else { 2 }
+}
+
+/// A block of flash.glsl.
+#[derive(Clone, Copy)]
+pub(super) struct FlashBlock {
+    pub queries: usize,
+    pub threads: usize,
+    pub constants: [usize; 4],
+}
+
+impl FlashBlock {
+    /// The pages that it takes at a time.
+    pub fn pages(self) -> usize {
+        self.threads / PAGE_TOKENS
+    }
 }
 
 /// The queries of a launch, and how far its contexts could be split.
@@ -34,6 +49,20 @@ impl Gpu {
         (self.batch().host.longest() / PAGE_TOKENS + 1).next_power_of_two().max(4)
     }
 
+    /// For up to so many queries that share a context. `None` under CUDA, whose kernels work in warps.
+    pub(super) fn flash_block(
+        &self,
+        kv_type: KvType,
+        [dim, value_dim]: [usize; 2],
+        queries: usize,
+    ) -> Option<FlashBlock> {
+        // The queries and their weights must fit in 32 KiB.
+        let queries = queries.next_power_of_two().clamp(4, if dim > 256 { 8 } else { 16 });
+        let threads = (value_dim / 2).next_power_of_two().max(64);
+        let constants = [kv_type as usize, dim, value_dim, queries];
+        (self.card.limits().api == Api::Vulkan).then_some(FlashBlock { queries, threads, constants })
+    }
+
     /// With few queries, the context is split so that every multiprocessor has warps. `attend` gets the number of splits,
     /// and where to write.
     pub(super) fn in_splits(&self, demand: Demand, out: Address, attend: impl FnOnce(usize, Address)) {
@@ -47,7 +76,11 @@ impl Gpu {
         let partials = self.buffer(queries, splits * (value_dim + 2));
         attend(splits, partials.address);
         let shape = Shape::new([queries, 1, 1], value_dim);
-        self.queue.launch(("rows", "merge_splits"), shape, arguments![out, &partials, splits]);
+        self.queue.launch(
+            ("rows", "merge_splits"),
+            shape,
+            arguments![out, &partials, splits].with_constants(&[value_dim]),
+        );
     }
 
     /// Copies these bytes of each state that is to be saved within the slice. They hold its later tokens too, which a
@@ -97,17 +130,22 @@ impl Gpu {
         let dim = cache.dim;
         let heads = out.width / dim;
         let group = heads / cache.heads;
-        let parts = cache.heads * dim.div_ceil(WARP_VALUES);
         // Each token of a sparse layer has a context of its own, and so its own warps.
-        let token_queries = if selection.is_some() { group.next_multiple_of(WARP_QUERIES) } else { group };
-        let tiles = runs.iter().map(|run| (run.rows_in(slice).len() * token_queries).div_ceil(WARP_QUERIES));
+        let run_rows = runs.iter().map(|run| run.rows_in(slice).len());
+        let sharing_rows = if selection.is_some() { 1 } else { run_rows.clone().max().unwrap_or(0) };
+        let flash = self.flash_block(cache.kv_type, [dim; 2], sharing_rows * group);
+        let tile_queries = flash.map_or(WARP_QUERIES, |flash| flash.queries);
+        let parts = cache.heads * if flash.is_some() { 1 } else { dim.div_ceil(WARP_VALUES) };
+        let token_queries = if selection.is_some() { group.next_multiple_of(tile_queries) } else { group };
+        let tiles = run_rows.map(|rows| (rows * token_queries).div_ceil(tile_queries));
         let max_tiles = tiles.clone().max().unwrap_or(0);
         let selected_pages = selection.map(|selection| selection.width.div_ceil(PAGE_BLOCKS));
+        let pages = selected_pages.or(cache.ring_pages()).unwrap_or(self.page_bound());
         let demand = Demand {
             queries: slice.len() * heads,
             value_dim: dim,
             warps: tiles.sum::<usize>() * parts,
-            pages: selected_pages.or(cache.ring_pages()).unwrap_or(self.page_bound()),
+            pages: pages.div_ceil(flash.map_or(1, FlashBlock::pages)),
         };
         self.in_splits(demand, out.row(slice.start), |splits, out| {
             let [q, k, v] = qkv.map(|x| x.row(slice.start));
@@ -134,7 +172,12 @@ impl Gpu {
                 slice.start,
                 slice.end,
             ];
-            self.queue.launch((module, "store"), Shape::new([slice.len(), cache.heads, 2], 32), arguments.clone());
+            let shape = Shape::new([slice.len(), cache.heads, 2], 32);
+            self.queue.launch((module, "store"), shape, arguments.clone().with_constants(&[cache.kv_type as usize]));
+            if let Some(flash) = flash {
+                let shape = Shape::new([max_tiles, splits, runs.len() * parts], flash.threads);
+                return self.queue.launch((module, "attend"), shape, arguments.with_constants(&flash.constants));
+            }
             if self.card.bypasses(Bypass::TensorCores) {
                 let shape = Shape::new([slice.len() * heads, splits, 1], 32);
                 return self.queue.launch((module, "attend_plain"), shape, arguments);

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
+use super::Api;
 use super::driver::{Driver, Kernel, KernelName, Limits};
 use crate::DeviceError;
 
@@ -55,7 +56,17 @@ impl Card {
     }
 
     pub fn bypasses(&self, feature: Bypass) -> bool {
-        self.bypass.contains(&feature) || (feature == Bypass::TensorCores && !self.limits().tensor_cores)
+        let is_there = match feature {
+            Bypass::Graphs => true,
+            Bypass::Pinning => self.limits().can_pin,
+            Bypass::TensorCores => self.limits().tensor_cores,
+        };
+        !is_there || self.bypass.contains(&feature)
+    }
+
+    /// Whether long passes round quantized weights and their inputs to f16.
+    pub fn rounds_products(&self) -> bool {
+        self.limits().api == Api::Vulkan && !self.bypasses(Bypass::TensorCores)
     }
 
     pub fn fault(&self) -> Result<(), DeviceError> {

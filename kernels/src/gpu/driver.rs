@@ -2,6 +2,7 @@
 
 use std::sync::OnceLock;
 
+use super::Api;
 use super::launch::Launch;
 use crate::{Bytes, DeviceError};
 
@@ -47,16 +48,25 @@ pub trait Driver: Send + Sync {
     fn time(&self, queue: QueueId, launches: &[Launch]) -> Vec<f64>;
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Limits {
+    pub api: Api,
     /// With the card's number, if there are several.
     pub name: String,
     pub total_bytes: usize,
-    /// The memory's nominal rate.
-    pub bytes_per_second: f64,
+    /// If its memory is the host's: how much of that the system does not count as RAM.
+    pub unified: Option<usize>,
+    pub max_allocation_bytes: usize,
+    /// Whether memory that the host already has can be pinned.
+    pub can_pin: bool,
+    /// The memory's nominal rate, if the driver tells.
+    pub bytes_per_second: Option<f64>,
     pub multiprocessors: usize,
     /// The shared memory of a multiprocessor.
     pub shared_bytes: usize,
+    /// What a block of `matvec` has of that for its input.
+    pub matvec_bytes: usize,
+    /// Under Vulkan, cooperative matrices.
     pub tensor_cores: bool,
     pub max_head_dim: usize,
     /// The VRAM that the driver takes for each kernel in a graph.
@@ -89,7 +99,7 @@ pub enum Place {
 
 pub struct Allocation {
     pub address: Address,
-    /// Where the host sees it: on a page's boundary if it is pinned, and null for VRAM.
+    /// Where the host sees it: null for VRAM.
     pub host: *mut u8,
 }
 
@@ -134,4 +144,10 @@ pub enum Command<'a> {
     },
     /// For a fence of another queue.
     Wait(Fence),
+}
+
+impl<'a> Command<'a> {
+    pub fn as_launch(&self) -> Option<&'a Launch> {
+        if let Self::Launch(launch) = self { Some(launch) } else { None }
+    }
 }

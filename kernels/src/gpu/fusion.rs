@@ -6,7 +6,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::Buffer;
-use super::driver::{Address, KernelName};
+use super::driver::{Address, KernelName, Limits};
 use super::launch::{Arguments, Shape, Struct, arguments};
 use super::matvec::{self, MAX_PRODUCTS};
 use super::product::Product;
@@ -73,7 +73,7 @@ impl Fusion {
     }
 
     /// `access` leaves out `y`. False if the step needs a launch of its own.
-    pub fn add_step(&mut self, y: &Buffer, step: Step, access: Access) -> bool {
+    pub fn add_step(&mut self, y: &Buffer, step: Step, access: Access, limits: &Limits) -> bool {
         if !self.is_independent(access) {
             return false;
         }
@@ -83,7 +83,7 @@ impl Fusion {
             Work::Products(products) => products
                 .iter_mut()
                 .find(|product| product.y == y.address && product.rows as usize == y.width && product.table == 0)
-                .filter(|product| !reads_other_rows || matvec::tile(product) == y.rows)
+                .filter(|product| !reads_other_rows || matvec::tile(product, limits) == y.rows)
                 .map(|product| &mut product.step),
             Work::Sum { sum, rows } => {
                 let fits = sum.y == y.address && *rows == y.rows && !reads_other_rows && !reads_other_columns;
@@ -98,10 +98,10 @@ impl Fusion {
         true
     }
 
-    pub fn into_launch(self, multiprocessors: usize) -> (KernelName, Shape, Arguments) {
+    pub fn into_launch(self, limits: &Limits) -> (KernelName, Shape, Arguments) {
         match self.work {
             Work::Products(products) => {
-                let (shape, arguments) = matvec::launch(&products, multiprocessors);
+                let (shape, arguments) = matvec::launch(&products, limits);
                 (("matvec", "matvec"), shape, arguments)
             }
             Work::Sum { sum, rows } => {

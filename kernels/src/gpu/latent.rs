@@ -1,6 +1,6 @@
 //! Launches for attention over latents.
 
-use super::attention::{Demand, WARP_QUERIES, fragment_bytes};
+use super::attention::{Demand, FlashBlock, WARP_QUERIES, fragment_bytes};
 use super::launch::{Shape, Struct, arguments, word};
 use super::{Buffer, Bypass, Gpu};
 use crate::cache::{LatentCache, PAGE_BLOCKS};
@@ -44,6 +44,8 @@ impl Gpu {
         let token_pages = selection.map_or(self.page_bound(), |selection| selection.width.div_ceil(PAGE_BLOCKS));
         let pages = window.map_or(0, |cache| cache.slots() / PAGE_TOKENS)
             + paged.map_or(0, |cache| token_pages.div_ceil(cache.ratio));
+        let flash = self.flash_block(kv_type, [dim, value_dim], heads);
+        let pages = pages.div_ceil(flash.map_or(1, FlashBlock::pages));
 
         let batch = self.batch();
         for slice in batch.host.slices(window.is_some()) {
@@ -51,12 +53,16 @@ impl Gpu {
             for (cache, latents) in given.into_iter().flatten() {
                 assert_eq!(latents.width, dim);
                 let arguments = arguments![latents.row(slice.start), rows, Struct(&describe(Some(cache))), dim];
-                self.queue.launch((module, "store"), Shape::new([slice.len(), 1, 1], 32), arguments);
+                self.queue.launch(
+                    (module, "store"),
+                    Shape::new([slice.len(), 1, 1], 32),
+                    arguments.with_constants(&[kv_type as usize]),
+                );
             }
             if let Some(window) = window {
                 self.save_window(window.bytes(), &slice);
             }
-            let tiles = slice.len() * heads.div_ceil(WARP_QUERIES);
+            let tiles = slice.len() * heads.div_ceil(flash.map_or(WARP_QUERIES, |flash| flash.queries));
             let demand = Demand { queries: slice.len() * heads, value_dim, warps: WARPS * tiles, pages };
             self.in_splits(demand, out.row(slice.start), |splits, out| {
                 // `LatentAttention` in latent.cu.
@@ -74,6 +80,10 @@ impl Gpu {
                     scale,
                     false,
                 ];
+                if let Some(flash) = flash {
+                    let shape = Shape::new([tiles, splits, 1], flash.threads);
+                    return self.queue.launch((module, "attend"), shape, arguments.with_constants(&flash.constants));
+                }
                 if self.card.bypasses(Bypass::TensorCores) {
                     let shape = Shape::new([slice.len() * heads, splits, 1], 32);
                     return self.queue.launch((module, "attend_plain"), shape, arguments);

@@ -2,9 +2,16 @@
 
 use super::driver::{Address, Kernel};
 
-/// A kernel's parameters, laid out as in C.
+/// What Vulkan compiles a kernel with, as `CONSTANT` in its source. CUDA's kernels come compiled.
+pub type Constants = [u32; 5];
+
+/// A kernel's parameters.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
-pub struct Arguments(Vec<u32>);
+pub struct Arguments {
+    /// Laid out as in C.
+    words: Vec<u32>,
+    constants: Constants,
+}
 
 pub trait Argument {
     fn append(self, to: &mut Arguments);
@@ -16,8 +23,19 @@ impl Arguments {
         self
     }
 
+    pub fn with_constants(mut self, constants: &[usize]) -> Self {
+        for (at, &constant) in constants.iter().enumerate() {
+            self.constants[at] = word(constant);
+        }
+        self
+    }
+
     pub fn words(&self) -> &[u32] {
-        &self.0
+        &self.words
+    }
+
+    pub fn constants(&self) -> Constants {
+        self.constants
     }
 }
 
@@ -28,7 +46,7 @@ pub(super) fn word(number: usize) -> u32 {
 
 impl Argument for usize {
     fn append(self, to: &mut Arguments) {
-        to.0.push(word(self));
+        to.words.push(word(self));
     }
 }
 
@@ -55,8 +73,8 @@ pub(super) struct Struct<'a, T>(pub &'a T);
 
 impl<T: bytemuck::Pod> Argument for Struct<'_, T> {
     fn append(self, to: &mut Arguments) {
-        to.0.resize(to.0.len().next_multiple_of(2), 0);
-        to.0.extend_from_slice(bytemuck::cast_slice(std::slice::from_ref(self.0)));
+        to.words.resize(to.words.len().next_multiple_of(2), 0);
+        to.words.extend_from_slice(bytemuck::cast_slice(std::slice::from_ref(self.0)));
     }
 }
 

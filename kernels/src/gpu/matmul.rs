@@ -5,9 +5,9 @@ use std::ops::Range;
 use super::driver::Address;
 use super::fusion::{Access, Fusion};
 use super::launch::{Shape, Struct, arguments, word};
-use super::matvec::{MATVEC_ROWS, MAX_NORMS, SHARED_BYTES};
-use super::product::{GROUP_BYTES, Input, Product, Weights};
-use super::{Buffer, Bypass, Gpu};
+use super::matvec::{MATVEC_ROWS, MAX_NORMS};
+use super::product::{GROUP_BYTES, Input, Product, Weights, format_bits};
+use super::{Api, Buffer, Bypass, Gpu};
 use crate::{Activation, Device, Norm, Precision};
 
 /// As in matmul.cuh, matmul_float.cu and matmul_exact.cu.
@@ -15,6 +15,8 @@ const THREADS: usize = 256;
 const TILE: usize = 128;
 const FLOAT_TOKEN_BYTES: usize = 128;
 const EXACT_ROWS: usize = 64;
+/// As in matmul.glsl.
+const VULKAN_TILE_TOKENS: usize = 64;
 
 /// The input of one or more products.
 pub(super) struct Source<'a> {
@@ -37,8 +39,10 @@ impl Gpu {
     }
 
     pub(super) fn uses_matvec(&self, weights: &Weights, tokens: usize) -> bool {
-        let fits = !self.rounds_for(weights) || weights.cols / 32 * GROUP_BYTES <= SHARED_BYTES;
-        fits && (tokens <= MATVEC_ROWS || self.card.bypasses(Bypass::TensorCores))
+        let limits = self.card.limits();
+        let fits = !self.rounds_for(weights) || weights.cols / 32 * GROUP_BYTES <= limits.matvec_bytes;
+        let has_tiles = limits.api == Api::Vulkan || !self.card.bypasses(Bypass::TensorCores);
+        fits && (tokens <= MATVEC_ROWS || !has_tiles)
     }
 
     pub(super) fn dense(&self, weights: &Weights, source: &mut Source) -> Buffer {
@@ -134,7 +138,11 @@ impl Gpu {
         if is_exact {
             let shape =
                 Shape::new([product.outputs as usize, (product.rows as usize).div_ceil(EXACT_ROWS), 1], EXACT_ROWS);
-            self.queue.launch(("matmul_exact", "matmul"), shape, arguments![Struct(product)]);
+            self.queue.launch(
+                ("matmul_exact", "matmul"),
+                shape,
+                arguments![Struct(product)].with_constants(&format_bits(&[*product])),
+            );
         }
         is_exact
     }
@@ -154,23 +162,29 @@ impl Gpu {
             return;
         }
         let format = product.format();
-        let name = (format.name(), "matmul");
+        let is_cooperative = self.card.rounds_products() && !format.is_float();
+        let name = (format.name(), if is_cooperative { "matmul_cooperative" } else { "matmul" });
         let mut tile = TILE;
         let mut shared_bytes = 4 * product.grid_points as usize;
-        if format.is_float() {
+        let Source { x, input, prepared: [groups, factors], .. } = source;
+        if !format.is_float() {
+            product.prepared = groups.get_or_insert_with(|| self.quantize(x, input)).address;
+        }
+        if self.card.limits().api == Api::Vulkan {
+            tile = VULKAN_TILE_TOKENS;
+        } else if format.is_float() {
             // With two blocks on a multiprocessor, one loads while the other multiplies. Turing has too little shared
             // memory for two whole tiles.
             let own_bytes = self.card.kernel(name).shared_bytes;
             let fits = |tile: &usize| 2 * (own_bytes + tile * FLOAT_TOKEN_BYTES) <= self.card.limits().shared_bytes;
             tile = [TILE, 96, 64].into_iter().find(fits).unwrap_or(TILE);
             shared_bytes = tile * FLOAT_TOKEN_BYTES;
+            product.prepared = factors.get_or_insert_with(|| self.half_range_factors(x)).address;
         }
-        let Source { x, input, prepared, .. } = source;
-        let prepare = || if format.is_float() { self.half_range_factors(x) } else { self.quantize(x, input) };
-        product.prepared = prepared[usize::from(format.is_float())].get_or_insert_with(prepare).address;
         product.tile = word(tile);
         let blocks = [(product.rows as usize).div_ceil(TILE), tokens.div_ceil(tile), matrices];
-        self.queue.launch(name, Shape { blocks, threads: THREADS, shared_bytes }, arguments![Struct(&product)]);
+        let arguments = arguments![Struct(&product)].with_constants(&format_bits(&[product]));
+        self.queue.launch(name, Shape { blocks, threads: THREADS, shared_bytes }, arguments);
     }
 
     fn half_range_factors(&self, x: &Buffer) -> Buffer {
@@ -193,7 +207,7 @@ pub(super) struct Choices<'a> {
     pub table: Address,
     pub biases: Address,
     pub routed: &'a Buffer,
-    /// From `list_members`. With these, the experts are computed on tensor cores.
+    /// From `list_members`. With these, the experts are computed in tiles.
     pub members: Option<&'a Buffer>,
     pub experts: Range<usize>,
 }

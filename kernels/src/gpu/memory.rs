@@ -89,7 +89,7 @@ impl Pinned {
 
     /// No kernel that is still running may write the part that the caller looks at.
     pub fn values<T: bytemuck::Pod>(&self) -> &[T] {
-        // SAFETY: the memory is ours, initialized and aligned to a page.
+        // SAFETY: the memory is ours, initialized and aligned for any number.
         bytemuck::cast_slice(unsafe { std::slice::from_raw_parts(self.allocation.host, self.bytes) })
     }
 

@@ -1,5 +1,6 @@
 //! A GPU as a [`Device`](crate::Device), over the [`Driver`](driver::Driver) of its API.
 
+mod api;
 mod attention;
 mod blocks;
 mod card;
@@ -24,13 +25,16 @@ mod stream;
 mod streaming;
 mod transfer;
 mod uploader;
+pub mod vulkan;
+mod weights;
 mod workspace;
 
-use std::cell::{Cell, Ref, RefCell};
+use std::cell::{Ref, RefCell};
 use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
+pub use api::Api;
 pub use card::{Bypass, Card, KernelTimes};
 use driver::Address;
 pub use driver::Limits;
@@ -44,6 +48,7 @@ use recurrent::Journal;
 pub use slots::{ExpertSlots, Missing, Upload, slot_bytes};
 pub use streaming::stream_buffer_bytes;
 use transfer::{DeviceBatch, Staging};
+use weights::WeightMemory;
 pub use workspace::Buffer;
 use workspace::Workspace;
 
@@ -80,8 +85,7 @@ pub struct Gpu {
     card: Arc<Card>,
     /// Fills inputs, and computes the experts that are not in VRAM.
     cpu: Cpu,
-    weights: Vram,
-    weights_used: Cell<usize>,
+    weights: RefCell<WeightMemory>,
     grids: RefCell<HashMap<Format, Grid>>,
     workspace: Rc<Workspace>,
     own_memory: Vram,
@@ -103,8 +107,7 @@ impl Gpu {
             queue: Queue::new(card, budget.graphs),
             card: card.clone(),
             cpu,
-            weights: Vram::require(card, budget.weights + GRID_BYTES, "dense weights")?,
-            weights_used: Cell::new(0),
+            weights: RefCell::new(WeightMemory::new(card, budget.weights + GRID_BYTES)?),
             grids: RefCell::default(),
             workspace: Rc::default(),
             own_memory: Vram::require(card, budget.workspace, "buffers")?,
@@ -129,6 +132,18 @@ impl Gpu {
 
     pub fn cpu(&self) -> &Cpu {
         &self.cpu
+    }
+
+    /// In bytes per second: the memory's nominal rate, or else that of the best of a few copies. No pass may be running.
+    pub fn bandwidth(&self) -> f64 {
+        let half = self.own_memory.bytes / 2 / 16 * 16;
+        let copy = |_| {
+            let start = std::time::Instant::now();
+            self.queue.copy(self.own_memory.address(), self.own_memory.address() + half as Address, half);
+            self.queue.synchronize();
+            2.0 * half as f64 / start.elapsed().as_secs_f64()
+        };
+        self.card.limits().bytes_per_second.unwrap_or_else(|| (0..8).map(copy).fold(0.0, f64::max))
     }
 
     /// The calls since the last time that this was asked.
@@ -156,9 +171,7 @@ impl Gpu {
     }
 
     fn store(&self, bytes: &[u8]) -> Result<Address, DeviceError> {
-        let address = self.weights.address() + self.weights_used.get() as Address;
-        self.weights_used.update(|used| used + padded(bytes.len()));
-        assert!(self.weights_used.get() <= self.weights.bytes, "the weights were counted in advance");
+        let address = self.weights.borrow_mut().take(bytes.len())?;
         self.queue.flush().upload(address, bytes);
         self.card.fault()?;
         Ok(address)

@@ -189,7 +189,14 @@ impl Moe {
             scoring as usize,
             scale,
         ];
-        gpu.queue.launch(("routing", "route"), Shape::new([x.rows, 1, 1], 256), arguments);
+        gpu.queue.launch(
+            ("routing", "route"),
+            Shape::new([x.rows, 1, 1], 256),
+            arguments.with_constants(&[router.logits.width]),
+        );
+        if needs_cpu {
+            gpu.queue.expect_signal();
+        }
         routed
     }
 

@@ -28,7 +28,7 @@ impl Gpu {
 
     /// `access` leaves out `y`.
     pub(super) fn step(&self, y: &Buffer, step: Step, access: Access) {
-        if self.queue.join(|fusion| fusion.add_step(y, step, access)) {
+        if self.queue.join(|fusion| fusion.add_step(y, step, access, self.card.limits())) {
             return;
         }
         // Experts can have more rows than a grid's second dimension counts.

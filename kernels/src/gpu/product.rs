@@ -5,8 +5,8 @@ use bytemuck::{Pod, Zeroable};
 use super::driver::Address;
 use super::launch::word;
 use super::step::{Gating, Step};
-use super::{Buffer, Gpu};
-use crate::quant::grids;
+use super::{Api, Buffer, Gpu};
+use crate::quant::{grids, plain};
 use crate::{Activation, DeviceError, Format, Norm};
 
 /// 32 activations as int8, with their scales.
@@ -100,7 +100,7 @@ impl Product {
 impl Gpu {
     pub(super) fn load_format(&self, format: Format) -> Result<(), DeviceError> {
         if !self.grids.borrow().contains_key(&format) {
-            let points = grid(format);
+            let points = grid(format, self.card.limits().api);
             let address = if points.is_empty() { 0 } else { self.store(bytemuck::cast_slice(&points))? };
             self.grids.borrow_mut().insert(format, Grid { address, points: points.len() });
         }
@@ -127,9 +127,26 @@ impl Gpu {
     }
 }
 
-/// The format's codebook as formats.cuh reads it: four levels as bytes, or eight digits as nibbles.
-fn grid(format: Format) -> Vec<u32> {
+/// The first two constants of formats.glsl.
+pub(super) fn format_bits(products: &[Product]) -> [usize; 2] {
+    let mut bits = [0; 2];
+    for product in products {
+        bits[product.format as usize / 32] |= 1 << (product.format % 32);
+    }
+    bits
+}
+
+/// For each byte, the signed levels of its two nibbles. GLSL has no instruction that picks bytes.
+fn level_pairs(levels: [u8; 16], zero: u8) -> Vec<u32> {
+    let level = |nibble: usize| u32::from(levels[nibble].wrapping_sub(zero));
+    (0..256).map(|byte| level(byte % 16) | level(byte / 16) << 16).collect()
+}
+
+/// The format's codebook as the kernels read it: four levels as bytes, or eight digits as nibbles.
+fn grid(format: Format, api: Api) -> Vec<u32> {
     let (points, levels): (&[u16], _) = match format {
+        Format::IQ4_NL | Format::IQ4_XS if api == Api::Vulkan => return level_pairs(plain::IQ4_LEVELS, 128),
+        Format::MXFP4 if api == Api::Vulkan => return level_pairs(plain::FP4_LEVELS, 16),
         Format::IQ3_S => (&grids::IQ3_S.halves, Some(grids::IQ3_S_LEVELS)),
         Format::IQ3_XXS => (&grids::IQ3_XXS.halves, Some(grids::IQ3_XXS_LEVELS)),
         Format::IQ2_S => (&grids::IQ2_S.halves, None),

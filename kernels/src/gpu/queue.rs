@@ -4,12 +4,12 @@
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
-use super::driver::{Address, Command, KernelName, QueueKind};
+use super::driver::{Address, Command, Fence, KernelName, QueueKind};
 use super::fusion::Fusion;
 use super::graphs::Graphs;
 use super::launch::{Arguments, Launch, Shape, arguments};
 use super::stream::Stream;
-use super::{Bypass, Card};
+use super::{Api, Bypass, Card};
 
 /// The GPU starts on this many launches while the host collects the next.
 const MAX_LAUNCHES: usize = 96;
@@ -29,6 +29,8 @@ pub(super) struct Queue {
     graphs: RefCell<Graphs>,
     /// Whether this pass is a short one, which comes again and is bound by its launches.
     repeats: Cell<bool>,
+    /// The end of the latest kernel that signals, if the host cannot see its signal before.
+    signalled: Cell<Option<Fence>>,
     pub calls: Cell<Calls>,
 }
 
@@ -40,6 +42,7 @@ impl Queue {
             open: RefCell::default(),
             graphs: RefCell::new(Graphs::new(card, graph_bytes)),
             repeats: Cell::new(false),
+            signalled: Cell::default(),
             calls: Cell::default(),
         }
     }
@@ -74,7 +77,7 @@ impl Queue {
 
     fn close(&self) {
         if let Some(fusion) = self.open.take() {
-            let (name, shape, arguments) = fusion.into_launch(self.stream.card.limits().multiprocessors);
+            let (name, shape, arguments) = fusion.into_launch(self.stream.card.limits());
             self.launch(name, shape, arguments);
         }
     }
@@ -111,9 +114,19 @@ impl Queue {
         self.wait(|| self.stream.synchronize());
     }
 
-    /// Waits until a kernel has done what `has_signalled` looks for. Those after it may still be running.
+    /// The latest launch signals the host. Vulkan shows the host a kernel's writes only when their submission has ended.
+    pub fn expect_signal(&self) {
+        if self.stream.card.limits().api == Api::Vulkan {
+            self.signalled.set(Some(self.flush().fence()));
+        }
+    }
+
+    /// Waits until that kernel has done what `has_signalled` looks for. Those after it may still be running.
     pub fn wait_for_signal(&self, mut has_signalled: impl FnMut() -> bool) {
         self.wait(|| {
+            if let Some(fence) = self.signalled.take() {
+                return self.stream.card.driver.wait(fence);
+            }
             // After a fault there will be no signal. And under WSL2, asking is what starts the work.
             while !has_signalled() && !self.stream.card.driver.has_passed(self.stream.fence()) {
                 std::hint::spin_loop();

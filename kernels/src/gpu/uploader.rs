@@ -212,4 +212,7 @@ fn send_through(ring: &mut [RingBuffer], stream: &Stream, transfer: &Transfer) {
         buffer.emptied = unsafe { stream.submit(&[Command::Upload { to, from: staged }]) };
         to += piece.len() as Address;
     }
+    if stream.card.limits().unified.is_some() {
+        transfer.from.let_go();
+    }
 }

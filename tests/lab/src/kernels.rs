@@ -40,7 +40,7 @@ pub fn run(card: &Arc<Card>, arguments: &Arguments) -> Result {
         // If the case hangs or ends the process, this is the last line.
         println!("{}", json!({"starting": name, "number": number}));
         match case.check(card) {
-            Ok(distance) => println!("{}", json!({"name": name, "distance": distance, "limit": case.limit()})),
+            Ok(distance) => println!("{}", json!({"name": name, "distance": distance, "limit": case.limit(card)})),
             Err(error) => {
                 failures += 1;
                 println!("{}", json!({"name": name, "error": error.0}));

@@ -20,8 +20,8 @@ use strata_core::model::{self, Model};
 use strata_core::protocol::engine::{EngineConfig, Speculation};
 use strata_core::protocol::values;
 use strata_kernels::Format;
-use strata_kernels::gpu::cuda::{self, Library, PROBES};
-use strata_kernels::gpu::{Bypass, Card};
+use strata_kernels::gpu::cuda::{self, PROBES};
+use strata_kernels::gpu::{Api, Bypass, Card, vulkan};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -29,7 +29,10 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 struct Arguments {
     #[command(subcommand)]
     command: Command,
-    /// The GPU's number in nvidia-smi [default: the fastest]
+    /// Use Vulkan, and not CUDA
+    #[arg(long, global = true)]
+    vulkan: bool,
+    /// The GPU's number, as for stratad [default: the best]
     #[arg(long, global = true)]
     card: Option<usize>,
     /// As for stratad
@@ -50,7 +53,7 @@ enum Command {
     Threads(threads::Arguments),
     /// Describe the driver and its cards
     Cards,
-    /// Run each of the kernels' special instructions by itself
+    /// Run each of the CUDA kernels' special instructions by itself
     Probes,
     /// Compare every GPU kernel with the CPU
     Kernels(kernels::Arguments),
@@ -75,13 +78,14 @@ fn main() -> ExitCode {
 }
 
 fn run(arguments: &Arguments) -> Result {
-    let open = || cuda::open(arguments.card, &arguments.gpu_bypass);
+    let api = if arguments.vulkan { Api::Vulkan } else { Api::Cuda };
+    let open = || api.open(arguments.card, &arguments.gpu_bypass);
     match &arguments.command {
         Command::Generate(arguments) => generate::run(arguments),
         Command::Decode { format } => decode(*format),
         Command::Threads(arguments) => threads::run(arguments),
         Command::Cards => cards(&*open()?, arguments.card),
-        Command::Probes => probes(&open()?),
+        Command::Probes => probes(&Api::Cuda.open(arguments.card, &arguments.gpu_bypass)?),
         Command::Kernels(arguments) => kernels::run(&open()?, arguments),
         Command::Rates(arguments) => rates::run(&open()?, arguments),
         Command::VramLimit { model, share } => vram_limit(&*open()?, model, *share),
@@ -98,15 +102,19 @@ fn decode(format: Format) -> Result {
 }
 
 fn cards(card: &Card, number: Option<usize>) -> Result {
-    let library = Library::load()?;
-    let facts = json!({
-        "name": "driver",
-        "cuda_version": library.version,
-        "cards": library.cards()?,
-        "chosen": library.choose(number)?.number,
-        "free_bytes": card.free_bytes(),
-        "total_bytes": card.limits().total_bytes,
-    });
+    let mut facts = match card.limits().api {
+        Api::Cuda => {
+            let library = cuda::Library::load()?;
+            json!({"cuda_version": library.version, "cards": library.cards()?, "chosen": library.choose(number)?.number})
+        }
+        Api::Vulkan => {
+            let library = vulkan::Library::load()?;
+            json!({"cards": library.cards()?, "chosen": library.choose(number)?.number})
+        }
+    };
+    facts["name"] = "driver".into();
+    facts["free_bytes"] = card.free_bytes().into();
+    facts["total_bytes"] = card.limits().total_bytes.into();
     println!("{facts}");
     Ok(card.fault()?)
 }

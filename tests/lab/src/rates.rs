@@ -228,7 +228,7 @@ fn dense(card: &Arc<Card>, sizes: &Sizes, format: Format) -> Result {
     let result = json!({
         "name": format!("dense weights in {format}"),
         "gb_per_second": bytes_per_second / 1e9,
-        "share_of_bandwidth": bytes_per_second / card.limits().bytes_per_second,
+        "share_of_bandwidth": bytes_per_second / gpu.bandwidth(),
     });
     println!("{result}");
     Ok(())
@@ -268,7 +268,7 @@ fn experts(card: &Arc<Card>, sizes: &Sizes, wide: Format, narrow: Format) -> Res
     let result = json!({
         "name": format!("experts in {wide} and {narrow}"),
         "gb_per_second": bytes_per_second / 1e9,
-        "share_of_bandwidth": bytes_per_second / card.limits().bytes_per_second,
+        "share_of_bandwidth": bytes_per_second / gpu.bandwidth(),
         "one_token_microseconds": 1e6 * seconds_per_layer(1)?,
     });
     println!("{result}");

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use strata_kernels::DeviceError;
-use strata_kernels::gpu::{Card, SPLIT_ROWS, cuda};
+use strata_kernels::gpu::{Api, Card, SPLIT_ROWS, cuda};
 
 use super::plan::Sizes;
 use super::vram::{VramPlan, wanted_slots};
@@ -22,7 +22,7 @@ impl Share {
     fn new(card: &Arc<Card>, part: Part, model: &Model, config: &EngineConfig) -> Result<Self, DeviceError> {
         let slots = wanted_slots(&Sizes::of(model, 1), config.expert_cache);
         let sizes = Sizes::of_part(model, &part, config.parallel);
-        let plan = VramPlan::new(&sizes, config, slots, card.spare_bytes(), card.limits().graph_node_bytes)?;
+        let plan = VramPlan::new(&sizes, config, slots, card.spare_bytes(), card.limits())?;
         Ok(Self { card: card.clone(), part, sizes, plan })
     }
 }
@@ -35,21 +35,38 @@ pub struct Cards {
 }
 
 impl Cards {
+    /// Unless it is told which, it prefers CUDA's.
     pub fn open(config: &EngineConfig) -> Result<Self, DeviceError> {
-        let numbers = match &config.device {
-            Device::Cuda(numbers) => numbers.clone(),
-            Device::Prefer(number) => vec![*number],
-            Device::Auto | Device::Cpu => cuda::numbers()?,
+        if let Some((api, numbers)) = config.device.named() {
+            return Self::open_these(api, numbers, config);
+        }
+        let open_best = |api: Api| {
+            let mut numbers = api.numbers()?;
+            if let Device::Prefer(place) = config.device {
+                numbers = vec![numbers.get(place).copied().unwrap_or(place)];
+            }
+            Self::open_these(api, &numbers, config)
         };
+        open_best(Api::Cuda).or_else(|cuda_reason| {
+            let mut cards =
+                open_best(Api::Vulkan).map_err(|reason| DeviceError(format!("{cuda_reason}, and {reason}")))?;
+            if cuda::has_driver() {
+                cards.warnings.push(format!("CUDA is not used: {cuda_reason}"));
+            }
+            Ok(cards)
+        })
+    }
+
+    fn open_these(api: Api, numbers: &[usize], config: &EngineConfig) -> Result<Self, DeviceError> {
         let mut cards = Self { open: Vec::new(), warnings: Vec::new(), were_named: config.device != Device::Auto };
         if numbers.is_empty() {
-            cards.open.push(cuda::open(None, &config.gpu_bypass)?);
+            cards.open.push(api.open(None, &config.gpu_bypass)?);
         }
         for (index, &number) in numbers.iter().enumerate() {
             if numbers[..index].contains(&number) {
                 return Err(DeviceError(format!("GPU {number} is named twice")));
             }
-            match cuda::open(Some(number), &config.gpu_bypass) {
+            match api.open(Some(number), &config.gpu_bypass) {
                 Ok(card) => cards.open.push(card),
                 Err(error) if cards.were_named || (cards.open.is_empty() && index + 1 == numbers.len()) => {
                     return Err(error);

@@ -11,13 +11,14 @@ use super::cards::{Cards, Share};
 use super::encoder::{self, Encoder};
 use super::gpu_stage::GpuStage;
 use super::load::{Loader, Progress};
-use super::plan::MIN_CONTEXT;
+use super::plan::{HostPlan, MIN_CONTEXT};
 use super::self_check;
 use super::stage::{Layers, Stage};
-use super::start::{Load, LoadError, Placement, Started, describe};
+use super::start::{Load, LoadError, Placement, Started, available_ram, describe};
+use super::unified::{Supply, gpu_share};
 use super::vram::VramPlan;
 use crate::experts::ExpertStore;
-use crate::protocol::engine::{Device, ExpertCache, NeighbourVram};
+use crate::protocol::engine::{EngineConfig, ExpertCache, NeighbourVram};
 use crate::system::terminal::size;
 
 impl Load<'_> {
@@ -29,6 +30,9 @@ impl Load<'_> {
         for card in &cards.open {
             let free = card.free_bytes().saturating_sub(neighbours.unused_bytes as usize);
             card.set_budget(free.min(limit).saturating_sub(config.vram_reserve_bytes as usize));
+        }
+        if !self.share_ram(&cards) {
+            self.check_residence()?;
         }
         let host = self.cpu()?;
         let mut loader = Loader::new(host.pool(), &self.plan, &self.sizes, progress);
@@ -59,7 +63,8 @@ impl Load<'_> {
         self.warn_of_small_cache(&shares);
         let scores = self.read_scores(&mut store)?;
 
-        let mut description = format!("CUDA ({})", Vec::from_iter(shares.iter().map(describe_share)).join("; "));
+        let api = cards.open[0].limits().api;
+        let mut description = format!("{api} ({})", Vec::from_iter(shares.iter().map(describe_share)).join("; "));
         if self.sizes.experts > 0 {
             description += &format!(" and {}", describe(&host));
         }
@@ -85,7 +90,7 @@ impl Load<'_> {
             encoder,
             cards: cards.open,
             description,
-            arithmetic: format!("CUDA {:?}", config.gpu_bypass),
+            arithmetic: format!("{api} {:?}", config.gpu_bypass),
             max_context,
             prefix_vram_bytes: Some(prefix_vram_bytes),
         };
@@ -95,6 +100,29 @@ impl Load<'_> {
         Ok(started)
     }
 
+    /// Divides the RAM with a GPU that shares it. True if that holds all experts, and the host none.
+    fn share_ram(&mut self, cards: &Cards) -> bool {
+        let [card] = &cards.open[..] else { return false };
+        let Some(set_aside) = card.limits().unified else { return false };
+        let config = self.config;
+        let available = available_ram();
+        let encoder_bytes = self.tower.as_ref().map_or(0, |tower| encoder::host_bytes(tower, true));
+        let host_experts = if self.can_map_experts() { 0 } else { self.sizes.experts };
+        let ram = available.min(config.ram_limit_bytes.map_or(usize::MAX, |bytes| bytes as usize));
+        let supply = Supply {
+            vram: card.spare_bytes(),
+            set_aside: set_aside.saturating_sub(card.limits().total_bytes.saturating_sub(card.free_bytes())),
+            ram: ram.saturating_sub(encoder_bytes + host_experts),
+            encoder: self.tower.as_ref().map_or(0, encoder::vram_bytes),
+        };
+        let share = gpu_share(&self.sizes, config, card.limits(), supply);
+        card.set_budget(share.vram_bytes);
+        let is_held_once = share.holds_experts && host_experts == 0;
+        let host_config = EngineConfig { map_experts: config.map_experts || is_held_once, ..config.clone() };
+        self.plan = HostPlan::new(&self.sizes, true, &host_config, available, encoder_bytes + share.ram_bytes);
+        is_held_once
+    }
+
     /// A model that would fit without its neighbours takes their place, rather than the CPU or a shorter context.
     fn check_room(&self, cards: &Cards, neighbours: NeighbourVram) -> Result<(), LoadError> {
         let config = self.config;
@@ -102,7 +130,7 @@ impl Load<'_> {
         let spare: usize = cards.open.iter().map(|card| card.spare_bytes()).sum();
         let tower_bytes = self.tower.as_ref().map_or(0, encoder::vram_bytes);
         for tokens in [config.assured_context, MIN_CONTEXT].map(|tokens| tokens.min(config.max_context)) {
-            let needed = VramPlan::min_bytes(&self.sizes, config, tokens, cards.open[0].limits().graph_node_bytes);
+            let needed = VramPlan::min_bytes(&self.sizes, config, tokens, cards.open[0].limits());
             match (needed + tower_bytes).saturating_sub(spare).div_ceil(count) as u64 {
                 0 => break,
                 missing_bytes if missing_bytes <= neighbours.claimed_bytes => {
@@ -123,9 +151,9 @@ impl Load<'_> {
         for mut case in cases {
             case.precision = self.precision();
             progress("checking the GPU", 0, 0);
-            case.check(card).map_err(|error| match self.config.device {
-                Device::Cuda(_) => DeviceError(format!("{error}; try --gpu-bypass, or use --device cpu")),
-                _ => error,
+            case.check(card).map_err(|error| match self.config.device.named() {
+                Some(_) => DeviceError(format!("{error}; try --gpu-bypass, or use --device cpu")),
+                None => error,
             })?;
         }
         Ok(())

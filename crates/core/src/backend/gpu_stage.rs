@@ -43,12 +43,16 @@ impl GpuStage {
         RefMut::map(self.layers.experts.borrow_mut(), |store| store.vram(self.number))
     }
 
-    /// All that is free, lent or cached.
+    /// All that is free or lent.
+    fn idle_bytes(&self) -> usize {
+        self.gpu().card().spare_bytes() + self.gpu().borrowed_bytes() + self.cache().moe.slots.stream_buffer_bytes()
+    }
+
+    /// With what is cached too.
     fn obtainable_bytes(&self) -> usize {
+        let idle_bytes = self.idle_bytes();
         let cache = self.cache();
-        let slots = &cache.moe.slots;
-        let lent_bytes = self.gpu().borrowed_bytes() + slots.stream_buffer_bytes();
-        self.gpu().card().spare_bytes() + lent_bytes + slots.slots_per_layer() * cache.step_bytes()
+        idle_bytes + cache.moe.slots.slots_per_layer() * cache.step_bytes()
     }
 
     /// Takes from the cache what a long pass needs.
@@ -155,7 +159,12 @@ impl Stage for GpuStage {
     }
 
     fn chunk_tokens(&self, beside_answers: bool) -> usize {
-        self.plan.chunk_tokens(self.obtainable_bytes(), beside_answers)
+        let tokens = self.plan.chunk_tokens(self.obtainable_bytes(), beside_answers);
+        // There the experts that a long pass displaced would have to be read from disk again.
+        if self.gpu().card().limits().unified.is_some() && self.cache().moe.slots.holds_all() {
+            return tokens.min(self.plan.chunk_tokens(self.idle_bytes(), beside_answers).max(SPLIT_ROWS));
+        }
+        tokens
     }
 
     fn max_rows(&self) -> usize {
@@ -167,7 +176,7 @@ impl Stage for GpuStage {
     }
 
     fn bandwidth(&self) -> std::io::Result<f64> {
-        Ok(self.gpu().card().limits().bytes_per_second)
+        Ok(self.gpu().bandwidth())
     }
 
     fn gpu_stats(&self) -> Option<GpuStats> {

@@ -16,6 +16,7 @@ mod stage;
 mod start;
 #[cfg(test)]
 mod tests;
+mod unified;
 mod vram;
 
 pub use load::Progress;

@@ -24,7 +24,7 @@ pub const MIN_CONTEXT: usize = 4096;
 /// The conversation that `--cache-ram` holds by default has this many snapshots.
 const KEPT_SNAPSHOTS: usize = 4;
 /// A cache of experts leaves this part of the available memory alone.
-const RESERVE_DIVISOR: usize = 16;
+pub(super) const RESERVE_DIVISOR: usize = 16;
 /// More cores look a codebook up as fast as a desktop's memory delivers it, so larger weights would only slow them.
 const MAX_WIDENING_THREADS: usize = 8;
 
@@ -213,7 +213,7 @@ pub struct CacheBudget {
 }
 
 impl HostPlan {
-    /// `taken` is the part of what is available that a vision encoder needs.
+    /// `taken` is the part of what is available that a vision encoder needs, or a GPU that shares the RAM.
     pub fn new(sizes: &Sizes, on_gpu: bool, config: &EngineConfig, available: usize, taken: usize) -> Self {
         let blocks_for = |tokens: usize| {
             sizes.states + if on_gpu { 0 } else { sizes.kv(config.max_context.min(tokens) + PAGE_TOKENS) }

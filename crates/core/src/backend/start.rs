@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use strata_kernels::cpu::{Cpu, Pool};
-use strata_kernels::gpu::{Card, cuda};
+use strata_kernels::gpu::{Api, Card, cuda};
 use strata_kernels::{DeviceError, Isa, KvType, Precision};
 
 use super::block_map::BlockMap;
@@ -33,8 +33,8 @@ pub enum LoadError {
     Store(#[from] store::Error),
     #[error(transparent)]
     Device(#[from] DeviceError),
-    #[error("--device cuda: {0}")]
-    NoGpu(DeviceError),
+    #[error("{}: {reason}", flag(*.api))]
+    NoGpu { api: Api, reason: DeviceError },
     /// Under `--device auto`. The CPU should run the model, in a process that the driver holds nothing in.
     #[error("{0}")]
     GaveUpGpu(String),
@@ -62,20 +62,18 @@ pub struct Started {
 
 pub fn start(header: &Header, config: &EngineConfig, progress: Progress) -> Result<Started, LoadError> {
     let load = |on_gpu| Load::new(header, config, on_gpu);
-    match config.device {
-        Device::Auto | Device::Prefer(_) | Device::Cuda(_) if is_encoder(header) => {
-            let mut started = load(false)?.onto_cpu(progress)?.because("encoders run there");
-            if let Device::Cuda(_) = config.device {
-                started.info.warnings.push("--device cuda is not used: encoders run on the CPU".into());
-            }
-            return Ok(started);
-        }
-        Device::Cpu => return load(false)?.onto_cpu(progress),
-        Device::Cuda(_) => {
-            let cards = Cards::open(config).map_err(LoadError::NoGpu)?;
-            return load(true)?.onto_gpus(cards, progress);
-        }
-        Device::Auto | Device::Prefer(_) => {}
+    let named = config.device.named().map(|(api, _)| api);
+    if config.device == Device::Cpu {
+        return load(false)?.onto_cpu(progress);
+    }
+    if is_encoder(header) {
+        let mut started = load(false)?.onto_cpu(progress)?.because("encoders run there");
+        started.info.warnings.extend(named.map(|api| format!("{} is not used: encoders run on the CPU", flag(api))));
+        return Ok(started);
+    }
+    if let Some(api) = named {
+        let cards = Cards::open(config).map_err(|reason| LoadError::NoGpu { api, reason })?;
+        return load(true)?.onto_gpus(cards, progress);
     }
     let opened = match &config.gpu_failure {
         Some(failure) => Err(DeviceError(failure.clone())),
@@ -96,6 +94,10 @@ pub fn start(header: &Header, config: &EngineConfig, progress: Progress) -> Resu
             Ok(started)
         }
     }
+}
+
+fn flag(api: Api) -> String {
+    format!("--device {api}").to_lowercase()
 }
 
 impl Started {
@@ -135,28 +137,31 @@ impl<'a> Load<'a> {
     fn new(header: &Header, config: &'a EngineConfig, on_gpu: bool) -> Result<Self, LoadError> {
         let model = Model::for_engine(header, config)?;
         let sizes = Sizes::of(&model, config.parallel);
-        let available = memory::available(&[]).map_or(usize::MAX, |memory| memory.bytes as usize);
         let tower = read_tower(config, &model, on_gpu)?;
         let tower_bytes = tower.as_ref().map_or(0, |tower| encoder::host_bytes(tower, on_gpu));
-        let plan = HostPlan::new(&sizes, on_gpu, config, available, tower_bytes);
-        let can_map = model.manifest.experts.iter().flat_map(ExpertTensors::stacks).all(Tensor::can_map);
-        if plan.experts != Residence::Ram && !can_map {
-            return Err(LoadError::CannotMap(size(sizes.experts as u64)));
-        }
-        let mut warnings = Vec::new();
-        if plan.experts != Residence::Ram && !config.map_experts {
-            let experts = size(sizes.experts as u64);
-            let place = match plan.experts {
-                Residence::Cached(budget) => format!("RAM holds up to {}, and the rest", size(budget.bytes as u64)),
-                _ => "they".into(),
-            };
-            warnings.push(format!(
-                "{experts} of experts do not fit in RAM; {place} are read from disk: expect slower answers"
-            ));
-        }
+        let plan = HostPlan::new(&sizes, on_gpu, config, available_ram(), tower_bytes);
         let encoder_tensors = tower.iter().flat_map(|tower| tower.manifest.tensors());
         let sources = Sources::of(model.manifest.tensors().chain(encoder_tensors));
-        Ok(Self { config, model: Rc::new(model), tower, sources, sizes, plan, warnings })
+        Ok(Self { config, model: Rc::new(model), tower, sources, sizes, plan, warnings: Vec::new() })
+    }
+
+    pub fn can_map_experts(&self) -> bool {
+        self.model.manifest.experts.iter().flat_map(ExpertTensors::stacks).all(Tensor::can_map)
+    }
+
+    /// Refuses or warns if experts are to be read from disk.
+    pub fn check_residence(&mut self) -> Result<(), LoadError> {
+        let experts = size(self.sizes.experts as u64);
+        let place = match self.plan.experts {
+            Residence::Ram => return Ok(()),
+            _ if !self.can_map_experts() => return Err(LoadError::CannotMap(experts)),
+            _ if self.config.map_experts => return Ok(()),
+            Residence::Cached(budget) => format!("RAM holds up to {}, and the rest", size(budget.bytes as u64)),
+            Residence::Mapped => "they".into(),
+        };
+        self.warnings
+            .push(format!("{experts} of experts do not fit in RAM; {place} are read from disk: expect slower answers"));
+        Ok(())
     }
 
     pub fn cpu(&self) -> Result<Cpu, LoadError> {
@@ -170,6 +175,7 @@ impl<'a> Load<'a> {
     }
 
     fn onto_cpu(mut self, progress: Progress) -> Result<Started, LoadError> {
+        self.check_residence()?;
         let cpu = self.cpu()?;
         let description = describe(&cpu);
         let arithmetic = cpu.isa().name().into();
@@ -258,6 +264,10 @@ impl<'a> Load<'a> {
             cards,
         })
     }
+}
+
+pub(super) fn available_ram() -> usize {
+    memory::available(&[]).map_or(usize::MAX, |memory| memory.bytes as usize)
 }
 
 fn read_tower(config: &EngineConfig, model: &Model, on_gpu: bool) -> Result<Option<Tower>, LoadError> {

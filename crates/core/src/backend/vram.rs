@@ -4,7 +4,7 @@
 //! prompt needs a larger workspace, or conversations need pages.
 
 use strata_kernels::gpu::{
-    Card, Gpu, SHARED_ROWS, SPLIT_ROWS, VramBudget, footprint, padded, slot_bytes, stream_buffer_bytes,
+    Card, Gpu, Limits, SHARED_ROWS, SPLIT_ROWS, VramBudget, footprint, padded, slot_bytes, stream_buffer_bytes,
 };
 use strata_kernels::{BlockKind, DeviceError, PAGE_TOKENS};
 
@@ -28,6 +28,7 @@ const GRAPH_PASSES: usize = 6;
 const LAYER_KERNELS: usize = 16;
 const MAX_GRAPH_BYTES: usize = 256 << 20;
 const MAX_STAGING_BYTES: usize = 32 << 20;
+const PLENTY: usize = 1 << 50;
 
 /// For one card.
 pub struct VramPlan {
@@ -43,6 +44,7 @@ pub struct VramPlan {
     pub left_bytes: usize,
     /// A pass this long takes no longer than uploading its experts, which a shorter one would have to do too.
     upload_rows: usize,
+    max_allocation_bytes: usize,
     sizes: Sizes,
     sequences: usize,
     context: usize,
@@ -54,7 +56,7 @@ impl VramPlan {
         config: &EngineConfig,
         wanted_slots: usize,
         available: usize,
-        graph_node_bytes: usize,
+        limits: &Limits,
     ) -> Result<Self, DeviceError> {
         let layers = || sizes.expert_matrices.iter().copied();
         let count = sizes.expert_count;
@@ -64,7 +66,7 @@ impl VramPlan {
             weights,
             // A short pass holds its buffers longer, so that launches can be joined.
             workspace: workspace(SHARED_ROWS).max(workspace(2 * (1 + MAX_DRAFT_TOKENS)) + sizes.journal),
-            graphs: (GRAPH_PASSES * (sizes.layers + 1) * LAYER_KERNELS * graph_node_bytes).min(MAX_GRAPH_BYTES),
+            graphs: (GRAPH_PASSES * (sizes.layers + 1) * LAYER_KERNELS * limits.graph_node_bytes).min(MAX_GRAPH_BYTES),
             // A pass's inputs are a small part of its buffers.
             staging: (sizes.logits + SHARED_ROWS * sizes.token_buffers / 3).min(MAX_STAGING_BYTES),
         };
@@ -88,7 +90,7 @@ impl VramPlan {
 
         let slot = footprint(slot_bytes(layers())).max(1);
         let wanted_slots = wanted_slots.min(count);
-        let slots = wanted_slots.min(left / slot);
+        let slots = if slot <= limits.max_allocation_bytes { wanted_slots.min(left / slot) } else { 0 };
         let pages = Gpu::blocks_in(available - fixed - state, sizes.layout.bytes(BlockKind::Page));
         let mut plan = Self {
             budget,
@@ -98,6 +100,7 @@ impl VramPlan {
             max_context: pages.saturating_mul(PAGE_TOKENS),
             left_bytes: left,
             upload_rows: PRODUCTS_PER_UPLOAD * (count - slots) * slot / sizes.read_per_token(0),
+            max_allocation_bytes: limits.max_allocation_bytes,
             sizes: sizes.clone(),
             sequences: config.parallel,
             context: config.max_context,
@@ -108,11 +111,16 @@ impl VramPlan {
     }
 
     /// The least that holds a sequence of this length, with no expert cached.
-    pub fn min_bytes(sizes: &Sizes, config: &EngineConfig, tokens: usize, graph_node_bytes: usize) -> usize {
-        const PLENTY: usize = 1 << 50;
-        let Ok(plan) = Self::new(sizes, config, 0, PLENTY, graph_node_bytes) else { return PLENTY };
+    pub fn min_bytes(sizes: &Sizes, config: &EngineConfig, tokens: usize, limits: &Limits) -> usize {
+        let Ok(plan) = Self::new(sizes, config, 0, PLENTY, limits) else { return PLENTY };
         let longer = page_bytes(sizes, tokens).saturating_sub(page_bytes(sizes, config.max_context.min(MIN_CONTEXT)));
         PLENTY - plan.left_bytes + longer
+    }
+
+    /// The same with all experts that are wanted, one whole conversation and passes of a good length.
+    pub fn ample_bytes(sizes: &Sizes, config: &EngineConfig, limits: &Limits) -> usize {
+        let plan = Self::new(sizes, config, wanted_slots(sizes, config.expert_cache), PLENTY, limits);
+        PLENTY - plan.map_or(0, |plan| plan.surplus_bytes())
     }
 
     /// What the engine can do without, beside its experts, one whole conversation and passes of a good length.
@@ -134,7 +142,7 @@ impl VramPlan {
 
     /// Whether this much VRAM has room for the stream buffers too.
     pub fn can_stream(&self, rows: usize, bytes: usize) -> bool {
-        self.borrowed_bytes(rows) <= bytes
+        self.borrowed_bytes(rows) <= bytes && self.stream_buffer_bytes() <= self.max_allocation_bytes
     }
 
     /// The longest pass that this much VRAM has the buffers for.
@@ -152,6 +160,7 @@ impl VramPlan {
     /// `room` gives the bytes that a pass of some length leaves for its buffers.
     fn longest(&self, room: impl Fn(usize) -> usize) -> usize {
         let fits = |&rows: &usize| match rows {
+            _ if self.borrowed_workspace_bytes(rows) > self.max_allocation_bytes => false,
             // The CPU can take all of a short pass's missing experts.
             STEP_ROWS => footprint(self.borrowed_workspace_bytes(rows)) <= room(rows),
             _ => self.can_stream(rows, room(rows)),
@@ -160,8 +169,11 @@ impl VramPlan {
     }
 
     fn borrowed_bytes(&self, rows: usize) -> usize {
-        let streaming = stream_buffer_bytes(self.sizes.expert_matrices.iter().copied(), self.sizes.expert_count);
-        footprint(self.borrowed_workspace_bytes(rows)) + 2 * footprint(streaming)
+        footprint(self.borrowed_workspace_bytes(rows)) + 2 * footprint(self.stream_buffer_bytes())
+    }
+
+    fn stream_buffer_bytes(&self) -> usize {
+        stream_buffer_bytes(self.sizes.expert_matrices.iter().copied(), self.sizes.expert_count)
     }
 }
 
@@ -196,12 +208,10 @@ pub fn vram_limit_for(share: f64, header: &Header, config: &EngineConfig, card: 
     let sizes = Sizes::of(&Model::for_engine(header, config)?, config.parallel);
     let slots = (share * sizes.expert_count as f64).round() as usize;
     let mut too_low = 0;
-    let mut enough = 1 << 50;
+    let mut enough = PLENTY;
     while enough - too_low > 1 {
         let middle = usize::midpoint(too_low, enough);
-        if VramPlan::new(&sizes, config, slots, middle, card.limits().graph_node_bytes)
-            .is_ok_and(|plan| plan.slots >= slots)
-        {
+        if VramPlan::new(&sizes, config, slots, middle, card.limits()).is_ok_and(|plan| plan.slots >= slots) {
             enough = middle;
         } else {
             too_low = middle;
@@ -215,11 +225,12 @@ mod tests {
     use strata_kernels::{CacheLayout, CacheSpec, KvType};
 
     use super::*;
+    use crate::backend::unified::{Supply, gpu_share};
 
     const GIB: usize = 1 << 30;
 
     /// About Qwen3.8-Flash-Next in three bits, at its full context.
-    fn plan(available: usize, expert_cache: ExpertCache) -> Result<VramPlan, DeviceError> {
+    fn flash_next() -> (Sizes, EngineConfig) {
         let mut layout = CacheLayout::new(KvType::Int8);
         for _ in 0..12 {
             layout.add(CacheSpec::Kv { heads: 2, dim: 256 });
@@ -245,8 +256,46 @@ mod tests {
             states: 4 * layout.bytes(BlockKind::State),
             layout,
         };
-        let config = EngineConfig { max_context: 262_144, ..EngineConfig::new("") };
-        VramPlan::new(&sizes, &config, wanted_slots(&sizes, expert_cache), available, 8 << 10)
+        (sizes, EngineConfig { max_context: 262_144, ..EngineConfig::new("") })
+    }
+
+    fn limits(max_allocation_bytes: usize) -> Limits {
+        Limits { graph_node_bytes: 8 << 10, max_allocation_bytes, ..Limits::default() }
+    }
+
+    fn plan(available: usize, expert_cache: ExpertCache) -> Result<VramPlan, DeviceError> {
+        let (sizes, config) = flash_next();
+        VramPlan::new(&sizes, &config, wanted_slots(&sizes, expert_cache), available, &limits(usize::MAX))
+    }
+
+    #[test]
+    fn unified_memory_holds_all_experts_if_the_heaps_and_the_ram_together_have_room() {
+        let (sizes, config) = flash_next();
+        // The heaps, what the firmware has set aside of them, and the RAM. Then the GPU's share, and its cost in RAM.
+        for (given, expected, holds_experts) in [
+            ([112, 96, 28], [96, 0], true),
+            ([120, 0, 120], [88, 88], true),
+            ([62, 0, 120], [62, 62], true),
+            ([40, 0, 120], [40, 40], false),
+            ([60, 8, 40], [44, 36], false),
+        ] {
+            let [vram, set_aside, ram] = given.map(|gib| gib * GIB);
+            let share = gpu_share(&sizes, &config, &limits(4 * GIB), Supply { vram, set_aside, ram, encoder: 0 });
+            assert_eq!(
+                ([share.vram_bytes / GIB, share.ram_bytes / GIB], share.holds_experts),
+                (expected, holds_experts)
+            );
+        }
+    }
+
+    #[test]
+    fn a_pass_is_no_longer_than_one_allocation_has_the_buffers_for() {
+        for (max_allocation_bytes, rows) in [(2 * GIB, 4608), (4 * GIB, 10_240), (GIB / 2, 512)] {
+            let (sizes, config) = flash_next();
+            let plan = VramPlan::new(&sizes, &config, 512, 24 * GIB, &limits(max_allocation_bytes)).unwrap();
+            assert_eq!(plan.chunk_tokens(plan.left_bytes, false), rows);
+            assert!(plan.borrowed_workspace_bytes(rows) <= max_allocation_bytes);
+        }
     }
 
     #[test]

@@ -10,6 +10,7 @@ use std::time::Duration;
 use llguidance::api::ParserLimits;
 use serde::{Deserialize, Serialize};
 use strata_kernels::ExpertId;
+use strata_kernels::gpu::Api;
 pub use strata_kernels::gpu::Bypass;
 
 use super::ImageFile;
@@ -200,6 +201,19 @@ pub enum Device {
     Cpu,
     /// The GPUs of these numbers in `nvidia-smi`, in the order of their layers. With none, the fastest.
     Cuda(Vec<usize>),
+    /// The same, with the numbers of `strata doctor`.
+    Vulkan(Vec<usize>),
+}
+
+impl Device {
+    /// The GPUs that must be used.
+    pub fn named(&self) -> Option<(Api, &[usize])> {
+        match self {
+            Self::Cuda(numbers) => Some((Api::Cuda, numbers)),
+            Self::Vulkan(numbers) => Some((Api::Vulkan, numbers)),
+            Self::Auto | Self::Prefer(_) | Self::Cpu => None,
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -10,7 +10,7 @@ use super::values::{self, Kv};
 #[derive(Debug, Clone, clap::Args)]
 #[group(skip)]
 pub struct EngineFlags {
-    /// auto, cpu, cuda, or cuda:N with N as in nvidia-smi, or several as cuda:0,1
+    /// auto, cpu, cuda or vulkan; one card as cuda:N or vulkan:N, and several as cuda:0,1
     #[arg(long, help_heading = "Engine", default_value = "auto", value_parser = values::device)]
     pub device: Device,
     /// Threads for arithmetic [default: the physical cores that stratad may use]

@@ -25,18 +25,22 @@ pub fn kv(text: &str) -> Result<Kv, &'static str> {
 }
 
 pub fn device(text: &str) -> Result<Device, &'static str> {
-    match text.to_lowercase().as_str() {
-        "auto" => Ok(Device::Auto),
-        "cpu" => Ok(Device::Cpu),
-        "cuda" => Ok(Device::Cuda(Vec::new())),
-        other => {
-            let advice = "use auto, cpu, cuda, cuda:N, or for several cards cuda:N,M";
-            let mut numbers = Vec::new();
-            for number in other.strip_prefix("cuda:").ok_or(advice)?.split(',') {
-                numbers.push(number.trim().trim_start_matches("cuda:").parse().map_err(|_| advice)?);
-            }
-            Ok(Device::Cuda(numbers))
+    let advice = "use auto, cpu, cuda, vulkan, cuda:N or vulkan:N, or for several cards cuda:N,M";
+    let text = text.to_lowercase();
+    let mut name = text.as_str();
+    let mut numbers = Vec::new();
+    if let Some((api, list)) = text.split_once(':') {
+        name = api;
+        for number in list.split(',') {
+            numbers.push(number.trim().trim_start_matches(&format!("{api}:")).parse().map_err(|_| advice)?);
         }
+    }
+    match name {
+        "auto" if numbers.is_empty() => Ok(Device::Auto),
+        "cpu" if numbers.is_empty() => Ok(Device::Cpu),
+        "cuda" => Ok(Device::Cuda(numbers)),
+        "vulkan" => Ok(Device::Vulkan(numbers)),
+        _ => Err(advice),
     }
 }
 

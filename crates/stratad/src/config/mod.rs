@@ -288,6 +288,7 @@ impl Settings {
             [] => {}
             [0] if *device == Device::Auto => *device = Device::Prefer(0),
             [0] => {}
+            _ if matches!(device, Device::Vulkan(_)) => *device = Device::Vulkan(self.gpu.clone()),
             _ => *device = Device::Cuda(self.gpu.clone()),
         }
     }

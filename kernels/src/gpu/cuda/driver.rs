@@ -15,6 +15,7 @@ use super::api::{NOT_READY, OUT_OF_MEMORY, SUCCESS};
 use super::fences::Fences;
 use super::library::{Library, attempt, call};
 use super::ptx;
+use crate::gpu::Api;
 use crate::gpu::card::lock;
 use crate::gpu::driver::{
     Address, Allocation, Command, Driver, Fault, Fence, GraphId, Kernel, KernelName, Limits, Place, QueueId, QueueKind,
@@ -24,8 +25,10 @@ use crate::{Bytes, DeviceError};
 
 /// As in kv.cu and latent.cu.
 const MAX_HEAD_DIM: usize = 512;
+/// The 48 KiB that every card gives a block, less the largest codebook and what matvec.cu declares.
+const MATVEC_BYTES: usize = 38 << 10;
 
-pub(super) struct Cuda {
+pub(in crate::gpu) struct Cuda {
     library: Library,
     limits: Limits,
     capability: [usize; 2],
@@ -48,11 +51,16 @@ impl Cuda {
         call!(library, cuDevicePrimaryCtxRetain(&mut context, card.handle));
         library.fault.check()?;
         let limits = Limits {
+            api: Api::Cuda,
             name: card.name,
             total_bytes: 0,
-            bytes_per_second: card.bytes_per_second,
+            unified: None,
+            max_allocation_bytes: usize::MAX,
+            can_pin: true,
+            bytes_per_second: Some(card.bytes_per_second),
             multiprocessors: card.multiprocessors,
             shared_bytes: card.shared_bytes,
+            matvec_bytes: MATVEC_BYTES,
             tensor_cores: card.tensor_cores,
             max_head_dim: MAX_HEAD_DIM,
             // NVIDIA states the figure up to CUDA 12.3, and only that it is less from 12.4 (driver 550) on.

@@ -1,7 +1,6 @@
 //! What this machine can run.
 
 use std::collections::BTreeMap;
-use std::fs;
 
 use strata_core::engine::{MemoryNeed, memory_need};
 use strata_core::hub::inventory;
@@ -11,7 +10,6 @@ use strata_core::protocol::engine::EngineConfig;
 use strata_core::system::terminal::size;
 use strata_core::system::{memory, physical_cores};
 use strata_kernels::Isa;
-use strata_kernels::gpu::cuda;
 
 use super::Finding;
 use crate::commands::list;
@@ -40,37 +38,6 @@ pub fn memory(daemons: &[Status]) -> (Finding, u64) {
     let held = if held_bytes > 0 { format!(", and {} in running engines", size(held_bytes)) } else { String::new() };
     let text = format!("{} available {}{held}", size(available.bytes), available.place);
     (Finding::ok("memory", text), available.bytes + held_bytes)
-}
-
-/// The card that `--device auto` would take.
-/// A finding for each card.
-pub fn gpus() -> Vec<Finding> {
-    match cuda::numbers() {
-        Ok(numbers) if numbers.len() > 1 => numbers.into_iter().map(|number| gpu(Some(number))).collect(),
-        _ => vec![gpu(None)],
-    }
-}
-
-fn gpu(number: Option<usize>) -> Finding {
-    match cuda::open(number, &[]) {
-        Ok(card) => {
-            let free = size(card.free_bytes() as u64);
-            let total = size(card.limits().total_bytes as u64);
-            Finding::ok("GPU", format!("{}, with {free} of {total} free", card.limits().name))
-        }
-        Err(error) if has_nvidia_card() => Finding::warning(
-            "GPU",
-            error.to_string(),
-            "Strata needs a GTX 16, an RTX 20 or newer, and NVIDIA's driver 535 or newer; reboot after installing it",
-        ),
-        Err(error) => Finding::ok("GPU", format!("none, so models run on the CPU: {error}")),
-    }
-}
-
-fn has_nvidia_card() -> bool {
-    let starts = |path, start| fs::read_to_string(path).is_ok_and(|text| text.starts_with(start));
-    let mut devices = fs::read_dir("/sys/bus/pci/devices").into_iter().flatten().flatten().map(|entry| entry.path());
-    devices.any(|device| starts(device.join("vendor"), "0x10de") && starts(device.join("class"), "0x03"))
 }
 
 pub fn disk() -> Finding {

@@ -1,3 +1,4 @@
+mod gpus;
 mod machine;
 mod service;
 
@@ -62,7 +63,7 @@ pub async fn run(target: &Target, Arguments { port, output }: Arguments) -> Resu
     let (sockets, daemons) = service::sockets(target).await;
     let (memory, available_bytes) = machine::memory(&daemons);
     let mut findings = vec![machine::cpu(), memory];
-    findings.extend(machine::gpus());
+    findings.extend(gpus::findings());
     findings.push(machine::disk());
     findings.extend(sockets);
     findings.push(service::port(port, &daemons));

@@ -1,0 +1,13 @@
+// Row `picks[row]` of `x`, or without picks the same row, repeated to the width of `y`.
+#include "common.glsl"
+
+ARGUMENTS {
+    Address y, x, picks;
+    uint width, x_width;
+};
+
+void main() {
+    EACH_COLUMN(args.width);
+    const uint picked = args.picks != 0 ? words(args.picks)[row] : row;
+    floats(args.y)[at] = floats(args.x)[picked * args.x_width + col % args.x_width];
+}
