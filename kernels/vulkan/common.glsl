@@ -66,6 +66,13 @@ ARRAY(Addresses, Address, 8);
 #define word_quads(address) WordQuads(address).at
 #define addresses(address) Addresses(address).at
 
+// Lavapipe carries out a load that is the same for all lanes even where no lane is active: in a short branch, and in the
+// rest of a loop that has ended. So loops that follow what they load test at their end, and an array that may be null is
+// read without a branch.
+uint word_or(Address array, uint index, uint otherwise) {
+    return mix(otherwise, words(mix(dispatch.arguments, array + 4ul * index, array != 0))[0], array != 0);
+}
+
 // For values that other threads of the block read after a barrier.
 MEMORY(4) coherent buffer CoherentFloats { float at[]; };
 #define coherent_floats(address) CoherentFloats(address).at

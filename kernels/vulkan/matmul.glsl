@@ -43,8 +43,7 @@ void main() {
     const uint matrix = args.p.first_expert + BLOCK.z;
     const Address weights = weights_of(args.p, matrix);
     if (weights == 0) return;
-    uint total = args.p.outputs / args.p.groups;
-    if (args.p.table != 0) total = words(args.p.members)[matrix * (1 + args.p.max_members)];
+    const uint total = word_or(args.p.members, matrix * (1 + args.p.max_members), args.p.outputs / args.p.groups);
     for (uint first = BLOCK.y * TILE_TOKENS; first < total; first += BLOCKS.y * TILE_TOKENS) {
         multiply_tile(Tile(weights, matrix, BLOCK.x * TILE_ROWS, first, min(TILE_TOKENS, total - first)));
     }

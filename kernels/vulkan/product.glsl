@@ -24,14 +24,13 @@ ARRAY(Groups, Group, 16);
 #define groups_at(address) Groups(address).at
 
 // An output's expert or group.
-uint matrix_of(Product p, uint number) {
-    return p.table != 0 ? routed_experts(p.routed)[number].expert : number % p.groups;
-}
+uint matrix_of(Product p, uint number) { return word_or(p.routed, 2 * number, number % p.groups); }
 
 // Null if the launch is not for it.
 Address weights_of(Product p, uint matrix) {
+    const Address cached = packUint2x32(uvec2(word_or(p.table, 2 * matrix, 0), word_or(p.table, 2 * matrix + 1, 0)));
     if (p.table == 0) return p.weights + matrix * p.group_bytes;
-    return p.first_expert <= matrix && matrix < p.end_expert ? addresses(p.table)[matrix] : 0ul;
+    return p.first_expert <= matrix && matrix < p.end_expert ? cached : 0ul;
 }
 
 float bias(Product p, uint matrix, uint row) { return p.biases != 0 ? floats(p.biases)[matrix * p.rows + row] : 0; }

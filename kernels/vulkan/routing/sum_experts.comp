@@ -12,10 +12,11 @@ ARGUMENTS {
 void main() {
     EACH_COLUMN(args.width);
     float sum = args.from_host != 0 ? floats(args.from_host)[at] : 0;
-    for (uint choice = row * args.top_k; choice < (row + 1) * args.top_k; choice++) {
+    uint choice = row * args.top_k;
+    do {
         const RoutedExpert routed = routed_experts(args.routed)[choice];
         if (addresses(args.table)[routed.expert] != 0) sum += routed.weight * floats(args.outputs)[choice * args.width + col];
-    }
+    } while (++choice < (row + 1) * args.top_k);
     coherent_floats(args.y)[at] = sum + (args.from_shared != 0 ? floats(args.from_shared)[at] : 0);
     take_step(args.then, args.y, args.width, row, col);
 }

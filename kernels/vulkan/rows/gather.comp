@@ -8,6 +8,6 @@ ARGUMENTS {
 
 void main() {
     EACH_COLUMN(args.width);
-    const uint picked = args.picks != 0 ? words(args.picks)[row] : row;
+    const uint picked = word_or(args.picks, row, row);
     floats(args.y)[at] = floats(args.x)[picked * args.x_width + col % args.x_width];
 }

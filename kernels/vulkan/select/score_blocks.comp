@@ -23,7 +23,10 @@ void score(uint block, uint top, uint count) {
             const vec4 four = float_quads(key)[i * PAGE_BLOCKS];
             EACH_ROW sums[r] += dot(four, float_quads(args.queries)[((top + r) * args.heads + head) * args.quads + i]);
         }
-        EACH_ROW totals[r] += (args.weights != 0 ? floats(args.weights)[(top + r) * args.heads + head] : 1) * max(sums[r], 0);
+        EACH_ROW {
+            const uint weight = word_or(args.weights, (top + r) * args.heads + head, floatBitsToUint(1.0));
+            totals[r] += uintBitsToFloat(weight) * max(sums[r], 0);
+        }
     }
     // A driver may drop the sum that would make -0 a 0, and the two must tie.
     EACH_ROW words(args.scores)[(top + r - args.first) * args.stride + block] = totals[r] == 0 ? 1u << 31 : sortable(totals[r]);
@@ -31,8 +34,10 @@ void score(uint block, uint top, uint count) {
 
 void main() {
     const uint end = min(args.end, args.first + (BLOCK.y + 1) * SCORE_ROWS);
-    for (uint top = args.first + BLOCK.y * SCORE_ROWS; top < end; top = rows_at(args.rows)[top].end) {
+    uint top = args.first + BLOCK.y * SCORE_ROWS;
+    do {
         const uint count = min(end, rows_at(args.rows)[top].end) - top;
         if (thread_number() < complete_blocks(rows_at(args.rows)[top + count - 1])) score(thread_number(), top, count);
-    }
+        top += count;
+    } while (top < end);
 }
