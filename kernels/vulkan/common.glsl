@@ -1,4 +1,5 @@
-// What all kernels share. The structures mirror those in src/gpu, and the constants those in src/gpu/vulkan/pipelines.rs.
+// What all kernels share. The structures mirror those in src/gpu, and the constants those in
+// src/gpu/vulkan/pipelines.rs.
 #extension GL_EXT_buffer_reference : require
 #extension GL_EXT_scalar_block_layout : require
 #extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
@@ -66,9 +67,9 @@ ARRAY(Addresses, Address, 8);
 #define word_quads(address) WordQuads(address).at
 #define addresses(address) Addresses(address).at
 
-// Lavapipe carries out a load that is the same for all lanes even where no lane is active: in a short branch, and in the
-// rest of a loop that has ended. So loops that follow what they load test at their end, and an array that may be null is
-// read without a branch.
+// Lavapipe carries out a load that is the same for all lanes even where no lane is active: in a short branch, and in
+// the rest of a loop that has ended. So loops that follow what they load test at their end, and an array that may be
+// null is read without a branch.
 uint word_or(Address array, uint index, uint otherwise) {
     return mix(otherwise, words(mix(dispatch.arguments, array + 4ul * index, array != 0))[0], array != 0);
 }

@@ -1,5 +1,6 @@
-// Flash attention of a few queries that share a context, THREADS tokens at a time. A thread scores one token, a subgroup
-// turns a query's scores into weights, and then a thread sums one or two elements of the values. Blocks: [..][split][..].
+// Flash attention of a few queries that share a context, THREADS tokens at a time. A thread scores one token, a
+// subgroup turns a query's scores into weights, and then a thread sums one or two elements of the values. Blocks:
+// [..][split][..].
 
 CONSTANT(1) DIM = 32;
 CONSTANT(2) VALUE_DIM = 32;

@@ -206,14 +206,15 @@ Group unpack(uint format, Address row, uint number) {
         const uint ninths = byte_at(block + 66 + g);
         const float scale = half_at(block) * odd(byte_at(block + 106 + g / 2) >> g % 2 * 4 & 15);
         group = with_signs(look_up(split_bytes(low.x) | uvec4(ninths) << uvec4(8, 7, 6, 5) & 256),
-                           look_up(split_bytes(low.y) | uvec4(ninths) << uvec4(4, 3, 2, 1) & 256), word_at(block + 74 + 4 * g),
-                           alike(scale, 0));
+                           look_up(split_bytes(low.y) | uvec4(ninths) << uvec4(4, 3, 2, 1) & 256),
+                           word_at(block + 74 + 4 * g), alike(scale, 0));
     }
     if (IS(IQ3_XXS)) {
         const uvec2 indices = pair_at(block + 2 + 8 * g);
         const uint tail = word_at(block + 66 + 4 * g);
-        group = with_signs(look_up(split_bytes(indices.x)), look_up(split_bytes(indices.y)),
-                           with_parity(uvec4(tail) >> uvec4(0, 7, 14, 21)), alike(half_at(block) / 4 * odd(tail >> 28), 0));
+        group =
+            with_signs(look_up(split_bytes(indices.x)), look_up(split_bytes(indices.y)),
+                       with_parity(uvec4(tail) >> uvec4(0, 7, 14, 21)), alike(half_at(block) / 4 * odd(tail >> 28), 0));
     }
     if (IS(IQ2_XXS)) {
         const uvec2 both = pair_at(block + 2 + 8 * g);
@@ -233,8 +234,8 @@ Group unpack(uint format, Address row, uint number) {
     }
     if (IS(IQ1_S)) {
         const uint tail = short_at(block + 34 + 2 * g);
-        group = iq1(split_bytes(word_at(block + 2 + 4 * g)) | (uvec4(tail) >> uvec4(0, 3, 6, 9) & 7) << 8, uvec4(tail >> 15),
-                    vec2(half_at(block) * odd(tail >> 12 & 7)));
+        group = iq1(split_bytes(word_at(block + 2 + 4 * g)) | (uvec4(tail) >> uvec4(0, 3, 6, 9) & 7) << 8,
+                    uvec4(tail >> 15), vec2(half_at(block) * odd(tail >> 12 & 7)));
     }
     if (IS(IQ1_M)) {
         const uvec4 high = uvec4(short_at(block + 32 + 2 * g)) >> uvec4(0, 4, 8, 12);

@@ -7,6 +7,7 @@ struct Latents {
 
 // For int8, the latent's scale follows it.
 Address latent_at(Latents cache, Row row, uint position) {
-    const Address block = cache.window != 0 ? row.state : addresses(row.pages)[(position | cache.ratio - 1) / PAGE_TOKENS];
+    const Address block =
+        cache.window != 0 ? row.state : addresses(row.pages)[(position | cache.ratio - 1) / PAGE_TOKENS];
     return block + cache.offset + position / cache.ratio % cache.slots * cache.entry_bytes;
 }

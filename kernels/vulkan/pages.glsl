@@ -1,4 +1,5 @@
-// A head of a page is keys as [token][dim], then values as [dim][token], then for int8 the keys' scales and the values'.
+// A head of a page is keys as [token][dim], then values as [dim][token], then for int8 the keys' scales and the
+// values'.
 #include "kv_types.glsl"
 
 // `Attention` in ../cuda/attention.cuh.

@@ -1,5 +1,5 @@
-// Linear attention, as in src/ops.rs. The state is [column][key_dim]. Eight threads keep a column in registers while they
-// go through the tokens, so a prompt has the same sums as its tokens one by one. A block has eight columns.
+// Linear attention, as in src/ops.rs. The state is [column][key_dim]. Eight threads keep a column in registers while
+// they go through the tokens, so a prompt has the same sums as its tokens one by one. A block has eight columns.
 
 const uint DELTA = 0, CHANNEL_DELTA = 1, MAMBA = 2;
 const uint COLUMN_THREADS = 8, OWN_KEYS = 128 / COLUMN_THREADS;
@@ -15,8 +15,7 @@ float values[OWN_KEYS];
 
 #define COLUMN (thread_number() / COLUMN_THREADS)
 // Each of the thread's keys, and its place in the head.
-#define EACH_KEY \
-    UNROLL for (uint i = 0, key = THREAD % COLUMN_THREADS; i < OWN_KEYS; i++, key += COLUMN_THREADS)
+#define EACH_KEY UNROLL for (uint i = 0, key = THREAD % COLUMN_THREADS; i < OWN_KEYS; i++, key += COLUMN_THREADS)
 
 void load_column(Recurrence r, Address state) {
     EACH_KEY values[i] = key < r.key_dim ? floats(state)[r.state_offset + COLUMN * r.key_dim + key] : 0;

@@ -36,6 +36,8 @@ FINDING = re.compile(r"^=+ (Invalid|Error|Barrier error|Warning: Race|Program hi
 
 
 def probes(settings: Settings) -> None:
+    if settings.vulkan:
+        return record("probes", skipped="they are for CUDA")
     starting("the probes")
     for line in lines_of(settings.lab("probes")):
         emit(line)
@@ -74,6 +76,8 @@ def run_cases(settings: Settings, suffix: str, *flags: str) -> None:
 
 def sanitize(settings: Settings) -> None:
     """Each tool gets an equal share of the time, and checks as many cases as that allows."""
+    if settings.vulkan:
+        return record("compute-sanitizer", skipped="it is for CUDA")
     program = shutil.which("compute-sanitizer", path=f"{os.environ.get('PATH', '')}:/usr/local/cuda/bin")
     if not program:
         return record("compute-sanitizer", skipped="it is not installed")

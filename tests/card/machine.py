@@ -32,6 +32,7 @@ def describe(settings: Settings) -> None:
         cpu=proc_field("cpuinfo", "model name"),
         threads=len(os.sched_getaffinity(0)),
         available_bytes=available_bytes(),
+        api=settings.api,
         small=settings.small,
         bypass=settings.bypass,
     )
@@ -40,7 +41,8 @@ def describe(settings: Settings) -> None:
         for line in lines_of(settings.lab("cards")):
             emit(line)
     except Ended as reason:
-        record("driver", no_gpu=True, error=f"there is no usable GPU: {reason}")
+        advice = "" if settings.vulkan else "; one from AMD or Intel takes --vulkan"
+        record("driver", no_gpu=True, error=f"there is no usable GPU: {reason}{advice}")
         return
     starting("nvidia-smi")
     try:

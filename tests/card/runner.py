@@ -20,14 +20,15 @@ from harness import TESTS
 from .stage import BYPASSES, Settings
 
 SECONDS = {
-    "machine": 20,
-    "probes": 15,
+    "machine": 15,
+    "probes": 10,
     "kernels": 70,
-    "parity": 90,
+    "parity": 80,
     "rates": 25,
-    "speed": 170,
-    "profile": 35,
-    "sanitizer": 30,
+    "speed": 150,
+    "profile": 30,
+    "vulkan": 60,
+    "sanitizer": 20,
 }
 """In the order of their value. What a stage does not use goes to the next."""
 KILL_SECONDS = 2
@@ -122,7 +123,9 @@ def run_stages(arguments: argparse.Namespace, report: Report, models: str, tempo
     for name in report.stages:
         own_seconds = arguments.deadline.get(name)
         deadline = deadline + SECONDS[name] if own_seconds is None else time.monotonic() + own_seconds
-        settings = Settings(models, deadline, arguments.small, arguments.card, arguments.gpu_bypass, arguments.layers)
+        settings = Settings(
+            models, deadline, arguments.small, arguments.card, arguments.gpu_bypass, arguments.layers, arguments.vulkan
+        )
         run_stage(name, settings, report, temporary)
         for result in report.stages[name]["results"]:
             if result.get("no_gpu"):
@@ -145,7 +148,8 @@ def parse(words: list[str], description: str) -> argparse.Namespace:
     # /tmp is often in RAM.
     scratch = os.environ.get("TMPDIR") or ("/var/tmp" if os.access("/var/tmp", os.W_OK) else "/tmp")
     add("--scratch", default=scratch, metavar="DIR", help="for 11 GB of models")
-    add("--card", type=int, metavar="N", help="the GPU's number in nvidia-smi (default: the fastest)")
+    add("--vulkan", action="store_true", help="run every stage through Vulkan, as a card from AMD or Intel needs")
+    add("--card", type=int, metavar="N", help="the GPU's number, as for stratad (default: the fastest)")
     add("--gpu-bypass", action="append", default=[], choices=BYPASSES, help="run without this; may be repeated")
     add(
         "--layers",

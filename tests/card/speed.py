@@ -162,9 +162,9 @@ def time_requests(daemon: Daemon, facts: Facts, setup: str, small: bool, deadlin
     time_decode(daemon, facts, f"{setup}: decode at {long}", long, answered)
 
 
-def record_load(daemon: Daemon, setup: str, flags: list[str], seconds: float) -> None:
+def record_load(daemon: Daemon, api: str, setup: str, flags: list[str], seconds: float) -> None:
     device = daemon.status()["device"]
-    assert device.startswith("CUDA"), f"stratad runs on {device}"
+    assert device.startswith(api), f"stratad runs on {device}"
     gpu = gpu_stats(daemon)
     record(
         f"{setup}: load",
@@ -187,13 +187,14 @@ def time_setups(settings: Settings, model: Path) -> None:
     starting("planning the cap")
     limit = subprocess.check_output(settings.lab("vram-limit", model, CACHED_SHARE), text=True).strip()
     # Without a choice of card these are the default flags, which take the CPU if the GPU fails.
-    flags = [threads_flag(), *(settings.bypass_flags if settings.card is None else settings.gpu_flags)]
+    is_chosen = settings.vulkan or settings.card is not None
+    flags = [threads_flag(), *(settings.gpu_flags if is_chosen else settings.bypass_flags)]
     # The first leaves a third of the time to the second.
     for setup, cap, share in ("capped", [f"--vram-limit={limit}"], 2 / 3), ("uncapped", [], 1):
         starting(f"{setup}: loading")
         start = time.monotonic()
         with serve(model, *flags, *cap) as daemon:
-            record_load(daemon, setup, [*flags, *cap], time.monotonic() - start)
+            record_load(daemon, settings.api, setup, [*flags, *cap], time.monotonic() - start)
             time_requests(daemon, facts, setup, settings.small, start + share * (settings.deadline - start))
 
 

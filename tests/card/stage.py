@@ -31,6 +31,11 @@ class Settings:
     card: int | None = None
     bypass: list[str] = field(default_factory=list)
     layers: int | None = None
+    vulkan: bool = False
+
+    @property
+    def api(self) -> str:
+        return "Vulkan" if self.vulkan else "CUDA"
 
     @property
     def bypass_flags(self) -> list[str]:
@@ -38,11 +43,13 @@ class Settings:
 
     @property
     def gpu_flags(self) -> list[str]:
-        return ["--device=cuda" if self.card is None else f"--device=cuda:{self.card}", *self.bypass_flags]
+        number = "" if self.card is None else f":{self.card}"
+        return [f"--device={self.api.lower()}{number}", *self.bypass_flags]
 
     def lab(self, *words: object) -> list[str]:
         card = [] if self.card is None else [f"--card={self.card}"]
-        return [str(BIN / "strata-lab"), *map(str, words), *card, *self.bypass_flags]
+        api = ["--vulkan"] if self.vulkan else []
+        return [str(BIN / "strata-lab"), *map(str, words), *api, *card, *self.bypass_flags]
 
     def generate(self, name: str, family: str, *flags: str) -> Path:
         """A model of that name is made only once."""

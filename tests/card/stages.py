@@ -6,7 +6,7 @@ import json
 import sys
 import traceback
 
-from . import kernels, machine, parity, speed
+from . import kernels, machine, parity, speed, vulkan
 from .stage import Settings, record
 
 STAGES = {
@@ -17,6 +17,7 @@ STAGES = {
     "rates": speed.rates,
     "speed": speed.serve_and_time,
     "profile": speed.profile,
+    "vulkan": vulkan.compare,
     "sanitizer": kernels.sanitize,
 }
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from card.runner import KILL_SECONDS, SECONDS
 from harness import BIN, TESTS, wait_for
+from harness.lavapipe import disguised
 from stand_in import driver
 
 SANITIZER = '#!/bin/sh\necho "========= COMPUTE-SANITIZER"\nshift 8\n{}\nexec "$@"\n'
@@ -40,7 +41,8 @@ class Machine:
         (self.folder / "path" / name).chmod(0o755)
 
     def start(self, *words, **settings):
-        env = {"PATH": f"{self.folder}/path:/usr/bin:/bin", **driver(**settings)}
+        env = {"PATH": f"{self.folder}/path:/usr/bin:/bin", **disguised(), **driver(**settings)}
+        env["LD_LIBRARY_PATH"] += ":" + disguised()["LD_LIBRARY_PATH"]
         command = ["./gpu", "--out", "out", "--scratch", "scratch", "--small", *words]
         return subprocess.Popen(command, cwd=self.folder, env=env)
 
@@ -86,7 +88,8 @@ def test_the_archive_is_small_and_the_deadlines_end_within_eight_minutes(archive
 
 def test_every_stage_passes(machine):
     machine.install("compute-sanitizer", SANITIZER.format(""))
-    code, report = machine.run()
+    # Lavapipe compiles slowly.
+    code, report = machine.run("--deadline=vulkan=400")
     assert (code, report["status"], statuses(report)) == (0, "passed", dict.fromkeys(SECONDS, "passed"))
     speed = results(report, "speed")
     assert (speed["capped: load"]["cached_share"], speed["uncapped: load"]["cached_share"]) == (0.11, 1)
@@ -98,6 +101,16 @@ def test_every_stage_passes(machine):
     assert len(assumed) == 7 and all(result["measured"] > 0 for result in assumed)
     assert results(report, "profile")["decode: routing route"]["launches"] == 2 * 4
     assert results(report, "sanitizer")["racecheck"]["cases"] == 2
+    assert results(report, "vulkan")["decode over CUDA's"]["ratio"] > 0
+
+
+@pytest.mark.full
+@pytest.mark.timeout(3600)
+def test_every_stage_passes_through_vulkan_alone(machine):
+    code, report = machine.run("--vulkan", *(f"--deadline={name}=900" for name in SECONDS), cards=0)
+    skipped = [name for name, status in statuses(report).items() if status != "passed"]
+    assert (code, skipped) == (0, ["probes", "vulkan", "sanitizer"])
+    assert results(report, "speed")["uncapped: load"]["device"].startswith("Vulkan")
 
 
 def test_a_hang_and_a_crash_cost_only_their_own_stage_or_case(machine):

@@ -7,7 +7,7 @@ from harness import ROOT
 
 # Modules in one group may not use each other.
 ORDERS = {
-    "kernels/src": "simd quant memory matrix ops expert slabs batch cache device routing cpu gpu gpu/cuda check",
+    "kernels/src": "simd quant memory matrix ops expert slabs batch cache device routing cpu gpu gpu/cuda+gpu/vulkan check",
     "crates/core/src": "protocol system store layers vision model hub experts backend engine+chat",
 }
 
@@ -82,7 +82,8 @@ def test_each_way_to_use_a_module_is_seen(tmp_path, line):
     assert violations(tmp_path, "b a") == []
 
 
-def test_only_the_cuda_driver_calls_cuda():
+@pytest.mark.parametrize(("api", "names"), [("cuda", r"\bcudarc\b|\bcu[A-Z]\w+\("), ("vulkan", r"\b(ash|vk)::")])
+def test_only_its_driver_calls_an_api(api, names):
     sources = [*ROOT.glob("kernels/src/**/*.rs"), *ROOT.glob("crates/*/src/**/*.rs")]
-    callers = {file.parent for file in sources if re.search(r"\bcudarc\b|\bcu[A-Z]\w+\(", code(file.read_text()))}
-    assert callers == {ROOT / "kernels/src/gpu/cuda"}
+    callers = {file.parent for file in sources if re.search(names, code(file.read_text()))}
+    assert callers == {ROOT / "kernels/src/gpu" / api}

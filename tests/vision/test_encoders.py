@@ -1,16 +1,15 @@
 """The encoders against transformers, from each kind of file, and what the engine remembers of an image."""
 
 import os
-import runpy
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import MODELS, TINY, Daemon, alive, listening, wait_for
 from harness.asking import CHAT, MESSAGES, RESPONSES, ROUTES, error_code
-from harness.daemon import ROOT
 from harness.engine import TOLERANCE
 from PIL import Image
+from stand_in import driver
 
 from .asking import distance, parity, scored, send, user
 from .pictures import QWEN_CASES, SMOLVLM, SMOLVLM_CASES, mosaic, saved, sign
@@ -29,9 +28,8 @@ def test_qwen_matches_transformers_with_requests_at_the_same_time(serve, family)
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_qwen_matches_transformers_on_the_stand_in_driver(serve, family):
-    driver = runpy.run_path(ROOT / "tests/cuda/build_driver.py")["build"]()
     flags = ("--device", "cuda", "--vram-reserve-mib", "0")
-    daemon = serve(MODELS / family, *EXACT, *flags, env={"LD_LIBRARY_PATH": driver})
+    daemon = serve(MODELS / family, *EXACT, *flags, env=driver())
     assert parity(daemon, family, QWEN_CASES) < TOLERANCE
 
 

@@ -1,6 +1,8 @@
-// A libvulkan.so.1 in front of the real one, which makes lavapipe look like a graphics card. Lavapipe runs every kernel.
+// A libvulkan.so.1 in front of the real one, which makes lavapipe look like a graphics card. Lavapipe runs every
+// kernel.
 //
-//   DISGUISE_KINDS           each card's, such as "integrated,discrete" (discrete). A discrete one has VRAM that the host
+//   DISGUISE_KINDS           each card's, such as "integrated,discrete" (discrete). A discrete one has VRAM that the
+//   host
 //                            cannot map, and a queue for transfers
 //   DISGUISE_VRAM_MIB        their memory (2048). Going past it loses the device, as it can with RADV
 //   DISGUISE_ALLOCATION_MIB  the most that one allocation may have (2047)
@@ -69,15 +71,13 @@ std::map<VkCommandBuffer, Work> recorded;
 // The latest fence with kernels that nobody has waited for.
 std::map<VkSemaphore, uint64_t> unawaited;
 
-template <class T>
-T* find(const void* chain, VkStructureType type) {
+template <class T> T* find(const void* chain, VkStructureType type) {
     auto link = (const VkBaseOutStructure*)chain;
     while (link && link->sType != type) link = link->pNext;
     return (T*)link;
 }
 
-template <class T>
-VkResult list(const std::vector<T>& items, uint32_t* count, T* out) {
+template <class T> VkResult list(const std::vector<T>& items, uint32_t* count, T* out) {
     *count = items.size();
     if (out) std::ranges::copy(items, out);
     return VK_SUCCESS;
@@ -100,7 +100,8 @@ VkResult EnumeratePhysicalDevices(VkInstance, uint32_t* count, VkPhysicalDevice*
     return list(handles, count, out);
 }
 
-VkResult EnumerateDeviceExtensionProperties(VkPhysicalDevice, const char*, uint32_t* count, VkExtensionProperties* out) {
+VkResult EnumerateDeviceExtensionProperties(VkPhysicalDevice, const char*, uint32_t* count,
+                                            VkExtensionProperties* out) {
     uint32_t total = 1000;
     std::vector<VkExtensionProperties> all(total);
     REAL(EnumerateDeviceExtensionProperties)(lavapipe, nullptr, &total, all.data());
@@ -211,7 +212,8 @@ VkResult AllocateMemory(VkDevice device, const VkMemoryAllocateInfo* info, const
     VkMemoryAllocateInfo changed = *info;
     changed.memoryTypeIndex = 0;
     const VkResult result = REAL(AllocateMemory)(device, &changed, nullptr, out);
-    if (find<void>(info, VK_STRUCTURE_TYPE_IMPORT_MEMORY_HOST_POINTER_INFO_EXT)) trace("register", info->allocationSize);
+    if (find<void>(info, VK_STRUCTURE_TYPE_IMPORT_MEMORY_HOST_POINTER_INFO_EXT))
+        trace("register", info->allocationSize);
     if (result != VK_SUCCESS || info->memoryTypeIndex != 0) return result;
     std::lock_guard lock(mutex);
     vram[*out] = info->allocationSize;
@@ -226,7 +228,8 @@ void FreeMemory(VkDevice device, VkDeviceMemory memory, const VkAllocationCallba
     REAL(FreeMemory)(device, memory, nullptr);
 }
 
-VkResult MapMemory(VkDevice device, VkDeviceMemory memory, VkDeviceSize offset, VkDeviceSize size, uint32_t, void** out) {
+VkResult MapMemory(VkDevice device, VkDeviceMemory memory, VkDeviceSize offset, VkDeviceSize size, uint32_t,
+                   void** out) {
     std::lock_guard lock(mutex);
     return vram.contains(memory) ? VK_ERROR_MEMORY_MAP_FAILED : REAL(MapMemory)(device, memory, offset, size, 0, out);
 }

@@ -4,8 +4,9 @@ import json
 import os
 import signal
 
-from harness import EMBEDDERS, MODELS, TESTS, TINY, wait_for
+from harness import EMBEDDERS, MODELS, TINY, wait_for
 from playwright.sync_api import expect
+from stand_in import MOE, driver
 
 from web.browsing import answered, attach, picture, press, pretend_vision, say
 
@@ -155,10 +156,7 @@ def test_the_page_asks_for_the_key_and_follows_a_load(launch, visit):
     expect(page.locator("#state")).to_have_text("ready")
 
 
-def test_the_monitor_shows_each_card(serve, visit, monkeypatch):
-    monkeypatch.syspath_prepend(TESTS / "cuda")
-    from stand_in import MOE, driver
-
+def test_the_monitor_shows_each_card(serve, visit):
     page = visit(serve(MOE, env=driver(cards=2)), "#monitor")
     expect(page.locator("#memory dt")).to_have_text(["GPU 0", "GPU 1", "RAM", "Mapped"])
 

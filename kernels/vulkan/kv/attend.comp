@@ -1,7 +1,8 @@
-// Blocks: [sequence and KV head][split][queries]. In a sparse layer, a block's queries are one token's, and its context is
-// that token's selection.
+// Blocks: [sequence and KV head][split][queries]. In a sparse layer, a block's queries are one token's, and its context
+// is that token's selection.
 #include "common.glsl"
 #include "pages.glsl"
+// It reads what the above describes.
 #include "flash.glsl"
 
 Row run;

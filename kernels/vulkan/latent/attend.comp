@@ -1,7 +1,8 @@
-// Attention of all query heads to the same latents. Each token has a context of its own: its window, then what it sees or
-// selects of the pages. Blocks: [split][row and heads].
+// Attention of all query heads to the same latents. Each token has a context of its own: its window, then what it sees
+// or selects of the pages. Blocks: [split][row and heads].
 #include "common.glsl"
 #include "latents.glsl"
+// It reads what the above describes.
 #include "flash.glsl"
 
 // `LatentAttention` in ../../cuda/latent.cu.

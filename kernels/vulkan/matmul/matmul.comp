@@ -40,7 +40,8 @@ void multiply_tile(Tile tile) {
         }
         if (own < tile.count) {
             if (HAS_FLOATS) {
-                staged[slot][TILE_ROWS + own] = of_floats(four_floats(token, col, cols), four_floats(token, col + 4, cols));
+                staged[slot][TILE_ROWS + own] =
+                    of_floats(four_floats(token, col, cols), four_floats(token, col + 4, cols));
             } else {
                 staged[slot][TILE_ROWS + own] = groups_at(token)[part];
             }

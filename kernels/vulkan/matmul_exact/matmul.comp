@@ -17,7 +17,8 @@ void main() {
         const Group group = unpack(p.format, weights + row * row_bytes(p.format, cols), number);
         UNROLL for (uint j = 0; j < 4; j++) {
             sum += dot(group.scales.x * signed_bytes(group.first[j]) - group.scales.z, float_quads(x)[8 * number + j]);
-            sum += dot(group.scales.y * signed_bytes(group.second[j]) - group.scales.w, float_quads(x)[8 * number + 4 + j]);
+            sum += dot(group.scales.y * signed_bytes(group.second[j]) - group.scales.w,
+                       float_quads(x)[8 * number + 4 + j]);
         }
     }
     floats(p.y)[BLOCK.x * p.rows + row] = sum;

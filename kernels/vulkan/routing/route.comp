@@ -39,7 +39,8 @@ void drop_groups() {
         const uint own = expert / size;
         uint better = 0;
         for (uint other = 0; other < args.groups; other++) {
-            better += uint(other < own ? group_scores[other] >= group_scores[own] : group_scores[other] > group_scores[own]);
+            better +=
+                uint(other < own ? group_scores[other] >= group_scores[own] : group_scores[other] > group_scores[own]);
         }
         if (better >= args.used_groups) biased[expert] = LOWEST;
     }

@@ -15,7 +15,8 @@ void main() {
     uint choice = row * args.top_k;
     do {
         const RoutedExpert routed = routed_experts(args.routed)[choice];
-        if (addresses(args.table)[routed.expert] != 0) sum += routed.weight * floats(args.outputs)[choice * args.width + col];
+        if (addresses(args.table)[routed.expert] != 0)
+            sum += routed.weight * floats(args.outputs)[choice * args.width + col];
     } while (++choice < (row + 1) * args.top_k);
     coherent_floats(args.y)[at] = sum + (args.from_shared != 0 ? floats(args.from_shared)[at] : 0);
     take_step(args.then, args.y, args.width, row, col);

@@ -29,7 +29,8 @@ void score(uint block, uint top, uint count) {
         }
     }
     // A driver may drop the sum that would make -0 a 0, and the two must tie.
-    EACH_ROW words(args.scores)[(top + r - args.first) * args.stride + block] = totals[r] == 0 ? 1u << 31 : sortable(totals[r]);
+    EACH_ROW words(args.scores)[(top + r - args.first) * args.stride + block] =
+        totals[r] == 0 ? 1u << 31 : sortable(totals[r]);
 }
 
 void main() {

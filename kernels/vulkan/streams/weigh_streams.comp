@@ -1,4 +1,5 @@
-// The weights of four residual streams, as in src/cpu/hyper_connection.rs. A block for each row, of which one thread works.
+// The weights of four residual streams, as in src/cpu/hyper_connection.rs. A block for each row, of which one thread
+// works.
 #include "common.glsl"
 
 ARGUMENTS {

@@ -1,4 +1,4 @@
-//! The compiled kernels. vulkan/build.py writes them.
+//! The compiled kernels. vulkan/compile.py writes them.
 
 use crate::Format;
 use crate::gpu::driver::KernelName;

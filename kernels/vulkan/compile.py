@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Compiles and validates the kernels. It needs glslc and spirv-val, in the versions that tests/vulkan/install names.
 
-build.py           rewrites spirv/
+compile.py           rewrites spirv/
 build.py --check   fails if spirv/ is out of date
 """
 
