@@ -6,6 +6,7 @@ Every count comes from the stand-in driver's trace of the real programs. Exits 1
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import json
 import sys
@@ -135,6 +136,7 @@ class Counts:
             env = driver(count=1, trace=trace, cards=len(gib), vram_mib=sizes, **RTX_5070)
             flags = ("--mmap-experts", "--cache-dir", own, *flags)
             with Daemon(self.model, *flags, env=env, wrapped=False) as daemon:
+                daemon.reply_seconds = 900
                 device = daemon.ready(300).status()["device"]
                 assert device.startswith("CUDA"), device
                 yield Server(daemon, trace)
@@ -216,6 +218,9 @@ class Counts:
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="leave out the longest prompts, which take minutes")
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         counts = Counts(Path(folder))
         with counts.serve([12]) as server:
@@ -223,8 +228,9 @@ def main() -> int:
             counts.show("Context", server.daemon.status()["max_context"], 262_144, at_least=True)
             counts.prompt(server, 300, 95, 95)
             counts.prompt(server, 4096, 14.5, 0)
-            counts.prompt(server, 32_768, 7.5, 0)
-            counts.prompt_beside_stream(server, 32_768)
+            if not arguments.quick:
+                counts.prompt(server, 32_768, 7.5, 0)
+                counts.prompt_beside_stream(server, 32_768)
         # Drafts of a fixed length, since the times that usually decide it mean nothing here.
         with counts.serve([12], "--speculate=mtp", "--mtp=3") as server:
             counts.decode(server)

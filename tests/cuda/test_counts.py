@@ -8,6 +8,7 @@ from harness import TESTS
 
 
 @pytest.mark.timeout(1800)
-def test_every_count_meets_its_goal():
-    done = subprocess.run([sys.executable, TESTS / "bench/gpu_counts.py"], capture_output=True, text=True)
+@pytest.mark.parametrize("flags", [["--quick"], pytest.param([], marks=pytest.mark.full)])
+def test_every_count_meets_its_goal(flags):
+    done = subprocess.run([sys.executable, TESTS / "bench/gpu_counts.py", *flags], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

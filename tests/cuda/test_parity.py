@@ -33,6 +33,7 @@ def test_flash_next_agrees_with_the_cpu(settings, check):
     assert outcome.passed, outcome
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("family", parity.QUANTS)
 def test_losing_any_tensor_fails_the_comparison_in_floats(settings, family):
     model = parity.float_model(settings, family)
@@ -42,6 +43,7 @@ def test_losing_any_tensor_fails_the_comparison_in_floats(settings, family):
     assert len(moved) > 70 and min(moved.values()) > TOLERANCE, sorted(moved.items(), key=lambda item: item[1])[:5]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("family", parity.QUANTS)
 def test_losing_any_tensor_that_short_prompts_use_fails_the_quantized_comparison(settings, family):
     model = parity.quantized_model(settings, family, small=True)

@@ -7,7 +7,7 @@ from harness import ROOT
 
 # Modules in one group may not use each other.
 ORDERS = {
-    "kernels/src": "simd quant memory matrix ops expert slabs batch cache device routing cpu gpu gpu/cuda+gpu/vulkan check",
+    "kernels/src": "simd quant memory matrix ops expert slabs batch cache device routing cpu gpu gpu/cuda+gpu/vulkan gpu/api check",
     "crates/core/src": "protocol system store layers vision model hub experts backend engine+chat",
 }
 

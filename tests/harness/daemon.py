@@ -129,6 +129,7 @@ class Daemon:
         self.notes: list[str] = []
         """Every sd_notify assignment so far."""
         self.port = 0
+        self.reply_seconds = 2 * PATIENCE
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("STRATA_")}
         folders = dict.fromkeys(["XDG_RUNTIME_DIR", "XDG_CONFIG_HOME"], self.folder)
         own = {"NOTIFY_SOCKET": self.folder / "notify", **folders, **(env or {})}
@@ -206,7 +207,7 @@ class Daemon:
 
     def request(self, method: str, path: str, body: Any = None, headers: Mapping[str, str] | None = None) -> Reply:
         """Sends bytes as they are, and any other body as JSON."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=2 * PATIENCE)
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=self.reply_seconds)
         payload = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         connection.request(method, path, payload, {"Content-Type": "application/json", **(headers or {})})
         reply = Reply(connection.getresponse())

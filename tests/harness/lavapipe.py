@@ -22,6 +22,8 @@ def tools() -> Path:
             disguise.parent.mkdir(exist_ok=True)
             flags = ["-std=c++20", "-O1", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", "-Wl,-z,nodelete"]
             flags += [f"-idirafter{folder}/include", f'-DREAL_LOADER="{folder}/lib/libvulkan.so.1"']
+            # The layers need the newer libstdc++ that came with them.
+            flags += [f"-Wl,-rpath,{folder}/lib"]
             subprocess.run(["g++", *flags, source, "-o", disguise], check=True)
     return folder
 
@@ -32,6 +34,7 @@ def software(lanes: int = 8) -> dict[str, str]:
     return {
         "LD_LIBRARY_PATH": f"{folder}/lib",
         "VK_DRIVER_FILES": f"{folder}/share/vulkan/icd.d",
+        "VK_LOADER_LAYERS_DISABLE": "~implicit~",
         "MESA_SHADER_CACHE_DIR": f"{folder}/cache",
         "LP_NATIVE_VECTOR_WIDTH": str(32 * lanes),
     }

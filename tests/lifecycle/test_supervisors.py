@@ -68,3 +68,11 @@ def test_systemd_has_no_complaint_about_the_units(tmp_path, unit, scope):
     command = ["systemd-analyze", scope, "verify", ROOT / "systemd" / unit]
     done = subprocess.run(command, env=os.environ | {"XDG_RUNTIME_DIR": tmp_path}, capture_output=True, text=True)
     assert (done.returncode, done.stdout + done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("unit", UNITS)
+def test_the_units_allow_the_render_nodes_and_a_drivers_compiler(unit):
+    keys = set(re.findall(r"^(\w+)=", (ROOT / "systemd" / unit).read_text(), re.MULTILINE))
+    # ProtectClock implies a list of allowed devices.
+    assert not keys & {"PrivateDevices", "DevicePolicy", "DeviceAllow", "ProtectClock", "MemoryDenyWriteExecute"}
+    assert "m strata render" in (ROOT / "systemd/sysusers.conf").read_text().splitlines()

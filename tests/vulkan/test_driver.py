@@ -23,12 +23,12 @@ from harness.engine import (
 from harness.lavapipe import disguised, software
 from stand_in import MOE, after_requests, driver, events, gpu_stats
 
-from .test_models import LOAD_SECONDS, VULKAN
+from .test_models import VULKAN, patiently
 
 
 @pytest.fixture
 def load(launch):
-    return lambda *flags, env, model=MOE: launch(model, *UNROUNDED, *flags, env=env).ready(LOAD_SECONDS)
+    return lambda *flags, env, model=MOE: patiently(launch(model, *UNROUNDED, *flags, env=env))
 
 
 def doctor(env):
@@ -103,7 +103,8 @@ def test_a_lost_device_ends_the_engine_and_the_next_one_answers(load, tmp_path):
 
 def test_auto_falls_back_to_the_cpu_if_the_device_is_lost_at_the_load(load):
     daemon = load(env=disguised(lost_file=os.devnull))
-    assert daemon.status()["device"].startswith("CPU") and "the GPU is not used: Vulkan lost" in daemon.log()
+    assert daemon.status()["device"].startswith("CPU")
+    assert "the GPU is not used: Disguised discrete: Vulkan lost the device" in daemon.log()
 
 
 @pytest.mark.parametrize(("vendor", "is_imported"), [("0x8086", True), ("0x1002", False)])
@@ -117,7 +118,7 @@ def test_experts_are_pinned_unless_the_card_is_amds(load, tmp_path, vendor, is_i
 def wide(tmp_path_factory):
     """It has 200 MB of experts."""
     model = tmp_path_factory.mktemp("wide") / "m.gguf"
-    run("strata-lab", "generate", "qwen36", model, "--small", "--layers=4", "--float", "--expert-count=128")
+    run("strata-lab", "generate", "qwen36", model, "--small", "--layers=4", "--float", "--expert-count=512")
     return model
 
 
@@ -132,8 +133,6 @@ def resident_bytes(daemon):
 
 def test_unified_memory_holds_the_experts_once_and_a_token_is_one_wait(load, wide):
     flags = (*VULKAN, "--speculate=off", "--max-context=4096")
-    # The first load leaves the kernels compiled, which takes memory too.
-    load(*flags, model=wide, env=disguised())
     twice = load(*flags, model=wide, env=disguised())
     once = load(*flags, model=wide, env=disguised(kinds="integrated"))
     assert resident_bytes(twice) - resident_bytes(once) > 0.8 * expert_bytes(wide)
@@ -178,7 +177,7 @@ def test_counts_are_within_a_fifth_of_cudas(launch, tmp_path, sizes, tokens):
     for name, env in ("cuda", driver), ("vulkan", disguised):
         trace = tmp_path / name
         flags = (f"--device={name}", "--kv=int8", "--expert-cache=12", "--speculate=off", "--max-context=4096")
-        daemon = launch(model, *flags, env=env(trace=trace, multiprocessors=32, vram_mib=4096)).ready(LOAD_SECONDS)
+        daemon = patiently(launch(model, *flags, env=env(trace=trace, multiprocessors=32, vram_mib=4096)))
         counts.append(counted(daemon, trace, tokens))
     print(*counts, sep="\n")
     for cuda, vulkan in zip(*counts, strict=True):

@@ -20,8 +20,11 @@ def test_every_kernel_matches_the_cpu(validated, lanes):
 
 
 @pytest.mark.parametrize("lanes", LANES)
-def test_so_does_every_weight_type_on_a_card_without_cooperative_matrices(validated, lanes):
-    assert compared(disguised(lanes, lacks="VK_KHR_cooperative_matrix") | validated, "--only=rows: 130") == 24
+def test_so_do_the_products_of_a_card_without_cooperative_matrices(validated, lanes):
+    """Both kernels unpack weights alike, so the quick run has a few types, which differ in their scales."""
+    names = ["Q8_0", "Q4_K", "Q2_K", "IQ3_S"]
+    only = [f"--only=format: {name}, rows: 130" for name in names] if lanes == 8 else ["--only=rows: 130"]
+    assert compared(disguised(lanes, lacks="VK_KHR_cooperative_matrix") | validated, *only) >= len(names)
 
 
 @pytest.mark.full

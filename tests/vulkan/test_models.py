@@ -31,14 +31,18 @@ from vision.pictures import mosaic, saved
 from .test_kernels import LANES
 
 VULKAN = ("--device=vulkan", "--vram-reserve-mib=0")
-LOAD_SECONDS = 300
-"""Lavapipe takes seconds to compile a kernel."""
+
+
+def patiently(daemon):
+    """Lavapipe takes seconds to compile a kernel."""
+    daemon.reply_seconds = 1800
+    return daemon.ready(600)
 
 
 @pytest.fixture
 def on_card(launch, validated):
     def start(model, *flags, **settings):
-        return launch(model, *VULKAN, *flags, env=disguised(**settings) | validated).ready(LOAD_SECONDS)
+        return patiently(launch(model, *VULKAN, *flags, env=disguised(**settings) | validated))
 
     return start
 
@@ -87,7 +91,7 @@ def test_a_conversation_comes_back_from_disk(serve, on_card, tmp_path):
     daemon = on_card(*flags, "--cache-dir", tmp_path / "cache", "--cache-ram=0")
     ask(daemon, messages, max_tokens=1)
     stop(daemon)
-    found = ask(daemon.start().ready(LOAD_SECONDS), next_turn(messages, 5), max_tokens=2)
+    found = ask(patiently(daemon.start()), next_turn(messages, 5), max_tokens=2)
     expected = ask(serve(*flags, "--device=cpu"), next_turn(messages, 5), max_tokens=2)
     assert found.cached >= 64 and dict(found.scores) == pytest.approx(dict(expected.scores), abs=TOLERANCE)
 
@@ -101,7 +105,11 @@ def test_an_image_is_seen_as_on_the_cpu(serve, on_card):
 
 def test_bench_times_each_kernel(validated):
     flags = ("--device=vulkan", "--kv=f32", "--depths=0", "--prompt=8", "--answer=2", "--profile", "--json")
-    (result,) = json.loads(run("strata", "bench", MOE, *flags, env=os.environ | disguised() | validated))["results"]
+    # The layers add a line of their own.
+    report, _ = json.JSONDecoder().raw_decode(
+        run("strata", "bench", MOE, *flags, env=os.environ | disguised() | validated)
+    )
+    (result,) = report["results"]
     assert result["decode_kernels"]["routing route"]["launches"] == 2 * 3
     assert all(time["seconds"] > 0 for time in result["prefill_kernels"].values())
 

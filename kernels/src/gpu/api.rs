@@ -1,16 +1,9 @@
-//! The APIs through which cards are found and opened.
+//! Finding and opening cards, through either API.
 
 use std::sync::Arc;
 
-use super::{Bypass, Card, cuda, vulkan};
+use super::{Api, Bypass, Card, cuda, vulkan};
 use crate::DeviceError;
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum Api {
-    #[default]
-    Cuda,
-    Vulkan,
-}
 
 impl Api {
     /// Those of the cards that are worth taking unasked.
@@ -27,14 +20,5 @@ impl Api {
             Self::Cuda => Ok(Card::new(Box::new(cuda::Cuda::open(number)?), bypass)),
             Self::Vulkan => Ok(Card::new(Box::new(vulkan::Vulkan::open(number)?), bypass)),
         }
-    }
-}
-
-impl std::fmt::Display for Api {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(match self {
-            Self::Cuda => "CUDA",
-            Self::Vulkan => "Vulkan",
-        })
     }
 }

@@ -2,12 +2,27 @@
 
 use std::sync::OnceLock;
 
-use super::Api;
 use super::launch::Launch;
 use crate::{Bytes, DeviceError};
 
 /// An address as kernels see it. 0 is null.
 pub type Address = u64;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Api {
+    #[default]
+    Cuda,
+    Vulkan,
+}
+
+impl std::fmt::Display for Api {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Cuda => "CUDA",
+            Self::Vulkan => "Vulkan",
+        })
+    }
+}
 
 /// One open card. Any thread may call it, but each queue is used by one thread.
 ///

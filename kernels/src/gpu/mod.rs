@@ -34,10 +34,9 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-pub use api::Api;
 pub use card::{Bypass, Card, KernelTimes};
 use driver::Address;
-pub use driver::Limits;
+pub use driver::{Api, Limits};
 use memory::Vram;
 pub use memory::{footprint, padded};
 pub use moe::{Moe, SHARED_ROWS, SPLIT_ROWS};

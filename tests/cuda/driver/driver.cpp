@@ -182,6 +182,7 @@ void count(const Function& function, const Grid& grid, const Work& thread) {
 void run(const Function& function, const Grid& grid, const Work& thread) {
     Card& card = *function.card;
     const std::string& name = function.name;
+    trace("kernel", name + " " + std::to_string(card.ordinal));
     if (card.is_bad() && file_exists("STANDIN_FAULT_FILE")) {
         card.fault = Result(setting("STANDIN_FAULT_CODE", ILLEGAL_ADDRESS));
     }
