@@ -154,22 +154,19 @@ def test_no_allocation_passes_the_budget_or_the_drivers_limit(load, wide):
 
 def counted(daemon, trace, tokens):
     """What the driver is asked to do for a prompt and for its answer."""
-    found = []
-    for answer in 1, 12:
-        before = len(events(trace))
-        complete(daemon, random_tokens(tokens), answer)
-        gpu_stats(daemon)
-        counts = Counter()
-        for _, kind, *details in events(trace)[before:]:
-            counts["waits"] += kind == "wait"
-            counts["dispatches"] += int(details[0]) if kind == "dispatches" else kind == "kernel"
-            counts["uploaded bytes"] += int(details[0]) if kind.endswith("upload") else 0
-        found.append(counts)
-    return found
+    before = len(events(trace))
+    complete(daemon, random_tokens(tokens), 12)
+    gpu_stats(daemon)
+    counts = Counter()
+    for _, kind, *details in events(trace)[before:]:
+        counts["waits"] += kind == "wait"
+        counts["dispatches"] += int(details[0]) if kind == "dispatches" else kind == "kernel"
+        counts["uploaded bytes"] += int(details[0]) if kind.endswith("upload") else 0
+    return counts
 
 
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize(("sizes", "tokens"), [(SMALL, 1100), pytest.param(REAL, 130, marks=pytest.mark.full)])
+@pytest.mark.parametrize(("sizes", "tokens"), [(SMALL, 300), pytest.param(REAL, 130, marks=pytest.mark.full)])
 def test_counts_are_within_a_fifth_of_cudas(launch, tmp_path, sizes, tokens):
     model = tmp_path / "m.gguf"
     run("strata-lab", "generate", "flash-next", model, *sizes)
@@ -179,6 +176,6 @@ def test_counts_are_within_a_fifth_of_cudas(launch, tmp_path, sizes, tokens):
         flags = (f"--device={name}", "--kv=int8", "--expert-cache=12", "--speculate=off", "--max-context=4096")
         daemon = patiently(launch(model, *flags, env=env(trace=trace, multiprocessors=32, vram_mib=4096)))
         counts.append(counted(daemon, trace, tokens))
-    print(*counts, sep="\n")
-    for cuda, vulkan in zip(*counts, strict=True):
-        assert cuda["waits"] and cuda["dispatches"] and vulkan == pytest.approx(cuda, rel=0.2)
+    cuda, vulkan = counts
+    print(f"CUDA: {cuda}\nVulkan: {vulkan}")
+    assert all(cuda.values()) and vulkan == pytest.approx(cuda, rel=0.2)

@@ -1,7 +1,7 @@
 //! Kernels as the driver compiles them: once for each set of constants, when that is first launched. Drivers keep the
 //! results on disk.
 
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::sync::{Arc, Mutex};
 
 use ash::vk;
@@ -60,11 +60,10 @@ impl Pipelines {
         // Kernels whose blocks depend on their threads ask for one of these sizes.
         let threads = launch.shape.threads.next_power_of_two().clamp(64, 256) as u32;
         let variant = Variant { name: self.name(launch.kernel), threads, constants: launch.arguments.constants() };
-        let mut compiled = lock(&self.compiled);
-        if !compiled.contains_key(&variant) {
-            compiled.insert(variant, self.compile(variant)?);
+        match lock(&self.compiled).entry(variant) {
+            Entry::Occupied(entry) => Some(*entry.get()),
+            Entry::Vacant(entry) => Some(*entry.insert(self.compile(variant)?)),
         }
-        Some(compiled[&variant])
     }
 
     fn compile(&self, Variant { name, threads, constants }: Variant) -> Option<vk::Pipeline> {

@@ -89,8 +89,11 @@ impl Timeline {
     /// It is not running.
     pub fn forget(&self, buffer: vk::CommandBuffer) {
         let state = lock(&self.state);
-        // SAFETY: the pool is locked. After a fault the buffer may still run, and goes with the pool.
-        self.context.checked("", || Ok(unsafe { self.context.device.free_command_buffers(state.pool, &[buffer]) }));
+        // After a fault the buffer may still run, and goes with the pool.
+        if self.context.fault.check().is_ok() {
+            // SAFETY: the pool is locked.
+            unsafe { self.context.device.free_command_buffers(state.pool, &[buffer]) };
+        }
     }
 
     /// Later submissions wait for a fence of the other timeline.
