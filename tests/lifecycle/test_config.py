@@ -193,6 +193,7 @@ def test_a_near_miss_starts_with_one_warning(configured, content, warning):
         (b'{\n"port": 1\n"lazy": true}', "line 3"),
         (b'{"port": 1,\n"port": 2}', "port is set a second time at line 2"),
         (b"[]", "an object of settings"),
+        (b"", "the file is empty"),
         (b'{"model_name": "caf\xe9"}', "save it as UTF-8"),
         (b'{"x":' + b"[" * 100_000, "recursion limit"),
         (b" " * (2 << 20), "over the limit of 1 MiB"),

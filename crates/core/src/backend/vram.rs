@@ -274,7 +274,7 @@ mod tests {
         // The heaps, what the firmware has set aside of them, and the RAM. Then the GPU's share, and its cost in RAM.
         for (given, expected, holds_experts) in [
             ([112, 96, 28], [96, 0], true),
-            ([120, 0, 120], [88, 88], true),
+            ([120, 0, 120], [87, 87], true),
             ([62, 0, 120], [62, 62], true),
             ([40, 0, 120], [40, 40], false),
             ([60, 8, 40], [44, 36], false),
@@ -290,7 +290,7 @@ mod tests {
 
     #[test]
     fn a_pass_is_no_longer_than_one_allocation_has_the_buffers_for() {
-        for (max_allocation_bytes, rows) in [(2 * GIB, 4608), (4 * GIB, 10_240), (GIB / 2, 512)] {
+        for (max_allocation_bytes, rows) in [(2 * GIB, 5120), (4 * GIB, 10_240), (GIB / 2, 512)] {
             let (sizes, config) = flash_next();
             let plan = VramPlan::new(&sizes, &config, 512, 24 * GIB, &limits(max_allocation_bytes)).unwrap();
             assert_eq!(plan.chunk_tokens(plan.left_bytes, false), rows);

@@ -11,6 +11,10 @@ enum Level {
 }
 
 pub fn parse(text: &str) -> Result<Map<String, Value>, String> {
+    // A failed save leaves such a file, which must not drop the keys.
+    if text.trim().is_empty() {
+        return Err("the file is empty; for no settings, write {}".into());
+    }
     let text = plain_json(text)?;
     if text.trim().is_empty() {
         return Ok(Map::new());

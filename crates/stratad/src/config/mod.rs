@@ -102,7 +102,7 @@ pub fn load(command_line: &[OsString]) -> Result<Config, String> {
     let mut file = Contents::default();
     let mut place = String::new();
     let path = given.get_one::<PathBuf>("config").cloned().or_else(user_config);
-    if let Some(path) = &path {
+    if let Some(path) = path.as_ref().filter(|path| path.as_os_str() != "/dev/null") {
         place = path.display().to_string();
         file = file::read(&read_text(path)?, path).map_err(|problem| format!("{place}: {problem}"))?;
     }
