@@ -41,8 +41,8 @@ vec2 two_halves_at(Address from) { return unpackHalf2x16(words(from)[0]); }
 // From any address. These read up to four bytes more, so matrices are padded.
 #define SHIFTED(low, high) ((low) >> shift | (high) << 1 << 31 - shift)
 #define ALIGN(from) \
-    const Address start = from & ~3ul; \
-    const uint shift = 8 * (uint(from) & 3)
+    const uint shift = 8 * (uint(from) & 3); \
+    const Address start = from - shift / 8
 
 uint word_at(Address from) {
     ALIGN(from);

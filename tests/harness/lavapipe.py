@@ -42,6 +42,9 @@ def software(lanes: int = 8) -> dict[str, str]:
 
 def disguised(lanes: int = 8, **settings: object) -> dict[str, str]:
     """It sees a graphics card. `vram_mib=100` sets DISGUISE_VRAM_MIB; vulkan/disguise.cpp lists the settings."""
+    # Lavapipe's compiler overruns its stack on cooperative matrices in wider subgroups.
+    if lanes > 8:
+        settings["lacks"] = "VK_KHR_cooperative_matrix"
     variables = {f"DISGUISE_{name.upper()}": str(value) for name, value in settings.items()}
     return software(lanes) | {"LD_LIBRARY_PATH": f"{tools()}/disguised", **variables}
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 from harness.engine import run
-from harness.lavapipe import disguised, software, validation
+from harness.lavapipe import disguised, validation
 
 LANES = [8, pytest.param(4, marks=pytest.mark.full), pytest.param(16, marks=pytest.mark.full)]
 
@@ -13,18 +13,16 @@ def compared(env, *flags):
     return run("strata-lab", "kernels", "--vulkan", *flags, env=os.environ | env).count('"distance"')
 
 
-@pytest.mark.timeout(1800)
+@pytest.mark.timeout(3600)
 @pytest.mark.parametrize("lanes", LANES)
 def test_every_kernel_matches_the_cpu(validated, lanes):
-    assert compared(software(lanes) | validated) > 200
+    assert compared(disguised(lanes) | validated) > 200
 
 
-@pytest.mark.parametrize("lanes", LANES)
-def test_so_do_the_products_of_a_card_without_cooperative_matrices(validated, lanes):
-    """Both kernels unpack weights alike, so the quick run has a few types, which differ in their scales."""
-    names = ["Q8_0", "Q4_K", "Q2_K", "IQ3_S"]
-    only = [f"--only=format: {name}, rows: 130" for name in names] if lanes == 8 else ["--only=rows: 130"]
-    assert compared(disguised(lanes, lacks="VK_KHR_cooperative_matrix") | validated, *only) >= len(names)
+def test_so_do_the_products_of_a_card_without_cooperative_matrices(validated):
+    """A few types, which differ in their scales. With 4 and 16 lanes, all types take this path."""
+    only = [f"--only=format: {name}, rows: 130" for name in ("Q8_0", "Q4_K", "Q2_K", "IQ3_S")]
+    assert compared(disguised(lacks="VK_KHR_cooperative_matrix") | validated, *only) == 4
 
 
 @pytest.mark.full
