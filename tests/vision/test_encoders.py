@@ -100,7 +100,9 @@ def test_smolvlm_reads_a_word_and_names_a_colour(smolvlm, route, word):
         (sign(word.upper(), (512, 512)), "What word is written in the image?", word),
         (Image.new("RGB", (64, 64), colour), "What color is the image?", colour),
     ]:
-        body = send(smolvlm, route, [user(route, saved(picture), question)], 16).json()
+        reply = send(smolvlm, route, [user(route, saved(picture), question)], 16)
+        assert reply.status == 200, reply.text + smolvlm.log()
+        body = reply.json()
         message = body["choices"][0]["message"] if route == CHAT else body.get("output", [body])[-1]
         assert answer in (message["content"] if route == CHAT else message["content"][0]["text"]).lower()
 
